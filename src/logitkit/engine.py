@@ -1,7 +1,8 @@
 """The protocol between decoding methods and the hosts that run models."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol, SupportsIndex, runtime_checkable
 
 from logitkit.kernels import Rows
 
@@ -18,7 +19,11 @@ class Feed(NamedTuple):
 
 @runtime_checkable
 class Engine(Protocol):
-    """A model with a cache of numbered token sequences. One thread uses it at a time."""
+    """A model with a cache of numbered token sequences. One thread uses it at a time.
+
+    Bad arguments raise before anything changes. However a call ends, Ctrl-C included, `tokens`
+    tells what the cache holds.
+    """
 
     @property
     def name(self) -> str: ...
@@ -35,11 +40,16 @@ class Engine(Protocol):
         """The most tokens that one sequence holds."""
 
     @property
-    def max_sequences(self) -> int: ...
+    def max_sequences(self) -> int:
+        """Sequences are numbered from 0 up to this."""
 
     @property
     def max_outputs(self) -> int:
         """The most rows that one `feed` returns."""
+
+    @property
+    def version(self) -> int:
+        """Grows whenever the cache changes, so that a paused loop can tell that it has."""
 
     def tokenize(self, text: str, *, start: bool = True, special: bool = False) -> list[int]:
         """`start` adds what the model expects before a text; `special` reads control tokens."""
@@ -51,10 +61,13 @@ class Engine(Protocol):
         """What the token adds to a text. Control tokens add nothing unless `special`."""
 
     def tokens(self, sequence: int) -> Sequence[int]:
-        """What the cache holds for this sequence."""
+        """A copy of what the cache holds for this sequence."""
 
     def feed(self, feeds: Sequence[Feed]) -> Rows:
-        """Append to many sequences at once. The rows, in order, expire at the next `feed`."""
+        """Append any number of tokens to many sequences at once, one `Feed` for each.
+
+        The rows are in the order of `feeds`, and expire at the next `feed` and at `close`.
+        """
 
     def fork(self, source: int, target: int) -> None:
         """Make `target` a copy of `source`."""
@@ -65,4 +78,23 @@ class Engine(Protocol):
         A recurrent model cannot step back and keeps fewer; the caller feeds the rest again.
         """
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the model. Using the engine afterwards raises; closing again does nothing."""
+
+
+def check_integer(name: str, value: SupportsIndex, low: int, high: int | None = None) -> int:
+    """`value` as an int from `low` to `high`, both included."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    number = operator.index(value)
+    if number < low or (high is not None and number > high):
+        allowed = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {allowed}, got {number}")
+    return number
+
+
+def check_tokens(tokens: Iterable[SupportsIndex], vocab_size: int) -> list[int]:
+    """`tokens` as a new list of ids that exist."""
+    if isinstance(tokens, str | bytes | bytearray):
+        raise TypeError(f"expected token ids, got {type(tokens).__name__}")
+    return [check_integer("a token id", token, 0, vocab_size - 1) for token in tokens]

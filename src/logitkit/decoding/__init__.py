@@ -1,0 +1,6 @@
+"""Decoding methods, written once for every Engine."""
+
+from logitkit.decoding.generation import Stream, generate, stream
+from logitkit.decoding.result import Generation, Timings
+
+__all__ = ["Generation", "Stream", "Timings", "generate", "stream"]

@@ -1,0 +1,95 @@
+"""A prompt and the rules that end its continuations, checked against an engine."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from logitkit.decoding.result import FinishReason
+from logitkit.decoding.text import TextStream
+from logitkit.engine import Engine, Message, check_integer, check_tokens
+
+Prompt = str | Sequence[int] | Sequence[Message]
+Stop = str | Iterable[str] | None
+
+
+class Request:
+    """What all continuations of one prompt have in common."""
+
+    def __init__(self, engine: Engine, prompt: Prompt, max_tokens: int | None, stop: Stop) -> None:
+        if not isinstance(engine, Engine):
+            raise TypeError(f"expected an engine from logitkit.load, got {type(engine).__name__}")
+        self.engine = engine
+        self.prompt, is_chat = _tokenize_prompt(engine, prompt)
+        if not self.prompt:
+            raise ValueError("the prompt is empty: the model needs a token to continue from")
+        self._room = engine.context_length - len(self.prompt)
+        if self._room < 1:
+            raise ValueError(
+                f"the prompt has {len(self.prompt)} tokens, which leaves no room in a context of "
+                f"{engine.context_length}: shorten it, or load the model with a larger n_ctx"
+            )
+        self.max_tokens = None if max_tokens is None else check_integer("max_tokens", max_tokens, 0)
+        self._stop_strings, self._stop_tokens = _read_stops(engine, stop)
+        starts_a_text = is_chat or not any(map(engine.token_bytes, self.prompt))
+        self._strip_space = starts_a_text and _puts_space_before_texts(engine)
+
+    def text_stream(self) -> TextStream:
+        return TextStream(self._stop_strings, strip_space=self._strip_space)
+
+    def piece(self, token: int) -> bytes:
+        """What the token adds to the text."""
+        return b"" if token in self.engine.end_tokens else self.engine.token_bytes(token)
+
+    def finish_reason(self, token: int, count: int) -> FinishReason | None:
+        """Why a continuation ends with `token` as its `count`-th, stop strings aside."""
+        if token in self.engine.end_tokens:
+            return "end"
+        if token in self._stop_tokens:
+            return "stop"
+        if count == self.max_tokens:
+            return "length"
+        return "context" if count == self._room else None
+
+
+def _tokenize_prompt(engine: Engine, prompt: Prompt) -> tuple[list[int], bool]:
+    """The prompt's tokens, and whether it is a chat."""
+    if isinstance(prompt, str):
+        return engine.tokenize(prompt, special=True), False
+    if isinstance(prompt, Mapping | bytes | bytearray) or not isinstance(prompt, Iterable):
+        raise TypeError(
+            "prompt must be a text, a list of token ids or a list of messages, "
+            f"got {type(prompt).__name__}"
+        )
+    items: list[Any] = list(prompt)
+    if items and isinstance(items[0], Mapping):
+        return engine.tokenize_chat(items), True
+    return check_tokens(items, engine.vocab_size), False
+
+
+def _read_stops(engine: Engine, stop: Stop) -> tuple[list[str], set[int]]:
+    """The stop strings, and the control tokens that they spell: those never show in the text."""
+    if stop is None:
+        return [], set()
+    strings = [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else list(stop)
+    tokens = set()
+    for string in strings:
+        if not isinstance(string, str):
+            raise TypeError(f"stop must be a string or a list of strings, got {stop!r}")
+        if not string:
+            raise ValueError("a stop string must not be empty")
+        for token in engine.tokenize(string, start=False, special=True):
+            if engine.token_bytes(token):
+                continue
+            spelling = engine.token_bytes(token, special=True).decode(errors="replace")
+            if spelling == string:
+                tokens.add(token)
+            elif spelling and spelling in string:
+                raise ValueError(
+                    f"stop {string!r} cannot match, because the control token {spelling} adds "
+                    f"nothing to the text: stop at {spelling!r} alone"
+                )
+    return strings, tokens
+
+
+def _puts_space_before_texts(engine: Engine) -> bool:
+    """SentencePiece does, and a model trained with it starts its answers with that space."""
+    return b"".join(map(engine.token_bytes, engine.tokenize("a", start=False))) == b" a"

@@ -1,0 +1,34 @@
+"""What a decoding loop returns."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["end", "stop", "length", "context", "interrupted", "error"]
+
+
+@dataclass
+class Timings:
+    """Seconds spent in each part. Time that the reader of a stream takes is in none."""
+
+    prompt: float = 0.0
+    decode: float = 0.0
+    sampling: float = 0.0
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A continuation. `tokens` has every token drawn; `text` omits the end token or stop string."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason
+    seed: int
+    prompt_tokens: list[int] = field(repr=False)
+    timings: Timings = field(compare=False)
+
+    @property
+    def tokens_per_second(self) -> float:
+        """The rate after the first token, which comes from the prompt's pass; 0 if none came."""
+        if len(self.tokens) < 2:
+            return 0.0
+        return (len(self.tokens) - 1) / (self.timings.decode + self.timings.sampling)
