@@ -1,0 +1,74 @@
+"""Programs that run models. Each is an extra, imported when it is first used."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from logitkit.hosts.extras import needs_extra
+
+if TYPE_CHECKING:
+    from llama_cpp import Llama
+
+    from logitkit.engine import Engine
+    from logitkit.hosts.llama_cpp.view import Logits
+
+__all__ = ["load", "logits_view"]
+
+
+def load(
+    model: str | os.PathLike[str] | Llama,
+    *,
+    file: str | None = None,
+    revision: str | None = None,
+    weight_type: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    n_ctx: int | None = None,
+    n_batch: int | None = None,
+    n_threads: int | None = None,
+    n_gpu_layers: int | None = None,
+    max_sequences: int | None = None,
+    flash_attn: bool | None = None,
+    kv_type: str | None = None,
+) -> Engine:
+    """Load a model with llama.cpp.
+
+    Args:
+        model: A GGUF file; a Hugging Face repo or a folder, with `file`; a repo or folder of
+            safetensors, converted once; or a `llama_cpp.Llama`, whose weights are shared and
+            whose settings are the defaults.
+        file: The GGUF file to take from the repo or folder.
+        revision: The repo's branch, tag or commit.
+        weight_type: What safetensors become: "q8_0" (the default), "f16" or "f32".
+        cache_dir: Where conversions are kept; by default `$LOGITKIT_CACHE` or `~/.cache/logitkit`.
+        n_ctx: Tokens in the cache, for all sequences together; by default up to 4,096.
+        n_batch: Tokens in one pass, and so the most rows from one `feed`; by default 512.
+        n_threads: By default, the cores that this process may use.
+        n_gpu_layers: Layers on the GPU; by default (-1) all, if the build has a GPU back end.
+        max_sequences: By default 16, or 4 for a recurrent model.
+        flash_attn: Off by default.
+        kv_type: The cache's type: "f16" (the default), "f32", "bf16" or "q8_0".
+    """
+    with needs_extra("llama"):
+        from logitkit.hosts.llama_cpp.context import ContextOptions
+        from logitkit.hosts.llama_cpp.loading import load_engine
+        from logitkit.hosts.llama_cpp.source import SourceOptions
+
+        return load_engine(
+            model,
+            SourceOptions(file, revision, weight_type, cache_dir),
+            ContextOptions(n_ctx, n_batch, n_threads, max_sequences, flash_attn, kv_type),
+            n_gpu_layers,
+        )
+
+
+def logits_view(llm: Llama, row: int | None = -1) -> Logits:
+    """The logits of a `llama_cpp.Llama`'s last evaluation, in llama.cpp's own memory.
+
+    `row` counts that evaluation's outputs; `None` gives them all. The next one overwrites them.
+    """
+    with needs_extra("llama"):
+        from logitkit.hosts.llama_cpp.view import llama_logits
+
+    rows = llama_logits(llm)
+    return rows if row is None else rows[row]

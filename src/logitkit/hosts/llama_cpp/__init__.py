@@ -1,0 +1,1 @@
+"""llama.cpp as a host, through llama-cpp-python."""

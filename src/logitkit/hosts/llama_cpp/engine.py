@@ -1,0 +1,168 @@
+"""The Engine for llama.cpp. It checks every argument, because llama.cpp aborts on bad ones."""
+
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import llama_cpp
+
+from logitkit.engine import Feed, Message, check_integer, check_tokens
+from logitkit.hosts.llama_cpp.chat import ChatTemplate
+from logitkit.hosts.llama_cpp.context import Context, ContextOptions, Entry
+from logitkit.hosts.llama_cpp.model import Model
+from logitkit.hosts.llama_cpp.native import native_call
+from logitkit.hosts.llama_cpp.vocabulary import Vocabulary
+from logitkit.kernels import Rows
+
+
+class _Parts(NamedTuple):
+    """All that keeps native memory alive, so that dropping it closes the engine."""
+
+    context: Context
+    vocabulary: Vocabulary
+    chat: ChatTemplate | None
+
+
+class LlamaEngine:
+    """See `logitkit.Engine`."""
+
+    def __init__(self, model: Model, options: ContextOptions) -> None:
+        context, vocabulary = Context(model, options), Vocabulary(model.handle)
+        template = llama_cpp.llama_model_chat_template(model.handle.pointer, None)
+        chat = ChatTemplate(template.decode(errors="replace"), vocabulary) if template else None
+        self.name = model.name
+        self.vocab_size = vocabulary.size
+        self.end_tokens = vocabulary.end_tokens
+        self.context_length = context.length
+        self.max_sequences = context.max_sequences
+        self.max_outputs = context.batch_size
+        self.version = 0
+        self._open_parts: _Parts | None = _Parts(context, vocabulary, chat)
+        self._cached: list[list[int]] = [[] for _ in range(self.max_sequences)]
+        self._rows: Rows | None = None
+        self._lock = threading.RLock()  # Two threads in one context would crash the process.
+        model.handle.users.add(self)
+
+    def __repr__(self) -> str:
+        return f"<llama.cpp engine for {self.name}{'' if self._open_parts else ', closed'}>"
+
+    def tokenize(self, text: str, *, start: bool = True, special: bool = False) -> list[int]:
+        return self._parts.vocabulary.tokenize(text, start=start, special=special)
+
+    def tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
+        if (chat := self._parts.chat) is None:
+            raise ValueError(
+                f"{self.name} has no chat template: give it a text to continue "
+                "(on the command line, with --raw)"
+            )
+        return chat.tokenize(messages)
+
+    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
+        token = check_integer("a token id", token, 0, self.vocab_size - 1)
+        return self._parts.vocabulary.piece(token, special=special)
+
+    def tokens(self, sequence: int) -> list[int]:
+        return list(self._cached[self._check_sequence(sequence)])
+
+    def feed(self, feeds: Sequence[Feed]) -> Rows:
+        with self._lock:
+            context = self._parts.context
+            feeds = self._check_feeds(feeds)
+            lengths = {feed.sequence: len(self._cached[feed.sequence]) for feed in feeds}
+            *leading, last = self._batches(feeds)
+            self._expire_rows()
+            self.version += 1
+            try:
+                for batch in leading:
+                    context.decode(batch, 0)
+                self._rows = rows = Rows(context.decode(last, sum(f.outputs for f in feeds)))
+                for feed in feeds:
+                    self._cached[feed.sequence] += feed.tokens
+            except BaseException:
+                with native_call():
+                    for sequence, length in lengths.items():
+                        self._step_back(sequence, length)
+                raise
+            return rows
+
+    def fork(self, source: int, target: int) -> None:
+        with self._lock, native_call():
+            source, target = self._check_sequence(source), self._check_sequence(target)
+            if source != target:
+                self._step_back(target, 0)
+                self._parts.context.copy(source, target)
+                self._cached[target] = list(self._cached[source])
+
+    def truncate(self, sequence: int, length: int) -> int:
+        with self._lock:
+            sequence = self._check_sequence(sequence)
+            cached = self._cached[sequence]
+            if (length := check_integer("length", length, 0, len(cached))) < len(cached):
+                with native_call():
+                    self._step_back(sequence, length)
+            return len(cached)
+
+    def close(self) -> None:
+        with self._lock:
+            self._expire_rows()
+            self._open_parts = None
+
+    @property
+    def _parts(self) -> _Parts:
+        if (parts := self._open_parts) is None:
+            raise ValueError(f"the engine for {self.name} is closed, or its Llama is")
+        return parts
+
+    def _expire_rows(self) -> None:
+        if self._rows is not None:
+            self._rows.expire()
+            self._rows = None
+
+    def _step_back(self, sequence: int, length: int) -> None:
+        context = self._parts.context
+        if not context.remove(sequence, length):
+            context.remove(sequence, length := 0)
+        del self._cached[sequence][length:]
+        self.version += 1
+
+    def _check_sequence(self, sequence: int) -> int:
+        return check_integer("sequence", sequence, 0, self._parts.context.max_sequences - 1)
+
+    def _check_feeds(self, feeds: Sequence[Feed]) -> list[Feed]:
+        checked: dict[int, Feed] = {}
+        for feed in feeds:
+            if not isinstance(feed, Feed):
+                raise TypeError(f"feeds must be a list of Feed, got {feed!r} in it")
+            sequence = self._check_sequence(feed.sequence)
+            tokens = check_tokens(feed.tokens, self.vocab_size)
+            if sequence in checked:
+                raise ValueError(f"sequence {sequence} is fed twice in one call")
+            if not tokens:
+                raise ValueError(f"the feed for sequence {sequence} has no tokens")
+            if (length := len(self._cached[sequence]) + len(tokens)) > self.context_length:
+                raise ValueError(
+                    f"sequence {sequence} would have {length} tokens, "
+                    f"but the context holds {self.context_length}"
+                )
+            outputs = check_integer("outputs", feed.outputs, 0, len(tokens))
+            checked[sequence] = Feed(sequence, tokens, outputs)
+        if not checked:
+            raise ValueError("there is nothing to feed")
+        total = sum(feed.outputs for feed in checked.values())
+        check_integer("the outputs of one feed call", total, 0, self.max_outputs)
+        return list(checked.values())
+
+    def _batches(self, feeds: Sequence[Feed]) -> list[list[Entry]]:
+        """Every output goes at the end of the last batch, since each decode overwrites the rows."""
+        silent: list[Entry] = []
+        wanted: list[Entry] = []
+        for sequence, tokens, outputs in feeds:
+            start = len(self._cached[sequence])
+            entries = [(token, at, sequence) for at, token in enumerate(tokens, start)]
+            silent += entries[: len(entries) - outputs]
+            wanted += entries[len(entries) - outputs :]
+        size = self.max_outputs
+        batches = [silent[start : start + size] for start in range(0, len(silent), size)]
+        if batches and len(batches[-1]) + len(wanted) <= size:
+            wanted = batches.pop() + wanted
+        return [*batches, wanted]

@@ -1,0 +1,92 @@
+"""Models for all tests. Hosts are imported inside fixtures, so kernel tests start quickly."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def smol_repo(tmp_path_factory):
+    """The real model's name. It is converted anew in each run, away from the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOGITKIT_CACHE", str(tmp_path_factory.mktemp("conversions")))
+        yield "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def smol_gguf(smol_repo):
+    """The path of its Q8_0 conversion."""
+    from logitkit.hosts.llama_cpp.source import SourceOptions, find_gguf
+
+    return find_gguf(smol_repo, SourceOptions(None, None, None, None))
+
+
+@pytest.fixture(scope="session")
+def smol_folder(smol_repo, smol_gguf):
+    """Its safetensors, config and tokenizer."""
+    from logitkit.hosts.hub import Repo
+
+    return Repo(smol_repo).fetch("config.json").parent
+
+
+@pytest.fixture(scope="session")
+def shared_engine(smol_gguf):
+    from logitkit.hosts import load
+
+    with closing(load(smol_gguf, n_ctx=1024)) as loaded:
+        yield loaded
+
+
+@pytest.fixture
+def engine(shared_engine):
+    """The real model, with an empty cache."""
+    for sequence in range(shared_engine.max_sequences):
+        shared_engine.truncate(sequence, 0)
+    return shared_engine
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tmp_path_factory):
+    """Random weights under a SentencePiece vocabulary."""
+    from hosts.tiny_gguf import write_llama
+
+    return write_llama(tmp_path_factory.mktemp("tiny") / "tiny.gguf")
+
+
+@pytest.fixture
+def ctrl_c_in_decode(monkeypatch):
+    """Call it with n, and SIGINT arrives during the n-th call of `llama_decode` from now."""
+    import llama_cpp
+
+    def arm(n):
+        calls, decode = itertools.count(1), llama_cpp.llama_decode
+
+        def interrupted(*arguments):
+            if next(calls) == n:
+                signal.raise_signal(signal.SIGINT)
+            return decode(*arguments)
+
+        monkeypatch.setattr(llama_cpp, "llama_decode", interrupted)
+
+    return arm
+
+
+@pytest.fixture(scope="session")
+def python():
+    """Runs a new interpreter with these arguments and extra environment variables."""
+
+    def run(*arguments, input=b"", **variables):
+        return subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            input=input,
+            env=os.environ | {name: str(value) for name, value in variables.items()},
+            capture_output=True,
+            timeout=120,
+        )
+
+    return run
