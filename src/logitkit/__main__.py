@@ -1,0 +1,5 @@
+import sys
+
+from logitkit.cli import main
+
+sys.exit(main())
