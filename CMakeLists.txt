@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.21)
+project(logitkit LANGUAGES C)
+
+option(LOGITKIT_WERROR "Treat compiler warnings as errors" OFF)
+option(LOGITKIT_TESTS "Build the C tests" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# The contract rounds every product before it is added.
+add_compile_options(-ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra)
+if(LOGITKIT_WERROR)
+  add_compile_options(-Werror)
+endif()
+
+add_subdirectory(csrc)
+
+if(LOGITKIT_TESTS)
+  enable_testing()
+  add_subdirectory(tests/c)
+endif()
+
+if(SKBUILD)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+  include(UseCython)
+  cython_transpile(src/logitkit/kernels/_native.pyx LANGUAGE C OUTPUT_VARIABLE native_c
+                   CYTHON_ARGS -I ${PROJECT_SOURCE_DIR}/src)
+  python_add_library(_native MODULE ${native_c} WITH_SOABI)
+  target_compile_definitions(_native PRIVATE NPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION)
+  target_include_directories(_native PRIVATE csrc)
+  target_link_libraries(_native PRIVATE logitkit Python::NumPy)
+  install(TARGETS _native DESTINATION logitkit/kernels)
+endif()

@@ -1,0 +1,28 @@
+find_package(Threads REQUIRED)
+add_compile_options(-Wshadow -Wconversion -Wstrict-prototypes)
+
+file(GLOB sources CONFIGURE_DEPENDS cpu/*.c cpu/api/*.c)
+add_library(logitkit STATIC ${sources})
+target_include_directories(logitkit PUBLIC include PRIVATE .)
+target_link_libraries(logitkit PUBLIC Threads::Threads m)
+
+# Only cpu/vector/ is compiled with an instruction set's flags, so the rest runs on any CPU.
+function(logitkit_add_isa name)
+  add_library(logitkit_${name} OBJECT cpu/vector/table.c)
+  target_include_directories(logitkit_${name} PUBLIC include .)
+  target_compile_definitions(logitkit_${name} PUBLIC LK_ISA=${name} LK_ISA_${name})
+  target_compile_options(logitkit_${name} PUBLIC ${ARGN})
+  target_sources(logitkit PRIVATE $<TARGET_OBJECTS:logitkit_${name}>)
+  set_property(TARGET logitkit APPEND PROPERTY LOGITKIT_ISAS ${name})
+endfunction()
+
+include(CheckSymbolExists)
+check_symbol_exists(__x86_64__ "" LOGITKIT_X86_64)
+if(LOGITKIT_X86_64)
+  set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)
+  logitkit_add_isa(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  logitkit_add_isa(avx2 ${avx2_flags})
+else()
+  logitkit_add_isa(neon)
+endif()
+logitkit_add_isa(generic)

@@ -1,0 +1,24 @@
+/* Running a kernel over the rows of a call. */
+#pragma once
+
+#include "row.h"
+
+typedef struct lk_kernel {
+    /* Refuses what lk_check_call does not know of. May be NULL. */
+    lk_status (*check)(lk_call *call, const void *arguments);
+    /* Opens and processes one row. */
+    lk_status (*run)(lk_row *row, const void *arguments);
+    /* Marks the outputs of a refused row. */
+    void (*mark)(const lk_row *row, const void *arguments);
+} lk_kernel;
+
+lk_status lk_run(lk_call *call, const lk_kernel *kernel, const void *arguments);
+
+static inline const lk_settings *lk_settings_of(const lk_call *call, int64_t row) {
+    return &call->settings[call->settings_count > 1 ? row : 0];
+}
+
+static inline lk_status lk_row_read(lk_row *row) {
+    lk_row_open(row);
+    return lk_row_scan(row);
+}

@@ -1,0 +1,100 @@
+#include "mass.h"
+
+#define ROUNDING 0x1p-24
+/* 3 roundings' worth in 2^t, 20 in the sums, and room for second-order terms. */
+#define SUM_ERROR (24 * ROUNDING)
+
+static bool is_moderate(double value) { return value >= 1e-30 && value <= 1e30; }
+
+bool lk_fit_curve(const lk_row *row, double temperature, lk_curve *curve) {
+    double top = row->top_key, cap = row->cap;
+    if (top < row->least_key || fabs(top) > 1e30 || !is_moderate(temperature)) return false;
+    *curve = (lk_curve){.top = row->top_key, .least_key = row->least_key};
+    curve->offset = lk_log_weight(lk_capped(top, cap), row->best, temperature);
+    if (cap > 0) {
+        double b = top / cap, r = exp(-2 * b);
+        double linear = temperature * LK_LN2 * (1 + r) / (2 * r * cap);
+        if (fabs(b) > 20 || !is_moderate(cap) || !is_moderate(linear) || !is_moderate(linear * r))
+            return false;
+        curve->slope = (float)(2 * LK_LOG2E / cap);
+        curve->linear = (float)linear;
+        curve->constant = (float)(linear * r);
+        /* The exponent's 3 roundings reach e - 1 once, and the denominator up to 1 + 2b times. */
+        curve->relative = (18 + 6 * lk_greater(b, 0)) * ROUNDING;
+        /* The contract's own y is rounded, and x tanh'(x / cap) is under cap / 2. */
+        curve->absolute = cap * (row->exact_keys ? 1e-15 : ROUNDING) / temperature;
+    } else {
+        curve->slope = (float)(LK_LOG2E / temperature);
+        curve->relative = (row->exact_keys ? 3 : 4) * ROUNDING;
+        curve->absolute = row->exact_keys ? 0 : fabs(top) * ROUNDING / temperature;
+    }
+    curve->absolute += 1e-13; /* subnormals, and weights under the least exponent */
+    return curve->absolute < 1e-2;
+}
+
+lk_estimate lk_estimate_dense(const lk_row *row, const lk_curve *curve,
+                              const lk_mass_query *query) {
+    lk_mass sum = row->vector->mass(row, curve, query);
+    double scale = curve->offset == 0 ? 1 : exp(curve->offset);
+    double error = 1.02 * (curve->relative * sum.moment + curve->absolute * sum.total) +
+                   SUM_ERROR * sum.total + 1e-20;
+    if (scale == 0) return (lk_estimate){{0, 0, 0, 0}, 0};
+    return (lk_estimate){{scale * sum.total, scale * (sum.moment - curve->offset * sum.total),
+                          scale * sum.sure, scale * sum.maybe},
+                         scale * error};
+}
+
+lk_interval lk_estimate_maxima(const lk_row *row, const lk_curve *curve, float below) {
+    double sum = exp(curve->offset) * row->vector->mass_of_maxima(row, curve, below);
+    double error = sum * (1.02 * (70 * curve->relative + curve->absolute) + SUM_ERROR) + 1e-20;
+    return (lk_interval){sum - error, sum + error};
+}
+
+lk_mass lk_weigh_sparse(const lk_row *row, double temperature) {
+    if (!row->sparse_count) return (lk_mass){0};
+    return row->vector->weigh(row->scratch.sparse_y, row->sparse_count, row->best, temperature,
+                              row->scratch.sparse_weights);
+}
+
+static void add_mass(lk_mass *sum, lk_mass part) {
+    sum->total += part.total;
+    sum->moment += part.moment;
+}
+
+static lk_mass weigh_dense(const lk_row *row, double temperature) {
+    enum { TILE = 8 * LK_BLOCK };
+    double y[TILE];
+    float floor = lk_row_key_floor(row, row->best - LK_WEIGHT_REACH * temperature);
+    lk_mass sum = {0};
+    for (int32_t block = 0; block < row->blocks;) {
+        size_t count = 0;
+        for (; block < row->blocks && count < TILE; block++) {
+            if (row->scratch.maxima[block] < floor) continue;
+            lk_row_block_values(row, block, y + count);
+            count += LK_BLOCK;
+        }
+        add_mass(&sum, row->vector->weigh(y, count, row->best, temperature, y));
+    }
+    return sum;
+}
+
+lk_estimate lk_row_mass(const lk_row *row, double temperature, double tolerance) {
+    lk_mass sparse = lk_weigh_sparse(row, temperature);
+    lk_curve curve;
+    if (tolerance > 0 && lk_fit_curve(row, temperature, &curve) && curve.absolute < tolerance) {
+        lk_mass_query all = {row->least_key, INFINITY, INFINITY, INFINITY, -1};
+        lk_estimate estimate = lk_estimate_dense(row, &curve, &all);
+        add_mass(&estimate.mass, sparse);
+        if (estimate.error <= tolerance * estimate.mass.total) return estimate;
+    }
+    add_mass(&sparse, weigh_dense(row, temperature));
+    return (lk_estimate){sparse, 0};
+}
+
+lk_mass lk_reported_mass(const lk_row *row, double temperature) {
+    bool wide = false;
+    for (int m = 0; m < row->member_count; m++) wide |= row->scratch.members[m].dtype == LK_FLOAT64;
+    lk_mass mass = lk_row_mass(row, temperature, wide ? 0 : 9e-6).mass;
+    mass.total = lk_greater(mass.total, 1); /* rank 1 weighs 1, so no log-probability is above 0 */
+    return mass;
+}

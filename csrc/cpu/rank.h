@@ -1,0 +1,29 @@
+/* The contract's order, and sorting and selecting by it in linear time. */
+#pragma once
+
+#include "row.h"
+
+LK_INLINE bool lk_ranks_before(const lk_row *row, lk_token a, lk_token b) {
+    if (a.y != b.y) return a.y > b.y;
+    if (row->cap > 0) {
+        double a_x = lk_row_x(row, a.id), b_x = lk_row_x(row, b.id);
+        if (a_x != b_x) return a_x > b_x;
+    }
+    return a.id < b.id;
+}
+
+/* The first in rank among a list's finite tokens and `best`. */
+lk_token lk_first_ranked(const lk_row *row, const double *y, const int32_t *ids, size_t count,
+                         lk_token best);
+
+/* Sorts the scratch's list (y and ids) into its `ranked` array. */
+void lk_rank_list(const lk_row *row, size_t count);
+
+typedef struct lk_crossing {
+    lk_token token;
+    double before, through; /* the weight ranked before it, and with it */
+} lk_crossing;
+
+/* The first token of the scratch's list, in rank order, whose cumulative weight reaches `target`,
+ * or else the last of nonzero weight. Without `weights` each token counts 1. `count` is above 0. */
+lk_crossing lk_find_crossing(const lk_row *row, size_t count, const double *weights, double target);

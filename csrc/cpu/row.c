@@ -1,0 +1,204 @@
+#include "row.h"
+
+#include "rank.h"
+#include "vector/vector.h"
+
+static bool mask_allows(const lk_row *row, int32_t id) {
+    const lk_mask *mask = &row->rows->mask;
+    if (mask->kind == LK_MASK_NONE) return true;
+    const char *start = lk_row_start(&mask->layout, row->index);
+    if (mask->kind == LK_MASK_BYTES) return id < mask->length && start[id];
+    uint32_t word = 0;
+    if (id >> 5 < mask->length) memcpy(&word, start + 4 * (id >> 5), sizeof word);
+    return word >> (id & 31) & 1;
+}
+
+static void read_mask(lk_row *row) {
+    const lk_mask *mask = &row->rows->mask;
+    const char *start = lk_row_start(&mask->layout, row->index);
+    uint64_t *live = row->scratch.live;
+    size_t size = (size_t)row->blocks * sizeof *live, length = (size_t)mask->length;
+    memset(live, 0, size);
+    /* Two little-endian words are a block's 64 bits as they lie. */
+    _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "logitkit is little-endian");
+    if (mask->kind == LK_MASK_BITS)
+        memcpy(live, start, 4 * length < size ? 4 * length : size);
+    else
+        row->vector->pack_mask((const uint8_t *)start, length < 8 * size ? length : 8 * size, live);
+    row->live = live;
+}
+
+static void add_member(lk_row *row, const lk_buffer *buffer, double weight) {
+    row->scratch.members[row->member_count++] = (lk_member){
+        lk_row_start(&buffer->layout, row->index), buffer->token_stride, buffer->dtype, weight};
+}
+
+static void open_members(lk_row *row) {
+    const lk_rows *rows = row->rows;
+    const lk_member *first = row->scratch.members;
+    row->exact_keys = row->member_count == 1 && first->weight == 1 && first->dtype != LK_FLOAT64;
+    bool in_place = row->exact_keys && first->stride == lk_item_size(first->dtype);
+    row->access = in_place ? first->dtype : LK_STAGED;
+
+    int64_t end = rows->first_id + rows->width, vocab_size = row->settings->vocab_size;
+    if (vocab_size && vocab_size < end) end = vocab_size;
+    row->begin = (int32_t)rows->first_id;
+    row->end = end > row->begin ? (int32_t)end : row->begin;
+    row->blocks = (row->end + LK_BLOCK - 1) / LK_BLOCK;
+
+    row->cap = row->settings->softcap;
+    row->least_key = row->cap > 0 && row->exact_keys
+                         ? lk_next_key((float)lk_lowest_finite(first->dtype))
+                         : -FLT_MAX;
+    row->live = NULL;
+    if (rows->mask.kind != LK_MASK_NONE) read_mask(row);
+
+    row->sparse_count = 0;
+    int64_t from = rows->bias_starts ? rows->bias_starts[row->index] : 0;
+    int64_t to = rows->bias_starts ? rows->bias_starts[row->index + 1] : rows->bias_count;
+    for (int64_t i = from; i < to; i++) {
+        double *y = lk_row_adjust(row, rows->biases[i].id);
+        if (y) *y = lk_biased(*y, rows->biases[i].offset);
+    }
+}
+
+void lk_row_open(lk_row *row) {
+    row->member_count = 0;
+    for (int64_t i = 0; i < row->rows->buffer_count; i++) {
+        const lk_buffer *buffer = &row->rows->buffers[i];
+        if (buffer->weight != 0) add_member(row, buffer, buffer->weight);
+    }
+    open_members(row);
+}
+
+void lk_row_open_buffer(lk_row *row, int64_t buffer) {
+    row->member_count = 0;
+    add_member(row, &row->rows->buffers[buffer], 1);
+    open_members(row);
+}
+
+double lk_row_x(const lk_row *row, int32_t id) {
+    if (!row->exact_keys) {
+        double x[LK_BLOCK];
+        row->vector->exact_block(row, id >> 6, x);
+        return x[id & 63];
+    }
+    const lk_member *member = row->scratch.members;
+    double x = lk_widen(member->dtype, member->data + (id - row->begin) * member->stride);
+    return x < row->least_key ? -INFINITY : x;
+}
+
+/* A slot is believed only if it points back, so the slots need no clearing. */
+static double *find_sparse(const lk_row *row, int32_t id) {
+    size_t slot = (uint32_t)row->scratch.sparse_slots[id];
+    bool found = slot < row->sparse_count && row->scratch.sparse_ids[slot] == id;
+    return found ? &row->scratch.sparse_y[slot] : NULL;
+}
+
+double *lk_row_adjust(lk_row *row, int64_t token) {
+    if (token < row->begin || token >= row->end) return NULL;
+    int32_t id = (int32_t)token;
+    lk_scratch *scratch = &row->scratch;
+    if (!row->live) row->live = memset(scratch->live, 0xff, (size_t)row->blocks * sizeof(uint64_t));
+    uint64_t bit = (uint64_t)1 << (id & 63);
+    if (!(scratch->live[id >> 6] & bit)) return mask_allows(row, id) ? find_sparse(row, id) : NULL;
+    scratch->live[id >> 6] &= ~bit;
+    size_t slot = row->sparse_count++;
+    scratch->sparse_slots[id] = (int32_t)slot;
+    scratch->sparse_ids[slot] = id;
+    scratch->sparse_y[slot] = lk_capped(lk_row_x(row, id), row->cap);
+    return &scratch->sparse_y[slot];
+}
+
+double lk_row_y(const lk_row *row, int32_t id) {
+    if (id < row->begin || id >= row->end) return -INFINITY;
+    if (lk_row_is_dense(row, id)) return lk_capped(lk_row_x(row, id), row->cap);
+    const double *y = mask_allows(row, id) ? find_sparse(row, id) : NULL;
+    return y ? *y : -INFINITY;
+}
+
+lk_status lk_row_judge(lk_row *row, float top_key) {
+    bool nan = isnan(top_key);
+    double best = -INFINITY;
+    for (size_t i = 0; i < row->sparse_count; i++) {
+        nan |= isnan(row->scratch.sparse_y[i]);
+        best = lk_greater(row->scratch.sparse_y[i], best);
+    }
+    row->top_key = top_key;
+    row->best = best;
+    if (nan) return LK_ROW_NAN;
+    if (top_key == INFINITY || best == INFINITY) return LK_ROW_INFINITE;
+    return top_key >= row->least_key || best > -INFINITY ? LK_OK : LK_ROW_EMPTY;
+}
+
+lk_status lk_row_scan(lk_row *row) {
+    lk_status status = lk_row_judge(row, row->vector->scan(row));
+    if (status != LK_OK || row->top_key < row->least_key) return status;
+    double dense = row->exact_keys ? lk_capped(row->top_key, row->cap) : lk_row_best(row).y;
+    row->best = lk_greater(dense, row->best);
+    return isfinite(row->best) ? LK_OK : LK_ROW_CHANGED;
+}
+
+int32_t lk_row_culprit(const lk_row *row, lk_status status) {
+    if (status != LK_ROW_NAN && status != LK_ROW_INFINITE) return -1;
+    for (int32_t id = row->begin; id < row->end; id++) {
+        double y = lk_row_y(row, id);
+        if (status == LK_ROW_NAN ? isnan(y) : y == INFINITY) return id;
+    }
+    return -1;
+}
+
+void lk_row_values(const lk_row *row, const float *keys, const int32_t *ids, size_t count,
+                   double *y) {
+    if (row->exact_keys) {
+        for (size_t i = 0; i < count; i++) y[i] = keys[i];
+    } else {
+        double x[LK_BLOCK];
+        for (size_t i = 0; i < count; i++) {
+            if (i == 0 || ids[i] >> 6 != ids[i - 1] >> 6)
+                row->vector->exact_block(row, ids[i] >> 6, x);
+            y[i] = x[ids[i] & 63];
+        }
+    }
+    if (row->cap > 0)
+        for (size_t i = 0; i < count; i++) y[i] = lk_capped(y[i], row->cap);
+}
+
+void lk_row_block_values(const lk_row *row, int32_t block, double y[LK_BLOCK]) {
+    row->vector->exact_block(row, block, y);
+    for (uint64_t out = ~lk_row_dense_bits(row, block); out; out &= out - 1)
+        y[__builtin_ctzll(out)] = -INFINITY;
+    if (row->cap > 0)
+        for (int i = 0; i < LK_BLOCK; i++) y[i] = lk_capped(y[i], row->cap);
+}
+
+/* Inverts the softcap and rounds down, with room for the rounding in tanh and atanh. */
+static float key_under(const lk_row *row, double y) {
+    double x = y;
+    if (row->cap > 0) {
+        double ratio = y / row->cap;
+        ratio -= fabs(ratio) * 1e-14 + DBL_MIN;
+        x = !(ratio > -1) ? -INFINITY : ratio >= 1 ? INFINITY : row->cap * atanh(ratio);
+    }
+    float key = (float)x;
+    return key > x ? -lk_next_key(-key) : key;
+}
+
+float lk_row_key_floor(const lk_row *row, double y) {
+    float key = y > -INFINITY ? key_under(row, y) : -INFINITY;
+    return key > row->least_key ? key : row->least_key;
+}
+
+float lk_row_key_above(const lk_row *row, double y) { return lk_next_key(-key_under(row, -y)); }
+
+lk_token lk_row_best(const lk_row *row) {
+    const lk_scratch *scratch = &row->scratch;
+    lk_token best = {-INFINITY, -1, 0};
+    if (row->top_key >= row->least_key) {
+        size_t count = row->vector->collect(row, row->top_key, row->exact_keys ? 1 : SIZE_MAX);
+        if (row->exact_keys && count > 1) count = 1; /* equal keys rank by id */
+        lk_row_values(row, scratch->keys, scratch->ids, count, scratch->y);
+        best = lk_first_ranked(row, scratch->y, scratch->ids, count, best);
+    }
+    return lk_first_ranked(row, scratch->sparse_y, scratch->sparse_ids, row->sparse_count, best);
+}

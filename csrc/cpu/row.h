@@ -1,0 +1,109 @@
+/* One row, as the kernels see it.
+ *
+ * Tokens that a bias or penalty moved are *sparse*: a short list with exact y. All others are
+ * *dense*, and are read in place as float32 *keys*: x itself, or x rounded if it has more bits
+ * (float64 and fused rows). Rounding and softcap are monotone, so a greater key always ranks first.
+ * Masked and sparse tokens have the key -inf. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "contract/noise.h"
+#include "contract/rules.h"
+#include "scratch.h"
+
+/* Beside the three dtypes that are read in place: the row is put together a block at a time. */
+#define LK_STAGED LK_FLOAT64
+
+typedef struct lk_row {
+    /* Given by the batch. */
+    const struct lk_vector *vector;
+    const lk_rows *rows;
+    const lk_settings *settings;
+    int64_t index;
+    lk_scratch scratch;
+
+    /* Set by lk_row_open. */
+    int member_count;
+    lk_dtype access;
+    bool exact_keys;
+    int32_t begin, end; /* token ids */
+    int32_t blocks;
+    const uint64_t *live; /* a bit per dense token; NULL if all are */
+    double cap;
+    float least_key; /* lower keys are bans */
+    size_t sparse_count;
+
+    /* Set by lk_row_scan. */
+    float top_key;
+    double best; /* the greatest y */
+} lk_row;
+
+LK_INLINE char *lk_row_start(const lk_layout *layout, int64_t row) {
+    return (char *)layout->data + (layout->offsets ? layout->offsets[row] : row * layout->stride);
+}
+
+/* Reads the mask and biases, and nothing of the dense tokens. */
+void lk_row_open(lk_row *row);
+/* The same for one of the buffers, as if it were alone. */
+void lk_row_open_buffer(lk_row *row, int64_t buffer);
+
+/* Between opening and scanning: makes a token sparse and returns its y, or NULL if it is out. */
+double *lk_row_adjust(lk_row *row, int64_t id);
+
+/* Stores each block's greatest key, and refuses a bad row. */
+lk_status lk_row_scan(lk_row *row);
+/* The refusal alone, for a kernel that has read the dense tokens itself. */
+lk_status lk_row_judge(lk_row *row, float top_key);
+/* A token to blame for LK_ROW_NAN or LK_ROW_INFINITE, or -1. */
+int32_t lk_row_culprit(const lk_row *row, lk_status status);
+
+/* A bit for each dense token of a block. */
+LK_INLINE uint64_t lk_row_dense_bits(const lk_row *row, int32_t block) {
+    int32_t before = row->begin - block * LK_BLOCK, after = (block + 1) * LK_BLOCK - row->end;
+    if (before >= LK_BLOCK || after >= LK_BLOCK) return 0;
+    uint64_t bits = row->live ? row->live[block] : UINT64_MAX;
+    if (before > 0) bits &= UINT64_MAX << before;
+    if (after > 0) bits &= UINT64_MAX >> after;
+    return bits;
+}
+
+LK_INLINE bool lk_row_is_dense(const lk_row *row, int32_t id) {
+    return lk_row_dense_bits(row, id >> 6) >> (id & 63) & 1;
+}
+
+double lk_row_x(const lk_row *row, int32_t id);
+/* After the scan; -inf for a token that is out. */
+double lk_row_y(const lk_row *row, int32_t id);
+/* The y of dense tokens that were collected with these keys. */
+void lk_row_values(const lk_row *row, const float *keys, const int32_t *ids, size_t count,
+                   double *y);
+/* The y of a block's dense tokens, and -inf for the rest. */
+void lk_row_block_values(const lk_row *row, int32_t block, double y[LK_BLOCK]);
+
+/* Every dense token with at least this y has at least this key. */
+float lk_row_key_floor(const lk_row *row, double y);
+/* Every dense token with at least this key has more than this y. */
+float lk_row_key_above(const lk_row *row, double y);
+
+/* Rank 1. Its id is -1 if the row has changed since the scan. */
+lk_token lk_row_best(const lk_row *row);
+
+/* Floats as integers in the same order, with both zeros at 0. */
+LK_INLINE int32_t lk_key_order(float key) {
+    int32_t bits;
+    memcpy(&bits, &key, sizeof bits);
+    return bits < 0 ? -(bits & INT32_MAX) : bits;
+}
+
+LK_INLINE float lk_key_from_order(int32_t order) {
+    return lk_float_from_bits(order < 0 ? (uint32_t)-order | 0x80000000u : (uint32_t)order);
+}
+
+LK_INLINE float lk_next_key(float key) {
+    return key < INFINITY ? lk_key_from_order(lk_key_order(key) + 1) : key;
+}
+
+/* Unlike fmax and fmin, these compile to one instruction. */
+LK_INLINE double lk_greater(double a, double b) { return a > b ? a : b; }
+LK_INLINE double lk_lesser(double a, double b) { return a < b ? a : b; }

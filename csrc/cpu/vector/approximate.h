@@ -1,0 +1,76 @@
+/* Vector exp, tanh and log. The float32 polynomials interpolate at Chebyshev nodes; u is 2^-24.
+ * tests/c/test_approximations.c sweeps each bound. */
+#pragma once
+
+#include "cpu/simd/simd.h"
+#include "vector.h"
+
+/* Powers of two stop here, far from the subnormals that some CPUs are slow on. */
+#define LEAST_EXPONENT (-100.0f)
+
+typedef struct power {
+    vf scale; /* 2^round(t) */
+    vf rest;  /* 2^(t - round(t)) - 1 */
+} power;
+
+/* For t in [LEAST_EXPONENT, 0]. */
+LK_INLINE power split_power(vf t) {
+    const float round_and_bias = 0x1.8p23f + 127;
+    vf rounded = t + round_and_bias, f = t - (rounded - round_and_bias);
+    vf p = v_fma(v_splat(0x1.44138ap-13f), f, v_splat(0x1.5f0890p-10f));
+    p = v_fma(p, f, v_splat(0x1.3b2a54p-7f));
+    p = v_fma(p, f, v_splat(0x1.c6af6cp-5f));
+    p = v_fma(p, f, v_splat(0x1.ebfbe0p-3f));
+    p = v_fma(p, f, v_splat(0x1.62e430p-1f));
+    return (power){(vf)((vu)rounded << 23), p * f};
+}
+
+LK_INLINE vf clamp_exponent(vf t) { return v_max(t, v_splat(LEAST_EXPONENT)); }
+/* 2^t within 3u, relative, and exactly 1 at 0. */
+LK_INLINE vf power_value(power p) { return v_fma(p.scale, p.rest, p.scale); }
+/* 2^t - 1 within 4u, relative. */
+LK_INLINE vf power_less_one(power p) { return v_fma(p.scale, p.rest, p.scale - 1); }
+
+/* A key's log2 weight against the top key's; -inf for a ban.
+ *
+ * With softcap, tanh a - tanh b = (1 - tanh b) (e - 1) / (exp(-2b) + e), where e = exp(2(a - b)).
+ * No term cancels, so the error is relative to the gap, however large the cap. */
+LK_INLINE vf gap(const lk_curve *curve, bool capped, vf keys) {
+    vf t = (keys - curve->top) * curve->slope;
+    if (!capped) return t;
+    power e = split_power(clamp_exponent(t));
+    t = power_less_one(e) / v_fma(power_value(e), v_splat(curve->linear), v_splat(curve->constant));
+    return v_select(keys >= curve->least_key, t, v_splat(-INFINITY));
+}
+
+/* cap * tanh(x / cap) within 8u, relative. `slope` is -2 log2(e) / cap. */
+LK_INLINE vf softcap(vf x, float cap, float slope) {
+    vf magnitude = v_abs(x),
+       less_one = power_less_one(split_power(clamp_exponent(magnitude * slope)));
+    vf capped = v_abs(less_one / (less_one + 2) * cap);
+    return (vf)((vu)capped | ((vu)x ^ (vu)magnitude));
+}
+
+/* ln(1 + e) for e in [0, 1], within 4u. */
+LK_INLINE vf log_one_plus(vf e) {
+    static const float terms[] = {-0x1.dc5978p-6f, 0x1.3d8182p-4f, -0x1.1692f4p-3f, 0x1.86b1ccp-3f,
+                                  -0x1.fca104p-3f, 0x1.552d74p-2f, -0x1.fffe8cp-2f, 0x1.fffffep-1f};
+    vf p = v_splat(0x1.4ff1b8p-8f);
+    UNROLL for (int i = 0; i < 8; i++) p = v_fma(p, e, v_splat(terms[i]));
+    return p * e;
+}
+
+#define LEAST_LOG_WEIGHT (-708.0)
+
+/* e^z for z in [LEAST_LOG_WEIGHT, 0], within 1e-14, relative, and exactly 1 at 0. With no FMA,
+ * every instruction set gives the same bits. */
+LK_INLINE vd exact_exp(vd z) {
+    const double round_and_bias = 0x1.8p52 + 1023;
+    vd rounded = z * LK_LOG2E + round_and_bias, n = rounded - round_and_bias;
+    vd r = (z - n * 0x1.62e42feep-1) - n * 0x1.a39ef35793c76p-33;
+    vd r2 = r * r, r4 = r2 * r2;
+    vd low = (1 / 2. + r * (1 / 6.)) + r2 * (1 / 24. + r * (1 / 120.));
+    vd middle = (1 / 720. + r * (1 / 5040.)) + r2 * (1 / 40320. + r * (1 / 362880.));
+    vd high = 1 / 3628800. + r * (1 / 39916800.);
+    return (1 + (r + r2 * (low + r4 * (middle + r4 * high)))) * (vd)((vq)rounded << 52);
+}

@@ -1,0 +1,88 @@
+/* Sums of weights: fast in float32, or exact in float64. */
+#pragma once
+
+#include "approximate.h"
+#include "load.h"
+
+LK_INLINE vd widened_sum(vf v) { return v_widen(v, 0) + v_widen(v, 1); }
+
+/* A float32 sum takes at most 64 / LANES + LANES <= 20 roundings before it goes to float64. */
+LK_INLINE lk_mass mass_as(const lk_row *row, lk_curve curve, lk_mass_query query, bool capped,
+                          bool ranked) {
+    enum { TOTAL, MOMENT, SURE, MAYBE, SUMS };
+    const int sums = ranked ? SUMS : SURE;
+    vd wide[SUMS] = {{0}};
+    for (int32_t first = 0; first < row->blocks; first += LANES) {
+        vf most = v_load(row->scratch.maxima + first), group[SUMS] = {{0}};
+        uint32_t open =
+            v_at_least(most, v_splat(query.from)) & ~v_at_least(most, v_splat(query.to));
+        if (!open) continue;
+        for (; open; open &= open - 1) {
+            int32_t block = first + __builtin_ctz(open);
+            float sure = block < query.tie_block ? query.maybe : query.sure;
+            float maybe = query.tie_block >= 0 && block > query.tie_block ? sure : query.maybe;
+            vf v[VECTORS], part[SUMS];
+            load_keys(row, row->access, block, v);
+            UNROLL for (int i = 0; i < VECTORS; i++) {
+                vf t = clamp_exponent(gap(&curve, capped, v[i])), w = power_value(split_power(t));
+                vf sure_w = (vf)((vi)w & (v[i] >= sure)), maybe_w = (vf)((vi)w & (v[i] >= maybe));
+                part[TOTAL] = i ? part[TOTAL] + w : w;
+                part[MOMENT] = i ? v_fma(w, t, part[MOMENT]) : w * t;
+                part[SURE] = i ? part[SURE] + sure_w : sure_w;
+                part[MAYBE] = i ? part[MAYBE] + maybe_w : maybe_w;
+            }
+            UNROLL for (int sum = 0; sum < sums; sum++) group[sum] += part[sum];
+        }
+        UNROLL for (int sum = 0; sum < sums; sum++) wide[sum] += widened_sum(group[sum]);
+    }
+    return (lk_mass){d_sum(wide[TOTAL]), -LK_LN2 * d_sum(wide[MOMENT]), d_sum(wide[SURE]),
+                     d_sum(wide[MAYBE])};
+}
+
+static lk_mass mass(const lk_row *row, const lk_curve *curve, const lk_mass_query *query) {
+    bool ranked = query->maybe < INFINITY;
+    if (curve->linear > 0) return mass_as(row, *curve, *query, true, ranked);
+    return ranked ? mass_as(row, *curve, *query, false, true)
+                  : mass_as(row, *curve, *query, false, false);
+}
+
+static double mass_of_maxima(const lk_row *row, const lk_curve *shared, float below) {
+    const lk_curve curve = *shared;
+    vd sum = {0};
+    for (int32_t block = 0; block < row->blocks; block += LANES) {
+        vf most = v_load(row->scratch.maxima + block);
+        vf w = power_value(split_power(clamp_exponent(gap(&curve, curve.linear > 0, most))));
+        sum += widened_sum((vf)((vi)w & (most < below)));
+    }
+    return d_sum(sum);
+}
+
+/* Eight running sums on every instruction set, so that all give the same bits. */
+static lk_mass weigh(const double *y, size_t count, double best, double temperature,
+                     double *weights) {
+    enum { SUMS = 8, PARTS = SUMS / WIDE_LANES };
+    vd total[PARTS] = {{0}}, moment[PARTS] = {{0}};
+    for (size_t first = 0; first < count; first += SUMS) {
+        double tail[SUMS];
+        const double *from = y + first;
+        if (count - first < SUMS) {
+            for (size_t i = 0; i < SUMS; i++) tail[i] = first + i < count ? from[i] : -INFINITY;
+            from = tail;
+        }
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            vd z = (d_load(from + WIDE_LANES * part) - best) / temperature;
+            vq counts = (vq)(z >= LEAST_LOG_WEIGHT);
+            z = (vd)((vq)z & counts);
+            vd w = (vd)((vq)exact_exp(z) & counts);
+            d_store(weights + first + WIDE_LANES * part, w);
+            total[part] += w;
+            moment[part] -= w * z;
+        }
+    }
+    lk_mass sum = {0};
+    UNROLL for (int i = 0; i < SUMS; i++) {
+        sum.total += total[i / WIDE_LANES][i % WIDE_LANES];
+        sum.moment += moment[i / WIDE_LANES][i % WIDE_LANES];
+    }
+    return sum;
+}

@@ -1,0 +1,126 @@
+/* Finding the keys that reach a floor, and a floor that k keys reach. */
+#pragma once
+
+#include "load.h"
+
+LK_INLINE uint64_t bits_at_least(const vf v[VECTORS], float floor) {
+    uint64_t bits = 0;
+    UNROLL for (int i = 0; i < VECTORS; i++) bits |= (uint64_t)v_at_least(v[i], v_splat(floor))
+                                                     << LANES * i;
+    return bits;
+}
+
+LK_INLINE size_t append_keys(const vf v[VECTORS], uint64_t bits, int32_t block, float *keys,
+                             int32_t *ids) {
+    size_t count = 0;
+    UNROLL for (int i = 0; i < VECTORS; i++) count +=
+        v_compress(v[i], (uint32_t)(bits >> LANES * i) & ((1u << LANES) - 1),
+                   block * LK_BLOCK + LANES * i, keys + count, ids + count);
+    return count;
+}
+
+static size_t collect_block(const lk_row *row, int32_t block, float floor, float *keys,
+                            int32_t *ids) {
+    vf v[VECTORS];
+    load_keys(row, row->access, block, v);
+    return append_keys(v, bits_at_least(v, floor), block, keys, ids);
+}
+
+/* A bit for each of 64 values, from `first` on, that exists and reaches the floor. */
+LK_INLINE uint64_t values_at_least(const float *values, size_t first, size_t count, float floor) {
+    vf v[VECTORS];
+    load_items(LK_FLOAT32, (const char *)(values + first), v);
+    uint64_t bits = bits_at_least(v, floor);
+    return count - first < 64 ? bits & ~(UINT64_MAX << (count - first)) : bits;
+}
+
+static size_t find(const float *values, size_t count, float floor, int32_t *indices) {
+    size_t found = 0;
+    for (size_t first = 0; first < count; first += 64)
+        for (uint64_t bits = values_at_least(values, first, count, floor); bits; bits &= bits - 1)
+            indices[found++] = (int32_t)first + __builtin_ctzll(bits);
+    return found;
+}
+
+static size_t collect(const lk_row *row, float floor, size_t ties) {
+    const lk_scratch *scratch = &row->scratch;
+    size_t count = 0, tied = 0, blocks = (size_t)row->blocks;
+    float above = lk_next_key(floor);
+    for (size_t first = 0; first < blocks; first += 64) {
+        uint64_t open = values_at_least(scratch->maxima, first, blocks, floor);
+        for (; open; open &= open - 1) {
+            int32_t block = (int32_t)first + __builtin_ctzll(open);
+            vf v[VECTORS];
+            load_keys(row, row->access, block, v);
+            uint64_t bits = bits_at_least(v, floor);
+            count += append_keys(v, bits, block, scratch->keys + count, scratch->ids + count);
+            tied += (size_t)__builtin_popcountll(bits & ~bits_at_least(v, above));
+            if (tied >= ties && floor < above) {
+                if (floor >= row->top_key) return count;
+                floor = above;
+            }
+        }
+    }
+    return count;
+}
+
+LK_INLINE size_t count_at_least(const float *keys, size_t count, float floor) {
+    size_t reached = 0;
+    for (size_t first = 0; first < count; first += 64) {
+        vf v[VECTORS];
+        load_items(LK_FLOAT32, (const char *)(keys + first), v);
+        reached += (size_t)__builtin_popcountll(bits_at_least(v, floor));
+    }
+    return reached;
+}
+
+static float floor_of_best(float *keys, size_t count, size_t k, size_t slack, float least) {
+    UNROLL for (int i = 0; i < VECTORS; i++) v_store(keys + count + LANES * i, v_splat(-INFINITY));
+    size_t reached = count_at_least(keys, count, least);
+    if (reached < k) return least;
+    vf top = v_splat(least), negated_bottom = v_splat(-INFINITY);
+    for (size_t i = 0; i < count; i += LANES) {
+        vf v = v_load(keys + i);
+        top = v_max(top, v);
+        negated_bottom = v_max(negated_bottom, v_select(v >= least, -v, negated_bottom));
+    }
+    /* At least k keys reach `low`, and fewer reach `high`. Halving by value suits real rows;
+     * halving by bit pattern ends within 32 steps on any. */
+    int64_t low = lk_key_order(-v_greatest(negated_bottom));
+    int64_t high = (int64_t)lk_key_order((float)lk_lesser(v_greatest(top), FLT_MAX)) + 1;
+    for (int step = 0; high - low > 1 && reached > k + slack; step++) {
+        int64_t middle = lk_key_order(lk_key_from_order((int32_t)low) / 2 +
+                                      lk_key_from_order((int32_t)high) / 2);
+        if (step >= 10 || middle <= low || middle >= high) middle = low + (high - low) / 2;
+        size_t reach = count_at_least(keys, count, lk_key_from_order((int32_t)middle));
+        low = reach >= k ? middle : low;
+        high = reach >= k ? high : middle;
+        reached = reach >= k ? reach : reached;
+    }
+    return lk_key_from_order((int32_t)low);
+}
+
+static void group_maxima(const lk_row *row, size_t groups, float *maxima) {
+    for (size_t group = 0; group < groups; group += LANES) {
+        vf most = v_splat(-INFINITY);
+        for (size_t block = group; block < (size_t)row->blocks; block += groups)
+            most = v_max(most, v_load(row->scratch.maxima + block));
+        v_store(maxima + group, most);
+    }
+}
+
+static lk_interval range(const double *values, size_t count) {
+    vd low = d_splat(INFINITY), high = -low;
+    size_t i = 0;
+    for (; i + WIDE_LANES <= count; i += WIDE_LANES) {
+        vd v = d_load(values + i);
+        low = d_select(v < low, v, low);
+        high = d_select(v > high, v, high);
+    }
+    lk_interval found = {INFINITY, -INFINITY};
+    for (int lane = 0; lane < WIDE_LANES; lane++)
+        found = (lk_interval){lk_lesser(low[lane], found.low), lk_greater(high[lane], found.high)};
+    for (; i < count; i++)
+        found = (lk_interval){lk_lesser(values[i], found.low), lk_greater(values[i], found.high)};
+    return found;
+}

@@ -1,0 +1,33 @@
+/* Compiled once per instruction set, with LK_ISA and LK_ISA_<name> defined. */
+#include "map.h"
+#include "mass.h"
+#include "noise.h"
+#include "scan.h"
+#include "select.h"
+
+#define JOIN(a, b) a##b
+#define TABLE(isa) JOIN(lk_vector_, isa)
+#define QUOTE(text) #text
+#define NAME(isa) QUOTE(isa)
+
+const lk_vector TABLE(LK_ISA) = {
+    .name = NAME(LK_ISA),
+    .exact_block = exact_block,
+    .pack_mask = pack_mask,
+    .scan = scan,
+    .collect = collect,
+    .collect_block = collect_block,
+    .find = find,
+    .floor_of_best = floor_of_best,
+    .group_maxima = group_maxima,
+    .range = range,
+    .block_highs = block_highs,
+    .bound_blocks = bound_blocks,
+    .bound_scores = bound_scores,
+    .mass = mass,
+    .mass_of_maxima = mass_of_maxima,
+    .weigh = weigh,
+    .map = map,
+    .fill = fill,
+    .add_logs = add_logs,
+};

@@ -1,0 +1,95 @@
+/* The vector loops. table.c compiles them once per instruction set; the logic above them is
+ * compiled once. They bound and sum, and never decide. */
+#pragma once
+
+#include "cpu/row.h"
+
+typedef struct lk_interval {
+    double low, high;
+} lk_interval;
+
+/* A dense token's log weight z = (y - best) / T, in float32: z = offset + ln 2 * gap(key), within
+ * absolute + relative * |z - offset|. */
+typedef struct lk_curve {
+    float top, slope, least_key;
+    float constant, linear; /* with softcap, else 0: see gap() */
+    double offset, absolute, relative;
+} lk_curve;
+
+/* Which blocks to sum, and where the tokens that rank before some token begin. */
+typedef struct lk_mass_query {
+    float from, to;    /* the blocks whose maximum lies in [from, to) */
+    float sure, maybe; /* keys from `sure` up rank before it, and keys from `maybe` up may */
+    int32_t tie_block; /* if not -1, ties rank before it in earlier blocks and not in later ones */
+} lk_mass_query;
+
+typedef struct lk_mass {
+    double total;
+    double moment; /* the sum of w * -z */
+    double sure, maybe;
+} lk_mass;
+
+typedef enum lk_map_kind { LK_MAP_KEY, LK_MAP_SOFTCAP, LK_MAP_LOG_WEIGHT } lk_map_kind;
+
+typedef struct lk_map {
+    lk_map_kind kind;
+    float floor;    /* lower keys give -inf */
+    lk_curve curve; /* LK_MAP_LOG_WEIGHT gives shift + ln 2 * gap(key) */
+    float shift;
+} lk_map;
+
+typedef struct lk_vector {
+    const char *name;
+
+    /* load.h: the x of a block's tokens, dense or not. */
+    void (*exact_block)(const lk_row *row, int32_t block, double x[LK_BLOCK]);
+    void (*pack_mask)(const uint8_t *bytes, size_t count, uint64_t *bits);
+
+    /* scan.h: fills the scratch's maxima. Returns the greatest key, or NaN if any is. */
+    float (*scan)(const lk_row *row);
+
+    /* select.h: lists, in the scratch's keys and ids, the dense tokens from `floor` up, by id. Once
+     * `ties` of them equal the floor, later ones that do may be left out. */
+    size_t (*collect)(const lk_row *row, float floor, size_t ties);
+    size_t (*collect_block)(const lk_row *row, int32_t block, float floor, float *keys,
+                            int32_t *ids);
+    size_t (*find)(const float *values, size_t count, float floor, int32_t *indices);
+    /* A floor, from `least` up, that k to k + slack keys reach, ties permitting; else `least`.
+     * Pads the keys in place. */
+    float (*floor_of_best)(float *keys, size_t count, size_t k, size_t slack, float least);
+    /* The maxima of `groups` interleaved groups, a multiple of 16, of the row's blocks. */
+    void (*group_maxima)(const lk_row *row, size_t groups, float *maxima);
+    lk_interval (*range)(const double *values, size_t count);
+
+    /* noise.h */
+    void (*block_highs)(const lk_noise *noise, int32_t blocks, uint32_t *highs);
+    /* Fills the scratch's bounds with each block's best possible ln 2 * gap - ln E, or -inf if it
+     * is all under `floor`. Returns the block with the greatest, or -1. */
+    int32_t (*bound_blocks)(const lk_row *row, const lk_curve *curve, float floor);
+    /* Upper bounds on the tokens' scores. Returns the greatest. Reads and writes whole vectors. */
+    double (*bound_scores)(const lk_noise *noise, const double *y, const int32_t *ids, size_t count,
+                           double best, double temperature, double *bounds);
+
+    /* mass.h: sums of 2^gap, then of exact weights (which are stored too). */
+    lk_mass (*mass)(const lk_row *row, const lk_curve *curve, const lk_mass_query *query);
+    double (*mass_of_maxima)(const lk_row *row, const lk_curve *curve, float below);
+    lk_mass (*weigh)(const double *y, size_t count, double best, double temperature,
+                     double *weights);
+
+    /* map.h: writes the dense tokens, from out[0] for the row's first id. Returns as scan does. */
+    float (*map)(const lk_row *row, const lk_map *map, float *out);
+    void (*fill)(float *out, size_t count, float value);
+    /* sums = ln(e^sums + e^terms). Reads and writes whole vectors. */
+    void (*add_logs)(float *sums, const float *terms, size_t count);
+} lk_vector;
+
+const lk_vector *lk_current_vector(void);
+
+#define LK_LN2 0x1.62e42fefa39efp-1
+#define LK_LOG2E 0x1.71547652b82fep+0
+
+/* An upper bound on -ln E for a block's tokens, given log2 of high >> 1 or less: their least E is
+ * at least high * 2^-38. The last term covers float32 rounding here and in its users. */
+#define LK_NOISE_CEILING(log2_half_high) ((37.0f - (log2_half_high)) * (float)LK_LN2 + 1e-3f)
+/* A float's bits, read as a number, are at most 0.09 under its log2. */
+#define LK_LOG2_UNDER(bits_as_float) ((bits_as_float) * 0x1p-23f - 127.0f)

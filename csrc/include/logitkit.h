@@ -1,0 +1,191 @@
+/* logitkit's C API. docs/contract.md says which token comes out.
+ *
+ * No function aborts or allocates per row. Inputs are never written to, unless an output is laid
+ * over them. Any number of threads may call at once, each with a context of its own. Set each
+ * struct's `size` to its sizeof, and zero the fields that you do not use. */
+#ifndef LOGITKIT_H
+#define LOGITKIT_H
+
+#include <float.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "logitkit_settings.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define LK_MAX_VOCABULARY (1 << 24)
+#define LK_MAX_BUFFERS 1024
+#define LK_MAX_THREADS 256
+
+typedef enum lk_status {
+    LK_OK,
+    /* The call was refused, and no output was written. */
+    LK_BAD_ARGUMENT,
+    /* A row was refused. Its outputs are -1 or NaN; the other rows' are valid. */
+    LK_ROW_NAN,
+    LK_ROW_INFINITE,
+    LK_ROW_EMPTY,
+    LK_ROW_CHANGED /* something wrote to the row during the call */
+} lk_status;
+
+/* ---- Rows: what every kernel reads ---- */
+
+typedef enum lk_dtype { LK_FLOAT32, LK_FLOAT16, LK_BFLOAT16, LK_FLOAT64 } lk_dtype;
+typedef enum lk_device { LK_CPU } lk_device;
+
+/* Where each row of an array starts: at data + offsets[row] if there are offsets, or else at
+ * data + row * stride. Both count bytes. */
+typedef struct lk_layout {
+    void *data;
+    int64_t stride;
+    const int64_t *offsets;
+} lk_layout;
+
+typedef struct lk_buffer {
+    lk_layout layout;
+    int64_t token_stride; /* in bytes; the item size is fastest */
+    lk_dtype dtype;
+    double weight; /* finite; a buffer of weight 0 is not read */
+} lk_buffer;
+
+typedef enum lk_mask_kind {
+    LK_MASK_NONE,
+    LK_MASK_BYTES, /* a byte per token; nonzero allows */
+    LK_MASK_BITS   /* token t is bit t & 31 of 32-bit word t >> 5; 1 allows */
+} lk_mask_kind;
+
+typedef struct lk_mask {
+    lk_mask_kind kind;
+    lk_layout layout;
+    int64_t length; /* bytes or words a row; tokens past them are forbidden */
+} lk_mask;
+
+typedef struct lk_bias {
+    int64_t id;
+    double offset; /* finite, or -inf to ban; offsets of one id add up */
+} lk_bias;
+
+/* `count` rows, each the weighted sum of its buffers. Column i holds token first_id + i, so the
+ * rows may be a shard of the vocabulary: masks, biases, targets and results use token ids. */
+typedef struct lk_rows {
+    size_t size;
+    lk_device device;
+    const lk_buffer *buffers;
+    int64_t buffer_count;
+    int64_t count, width, first_id;
+    int64_t vocabulary; /* the width of all shards together; 0 means first_id + width */
+    lk_mask mask;
+    const lk_bias *biases;
+    int64_t bias_count;
+    /* NULL if all rows share the biases; else row r has those from [r] up to [r + 1]. */
+    const int64_t *bias_starts;
+} lk_rows;
+
+/* ---- Settings ---- */
+
+#define LK_TYPE_REAL double
+#define LK_TYPE_INTEGER int64_t
+#define LK_TYPE_FLAG int64_t
+
+typedef struct lk_settings {
+    size_t size;
+#define LK_FIELD(kind, name, ...) LK_TYPE_##kind name;
+    LK_SETTINGS(LK_FIELD)
+#undef LK_FIELD
+} lk_settings;
+
+typedef enum lk_setting_kind { LK_REAL, LK_INTEGER, LK_FLAG } lk_setting_kind;
+
+typedef struct lk_setting_info {
+    const char *name, *range, *help;
+    lk_setting_kind kind;
+    size_t offset;
+    double fallback, least, most;
+} lk_setting_info;
+
+lk_settings lk_default_settings(void);
+
+/* Describes the fields of lk_settings, in order, for bindings. Ends with a NULL name. */
+extern const lk_setting_info lk_setting_infos[];
+
+/* ---- Randomness ---- */
+
+typedef struct lk_draw {
+    uint64_t seed;
+    uint32_t step, sequence;
+    int32_t use_uniform; /* draw by `uniform`, in [0, 1), in place of the seed's noise */
+    double uniform;
+} lk_draw;
+
+/* Differs on every call, and between forked processes. */
+uint64_t lk_fresh_seed(void);
+
+/* The seed for what follows this prompt. */
+uint64_t lk_fold_prompt(uint64_t seed, const uint32_t *tokens, size_t count);
+
+/* ---- Calls ---- */
+
+/* What all kernels take. After a failure, `error_row` (-1 if no row is to blame) and `error`
+ * describe the first one. */
+typedef struct lk_call {
+    size_t size;
+    lk_rows rows;
+    const lk_settings *settings; /* one for all rows, or one per row */
+    int64_t settings_count;
+    void *scratch; /* needs no alignment or initial value, and may be used again */
+    size_t scratch_size;
+    int64_t error_row;
+    char error[160];
+} lk_call;
+
+/* The scratch that lets these rows use every thread that would help. With less, down to one
+ * row's worth, a call uses fewer threads. Most of it is never touched. */
+size_t lk_scratch_size(const lk_rows *rows);
+
+/* Contiguous rows of float32 or float64, as wide as the input. They may lie exactly over one
+ * input buffer. With NULL data, the input is only checked. */
+typedef struct lk_output {
+    lk_layout layout;
+    lk_dtype dtype;
+} lk_output;
+
+/* These two apply all settings. `draws` has one entry per row. */
+lk_status lk_sample(lk_call *call, const lk_draw *draws, int64_t *tokens);
+lk_status lk_filter_logits(lk_call *call, const lk_output *out);
+
+/* The rest make no cuts. These apply softcap and vocab_size. Results come best first, k a row,
+ * padded with id -1 and value -inf; `values` may be NULL. */
+lk_status lk_argmax(lk_call *call, int64_t *tokens);
+lk_status lk_top_k(lk_call *call, int64_t k, int64_t *ids, double *values);
+/* The adjusted logits themselves: softcap, and the weighted merge of the buffers. */
+lk_status lk_adjust(lk_call *call, const lk_output *out);
+
+/* These apply the temperature too, which must be above 0. */
+lk_status lk_logsumexp(lk_call *call, double *values);
+lk_status lk_entropy(lk_call *call, double *values);
+lk_status lk_log_softmax(lk_call *call, const lk_output *out);
+lk_status lk_top_logprobs(lk_call *call, int64_t k, int64_t *ids, double *values);
+/* A row whose target is `ignore_index` is not read, and gives 0. */
+lk_status lk_nll(lk_call *call, const int64_t *targets, int64_t ignore_index, double *values);
+/* The log of the weighted sum of each buffer's softmax. No weight may be negative. */
+lk_status lk_merge_probs(lk_call *call, const lk_output *out);
+
+/* ---- The machine ---- */
+
+/* The instruction set in use: the best one that this CPU runs, until lk_set_isa. */
+const char *lk_isa(void);
+/* The index-th instruction set that this build and CPU can run, best first; NULL past them. */
+const char *lk_supported_isa(size_t index);
+lk_status lk_set_isa(const char *name);
+
+/* The most threads that one batch uses. 0 restores the default: the cores this process may use. */
+lk_status lk_set_num_threads(int64_t count);
+int64_t lk_num_threads(void);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
