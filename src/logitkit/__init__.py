@@ -1,0 +1,81 @@
+"""Fast, reproducible kernels that turn LLM logits into tokens."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from logitkit.kernels import (
+    LogitsError,
+    Rows,
+    argmax,
+    entropy,
+    filter_logits,
+    get_num_threads,
+    isa,
+    log_softmax,
+    logsumexp,
+    merge,
+    nll,
+    sample,
+    set_num_threads,
+    softcap,
+    top_k,
+    top_logprobs,
+)
+
+if TYPE_CHECKING:
+    from logitkit.decoding import Generation, generate, stream
+    from logitkit.engine import Engine, Feed
+    from logitkit.hosts import load
+    from logitkit.sampler import Sampler
+
+# Imported on first use, so that the kernels alone start quickly.
+_MODULE_OF = {
+    "Engine": "engine",
+    "Feed": "engine",
+    "Generation": "decoding",
+    "Sampler": "sampler",
+    "generate": "decoding",
+    "load": "hosts",
+    "stream": "decoding",
+}
+
+__all__ = [
+    "Engine",
+    "Feed",
+    "Generation",
+    "LogitsError",
+    "Rows",
+    "Sampler",
+    "argmax",
+    "entropy",
+    "filter_logits",
+    "generate",
+    "get_num_threads",
+    "isa",
+    "load",
+    "log_softmax",
+    "logsumexp",
+    "merge",
+    "nll",
+    "sample",
+    "set_num_threads",
+    "softcap",
+    "stream",
+    "top_k",
+    "top_logprobs",
+]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "reference":
+            return import_module("logitkit.reference")
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'logitkit' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"logitkit.{_MODULE_OF[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,52 @@
+"""Arrays in, arrays out: the C kernels, over the last axis."""
+
+import os
+
+from logitkit.kernels._native import (
+    Rows,
+    argmax,
+    entropy,
+    filter_logits,
+    fold_prompt,
+    get_num_threads,
+    isa,
+    log_softmax,
+    logsumexp,
+    merge,
+    nll,
+    sample,
+    set_isa,
+    set_num_threads,
+    setting_table,
+    softcap,
+    supported_isas,
+    top_k,
+    top_logprobs,
+)
+from logitkit.kernels.errors import LogitsError
+
+__all__ = [
+    "LogitsError",
+    "Rows",
+    "argmax",
+    "entropy",
+    "filter_logits",
+    "fold_prompt",
+    "get_num_threads",
+    "isa",
+    "log_softmax",
+    "logsumexp",
+    "merge",
+    "nll",
+    "sample",
+    "set_isa",
+    "set_num_threads",
+    "setting_table",
+    "softcap",
+    "supported_isas",
+    "top_k",
+    "top_logprobs",
+]
+
+if _forced := os.environ.get("LOGITKIT_ISA"):
+    set_isa(_forced)

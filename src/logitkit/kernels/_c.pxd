@@ -1,0 +1,133 @@
+# The declarations of logitkit.h.
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
+
+
+cdef extern from "logitkit.h" nogil:
+    enum:
+        LK_MAX_VOCABULARY
+        LK_MAX_BUFFERS
+        LK_MAX_THREADS
+
+    ctypedef enum lk_status:
+        LK_OK
+        LK_BAD_ARGUMENT
+
+    ctypedef enum lk_dtype:
+        LK_FLOAT32
+        LK_FLOAT16
+        LK_BFLOAT16
+        LK_FLOAT64
+
+    ctypedef struct lk_layout:
+        void *data
+        int64_t stride
+        const int64_t *offsets
+
+    ctypedef struct lk_buffer:
+        lk_layout layout
+        int64_t token_stride
+        lk_dtype dtype
+        double weight
+
+    ctypedef enum lk_mask_kind:
+        LK_MASK_BYTES
+        LK_MASK_BITS
+
+    ctypedef struct lk_mask:
+        lk_mask_kind kind
+        lk_layout layout
+        int64_t length
+
+    ctypedef struct lk_bias:
+        int64_t id
+        double offset
+
+    ctypedef struct lk_rows:
+        size_t size
+        const lk_buffer *buffers
+        int64_t buffer_count, count, width
+        lk_mask mask
+        const lk_bias *biases
+        int64_t bias_count
+        const int64_t *bias_starts
+
+    ctypedef struct lk_settings:
+        int64_t vocab_size
+
+    ctypedef enum lk_setting_kind:
+        LK_REAL
+        LK_INTEGER
+        LK_FLAG
+
+    ctypedef struct lk_setting_info:
+        const char *name
+        const char *range
+        const char *help
+        lk_setting_kind kind
+        size_t offset
+        double fallback, least, most
+
+    ctypedef struct lk_draw:
+        uint64_t seed
+        uint32_t step, sequence
+        int32_t use_uniform
+        double uniform
+
+    ctypedef struct lk_call:
+        size_t size
+        lk_rows rows
+        const lk_settings *settings
+        int64_t settings_count
+        void *scratch
+        size_t scratch_size
+        int64_t error_row
+        char *error
+
+    ctypedef struct lk_output:
+        lk_layout layout
+        lk_dtype dtype
+
+    const lk_setting_info *lk_setting_infos
+    lk_settings lk_default_settings()
+    uint64_t lk_fresh_seed()
+    uint64_t lk_fold_prompt(uint64_t seed, const uint32_t *tokens, size_t count)
+    size_t lk_scratch_size(const lk_rows *rows)
+
+    lk_status lk_sample(lk_call *call, const lk_draw *draws, int64_t *tokens)
+    lk_status lk_argmax(lk_call *call, int64_t *tokens)
+    lk_status lk_top_k(lk_call *call, int64_t k, int64_t *ids, double *values)
+    lk_status lk_top_logprobs(lk_call *call, int64_t k, int64_t *ids, double *values)
+    lk_status lk_logsumexp(lk_call *call, double *values)
+    lk_status lk_entropy(lk_call *call, double *values)
+    lk_status lk_nll(lk_call *call, const int64_t *targets, int64_t ignore_index, double *values)
+    lk_status lk_filter_logits(lk_call *call, const lk_output *out)
+    lk_status lk_adjust(lk_call *call, const lk_output *out)
+    lk_status lk_log_softmax(lk_call *call, const lk_output *out)
+    lk_status lk_merge_probs(lk_call *call, const lk_output *out)
+
+    const char *lk_isa()
+    const char *lk_supported_isa(size_t index)
+    lk_status lk_set_isa(const char *name)
+    lk_status lk_set_num_threads(int64_t count)
+    int64_t lk_num_threads()
+
+
+cdef extern from *:
+    """
+    #define LK_NUMBER(kind, name, ...) SETTING_##name,
+    enum { LK_SETTINGS(LK_NUMBER) SETTING_COUNT };
+    """
+    # Places in lk_setting_infos.
+    enum:
+        SETTING_temperature
+        SETTING_top_k
+        SETTING_top_p
+        SETTING_min_p
+        SETTING_temperature_last
+        SETTING_softcap
+        SETTING_vocab_size
+        SETTING_COUNT
+
+
+cdef extern from "contract/rules.h" nogil:
+    float lk_narrow(double value)

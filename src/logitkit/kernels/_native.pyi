@@ -1,0 +1,162 @@
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeAlias, final
+
+from numpy.typing import NDArray
+
+# An array, a buffer, a DLPack tensor, a list or Rows. One row gives a Python number, a batch gives
+# an array, and a torch tensor gives tensors; a shape is no type, so results are Any.
+_Logits: TypeAlias = Any
+_Real: TypeAlias = SupportsFloat | Sequence[Any] | None
+_Integer: TypeAlias = SupportsIndex | Sequence[Any] | None
+_Flag: TypeAlias = bool | Sequence[bool] | NDArray[Any]
+_Bias: TypeAlias = Mapping[int, float] | Sequence[Mapping[int, float] | None] | None
+_Weights: TypeAlias = Sequence[float] | NDArray[Any] | None
+_Errors: TypeAlias = Literal["raise", "mark"]
+
+@final
+class Rows:
+    def __init__(self, logits: _Logits, *, vocab_size: int | None = None) -> None: ...
+    @staticmethod
+    def merged(rows: Sequence[_Logits], weights: _Weights = None) -> Rows: ...
+    @property
+    def buffers(self) -> tuple[NDArray[Any], ...]: ...
+    @property
+    def weights(self) -> tuple[float, ...]: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def vocab_size(self) -> int: ...
+    def expire(self) -> None: ...
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: SupportsIndex | slice, /) -> Rows: ...
+
+def sample(
+    logits: _Logits,
+    *,
+    temperature: _Real = 1.0,
+    top_k: _Integer = None,
+    top_p: _Real = None,
+    min_p: _Real = None,
+    temperature_last: _Flag = False,
+    softcap: _Real = None,
+    logit_bias: _Bias = None,
+    mask: Any = None,
+    vocab_size: _Integer = None,
+    seed: _Integer = None,
+    step: _Integer = None,
+    sequence: _Integer = None,
+    draw: _Real = None,
+    errors: _Errors = "raise",
+) -> Any: ...
+def argmax(
+    logits: _Logits,
+    *,
+    softcap: _Real = None,
+    logit_bias: _Bias = None,
+    mask: Any = None,
+    vocab_size: _Integer = None,
+    errors: _Errors = "raise",
+) -> Any: ...
+def top_k(
+    logits: _Logits,
+    k: SupportsIndex,
+    *,
+    softcap: _Real = None,
+    logit_bias: _Bias = None,
+    mask: Any = None,
+    vocab_size: _Integer = None,
+    errors: _Errors = "raise",
+) -> tuple[Any, Any]: ...
+def top_logprobs(
+    logits: _Logits,
+    n: SupportsIndex,
+    *,
+    temperature: _Real = 1.0,
+    softcap: _Real = None,
+    logit_bias: _Bias = None,
+    mask: Any = None,
+    vocab_size: _Integer = None,
+    errors: _Errors = "raise",
+) -> tuple[Any, Any]: ...
+def logsumexp(
+    logits: _Logits,
+    *,
+    temperature: _Real = 1.0,
+    softcap: _Real = None,
+    logit_bias: _Bias = None,
+    mask: Any = None,
+    vocab_size: _Integer = None,
+    errors: _Errors = "raise",
+) -> Any: ...
+def entropy(
+    logits: _Logits,
+    *,
+    temperature: _Real = 1.0,
+    softcap: _Real = None,
+    logit_bias: _Bias = None,
+    mask: Any = None,
+    vocab_size: _Integer = None,
+    errors: _Errors = "raise",
+) -> Any: ...
+def nll(
+    logits: _Logits,
+    targets: Any,
+    *,
+    temperature: _Real = 1.0,
+    softcap: _Real = None,
+    logit_bias: _Bias = None,
+    mask: Any = None,
+    vocab_size: _Integer = None,
+    ignore_index: int = -100,
+    errors: _Errors = "raise",
+) -> Any: ...
+def filter_logits(
+    logits: _Logits,
+    *,
+    temperature: _Real = 1.0,
+    top_k: _Integer = None,
+    top_p: _Real = None,
+    min_p: _Real = None,
+    temperature_last: _Flag = False,
+    softcap: _Real = None,
+    logit_bias: _Bias = None,
+    mask: Any = None,
+    vocab_size: _Integer = None,
+    out: Any = None,
+    errors: _Errors = "raise",
+) -> Any: ...
+def softcap(
+    logits: _Logits,
+    cap: SupportsFloat | Sequence[Any],
+    *,
+    vocab_size: _Integer = None,
+    out: Any = None,
+    errors: _Errors = "raise",
+) -> Any: ...
+def log_softmax(
+    logits: _Logits,
+    *,
+    temperature: _Real = 1.0,
+    softcap: _Real = None,
+    logit_bias: _Bias = None,
+    mask: Any = None,
+    vocab_size: _Integer = None,
+    out: Any = None,
+    errors: _Errors = "raise",
+) -> Any: ...
+def merge(
+    rows: Sequence[_Logits],
+    weights: _Weights = None,
+    mode: Literal["logits", "probs"] = "logits",
+    *,
+    vocab_size: _Integer = None,
+    out: Any = None,
+    errors: _Errors = "raise",
+) -> Any: ...
+def fold_prompt(seed: int | None, prompt: Iterable[int]) -> int: ...
+def setting_table() -> list[tuple[str, Any, Any, str]]: ...
+def isa() -> str: ...
+def supported_isas() -> tuple[str, ...]: ...
+def set_isa(name: str) -> None: ...
+def set_num_threads(count: int | None) -> None: ...
+def get_num_threads() -> int: ...

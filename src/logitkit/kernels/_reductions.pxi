@@ -1,0 +1,72 @@
+# The kernels that give one number a row.
+import numpy as np
+
+cimport numpy as cnp
+from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t
+
+from logitkit.kernels cimport _c as c
+
+
+ctypedef c.lk_status (*reduction)(c.lk_call *, double *) noexcept nogil
+
+
+cdef object reduce_rows(Call call, reduction kernel):
+    cdef double value
+    if call.is_single():
+        call.finish(kernel(call.start(), &value))
+        return value
+    cdef cnp.ndarray values = call.new_result(cnp.NPY_FLOAT64)
+    call.finish(kernel(call.start(), <double *>cnp.PyArray_DATA(values)))
+    return call.deliver(values)
+
+
+def logsumexp(logits, *, temperature=1.0, softcap=None, logit_bias=None, mask=None,
+              vocab_size=None, errors="raise"):
+    """ln sum exp(y / temperature) of each row: a float, or a float64 array for a batch."""
+    return reduce_rows(
+        open_warm_call(logits, temperature, softcap, logit_bias, mask, vocab_size, errors),
+        c.lk_logsumexp,
+    )
+
+
+def entropy(logits, *, temperature=1.0, softcap=None, logit_bias=None, mask=None, vocab_size=None,
+            errors="raise"):
+    """The entropy of each row's softmax, in nats."""
+    return reduce_rows(
+        open_warm_call(logits, temperature, softcap, logit_bias, mask, vocab_size, errors),
+        c.lk_entropy,
+    )
+
+
+cdef cnp.ndarray target_ids(Call call, object targets):
+    cdef cnp.ndarray array = as_numpy(targets, "targets")
+    if shape_of(array) != call.batch_shape():
+        raise ValueError(
+            f"targets must have one id per row, shape {call.batch_shape()}, "
+            f"got shape {shape_of(array)}"
+        )
+    if cnp.PyArray_ISSIGNED(array):
+        return np.array(array, np.int64, order="C")  # a copy, which no other thread can rewrite
+    return np.array(
+        [integer(one, "targets", INT64_MIN, INT64_MAX) for one in array.ravel().tolist()], np.int64
+    )
+
+
+def nll(logits, targets, *, temperature=1.0, softcap=None, logit_bias=None, mask=None,
+        vocab_size=None, ignore_index=-100, errors="raise"):
+    """The negative log-probability of each row's target.
+
+    A row whose target is `ignore_index` is not read and gives 0.
+    """
+    cdef Call call = open_warm_call(logits, temperature, softcap, logit_bias, mask, vocab_size, errors)
+    cdef int64_t target, ignored = integer(ignore_index, "ignore_index", INT64_MIN, INT64_MAX)
+    cdef double value
+    if call.is_single():
+        target = integer(targets, "targets", INT64_MIN, INT64_MAX)
+        call.finish(c.lk_nll(call.start(), &target, ignored, &value))
+        return value
+    cdef cnp.ndarray ids = target_ids(call, targets), values = call.new_result(cnp.NPY_FLOAT64)
+    call.finish(c.lk_nll(
+        call.start(), <int64_t *>cnp.PyArray_DATA(ids), ignored, <double *>cnp.PyArray_DATA(values)
+    ))
+    return call.deliver(values)

@@ -1,0 +1,148 @@
+# Logits that a kernel reads in place.
+import math
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+
+from logitkit.kernels cimport _c as c
+
+
+@cython.final
+cdef class Lease:
+    cdef bint expired
+
+
+@cython.final
+cdef class Rows:
+    """Borrowed logits: one array, or the weighted sum of several, never stored.
+
+    Every kernel takes Rows in place of an array. Ids from `vocab_size` on are padding.
+    """
+
+    cdef tuple arrays, dtypes
+    cdef tuple leases  # its own first, then those of what it was merged from
+    cdef readonly tuple weights
+    cdef int64_t limit
+
+    def __init__(self, logits, *, vocab_size=None):
+        cdef c.lk_dtype dtype
+        cdef cnp.ndarray array = borrow_logits(logits, "logits", &dtype)
+        self.arrays, self.dtypes, self.weights = (array,), (<int>dtype,), (1.0,)
+        self.leases = (Lease(),)
+        if vocab_size is not None:
+            self.limit = integer(vocab_size, "vocab_size", 1, array.shape[array.ndim - 1])
+
+    @staticmethod
+    def merged(rows, weights=None):
+        """The weighted sum of arrays or Rows of one shape, by the rules of `merge`."""
+        return merge_lazily(list_of_rows(rows), weights)
+
+    @property
+    def buffers(self):
+        """The borrowed arrays. bfloat16 from DLPack shows as uint16."""
+        self.check()
+        return self.arrays
+
+    @property
+    def shape(self):
+        self.check()
+        return shape_of(self.arrays[0])
+
+    @property
+    def vocab_size(self):
+        return self.limit or self.shape[len(self.shape) - 1]
+
+    def expire(self):
+        """Say that the memory is about to change: kernels then refuse these rows and all parts."""
+        if self.leases:
+            (<Lease>self.leases[0]).expired = True
+        self.arrays = ()
+
+    def __len__(self):
+        self.check()
+        cdef cnp.ndarray array = self.arrays[0]
+        return array.shape[0] if array.ndim > 1 else 1
+
+    def __getitem__(self, index):
+        self.check()
+        cdef cnp.ndarray array
+        if not isinstance(index, slice):
+            index = whole_number(index, "a row index")
+        cdef Rows part = Rows.__new__(Rows)
+        part.arrays = tuple([
+            (array if array.ndim > 1 else array[None])[index] for array in self.arrays
+        ])
+        part.dtypes, part.weights, part.leases = self.dtypes, self.weights, self.leases
+        part.limit = self.limit
+        return part
+
+    cdef int check(self) except -1:
+        if self.leases is None:
+            raise TypeError("these Rows were never initialised")
+        for lease in self.leases:
+            if (<Lease>lease).expired:
+                raise ValueError("these logits have expired: their engine has moved on or closed")
+        return 0
+
+
+cdef inline cnp.ndarray borrow_logits(object logits, str name, c.lk_dtype *dtype):
+    cdef cnp.ndarray array = borrow_floats(logits, name, dtype)
+    if array.ndim == 0 or not 1 <= array.shape[array.ndim - 1] <= c.LK_MAX_VOCABULARY:
+        raise ValueError(
+            f"{name} must have a last axis of 1 to {c.LK_MAX_VOCABULARY} tokens, "
+            f"got shape {shape_of(array)}"
+        )
+    return array
+
+
+cdef list list_of_rows(object rows):
+    if not hasattr(rows, "__len__"):
+        raise TypeError(f"rows must be a sequence of arrays, got {type(rows).__name__}")
+    if not 1 <= len(rows) <= c.LK_MAX_BUFFERS:
+        raise ValueError(f"rows must hold 1 to {c.LK_MAX_BUFFERS} arrays, got {len(rows)}")
+    return list(rows)
+
+
+cdef list merge_weights(object weights, Py_ssize_t count):
+    cdef double weight, total
+    if weights is None:
+        return [1.0 / count] * count
+    cdef list values = [real(value, "weights") for value in listed(weights, "weights")]
+    if len(values) != count:
+        raise ValueError(f"weights must have one value per row ({count}), got {len(values)}")
+    if not all(map(math.isfinite, values)) or not any(values):
+        raise ValueError(f"weights must be finite and not all 0, got {values}")
+    if min(values) < 0:
+        return values
+    try:
+        total = math.fsum(values)
+    except OverflowError:
+        raise ValueError(f"weights must have a finite sum, got {values}") from None
+    return [weight / total for weight in values]
+
+
+cdef Rows merge_lazily(list members, object weights):
+    cdef Rows part, whole = Rows.__new__(Rows)
+    cdef c.lk_dtype dtype
+    cdef list arrays = [], dtypes = [], factors = [], leases = []
+    for member, weight in zip(members, merge_weights(weights, len(members))):
+        if type(member) is Rows:
+            part = member
+            part.check()
+            arrays += part.arrays
+            dtypes += part.dtypes
+            factors += [weight * inner for inner in part.weights]
+            leases += part.leases
+            if part.limit and not 0 < whole.limit < part.limit:
+                whole.limit = part.limit
+        else:
+            arrays.append(borrow_logits(member, "rows", &dtype))
+            dtypes.append(<int>dtype)
+            factors.append(weight)
+    for array in arrays:
+        if not cnp.PyArray_SAMESHAPE(array, arrays[0]):
+            raise ValueError(f"rows must have one shape, got {arrays[0].shape} and {array.shape}")
+    whole.arrays, whole.dtypes, whole.weights = tuple(arrays), tuple(dtypes), tuple(factors)
+    whole.leases = (Lease(), *leases)
+    return whole

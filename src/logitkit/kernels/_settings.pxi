@@ -1,0 +1,121 @@
+# Python values into C settings, by the table in logitkit_settings.h.
+import numpy as np
+
+from cpython.float cimport PyFloat_AsDouble
+from cpython.number cimport PyNumber_Index
+from libc.stdint cimport INT64_MAX, UINT64_MAX, int64_t, uint64_t
+
+from logitkit.kernels cimport _c as c
+
+
+cdef c.lk_settings DEFAULT_SETTINGS = c.lk_default_settings()
+cdef tuple SETTING_NAMES = tuple(
+    [c.lk_setting_infos[place].name.decode() for place in range(c.SETTING_COUNT)]
+)
+cdef tuple BOOLEANS = (bool, np.bool_)
+
+
+def setting_table():
+    """(name, type, default, help) for each scalar setting. A default of None means off."""
+    cdef c.lk_setting_info info
+    table = []
+    for place in range(c.SETTING_COUNT):
+        info = c.lk_setting_infos[place]
+        kind = float if info.kind == c.LK_REAL else int if info.kind == c.LK_INTEGER else bool
+        default = kind(info.fallback) if info.least <= info.fallback <= info.most else None
+        table.append((SETTING_NAMES[place], kind, default, info.help.decode()))
+    return table
+
+
+cdef inline double real(object value, str name) except? -1:
+    if type(value) is float:
+        return <double>value
+    try:
+        if not isinstance(value, BOOLEANS):
+            return PyFloat_AsDouble(value)
+    except (TypeError, OverflowError):
+        pass
+    raise TypeError(f"{name} must be a float, got {value!r}")
+
+
+cdef inline object whole_number(object value, str name):
+    if type(value) is int:
+        return value
+    try:
+        if not isinstance(value, BOOLEANS):
+            return PyNumber_Index(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be an integer, got {value!r}")
+
+
+cdef int64_t integer(object value, str name, int64_t least, int64_t most) except? -1:
+    cdef int64_t number
+    value = whole_number(value, name)
+    try:
+        number = value
+        if least <= number <= most:
+            return number
+    except OverflowError:
+        pass
+    raise ValueError(f"{name} must be in [{least}, {most}], got {value}")
+
+
+cdef uint64_t seed_of(object value) except? 1:
+    if value is None:
+        return c.lk_fresh_seed()
+    try:
+        return whole_number(value, "seed")
+    except OverflowError:
+        raise ValueError(f"seed must be in [0, {UINT64_MAX}], got {value}") from None
+
+
+cdef int store_setting(c.lk_settings *settings, int place, object value) except -1:
+    """None leaves the default."""
+    cdef const c.lk_setting_info *info = &c.lk_setting_infos[place]
+    cdef char *field = <char *>settings + info.offset
+    cdef str name = <str>SETTING_NAMES[place]
+    cdef double number
+    if value is None:
+        return 0
+    if info.kind == c.LK_REAL:
+        number = (<double *>field)[0] = real(value, name)
+    elif info.kind == c.LK_INTEGER:
+        (<int64_t *>field)[0] = integer(value, name, -INT64_MAX, INT64_MAX)
+        number = (<int64_t *>field)[0]
+    elif value is True or value is False or isinstance(value, BOOLEANS):
+        number = (<int64_t *>field)[0] = <bint>value
+    else:
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    if not info.least <= number <= info.most:
+        raise ValueError(f"{name} must be {info.range.decode()}, got {value!r}")
+    return 0
+
+
+cdef list listed(object values, str name):
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if not isinstance(values, (list, tuple, range)):
+        raise TypeError(f"{name} must be a sequence, got {values!r}")
+    return list(values)
+
+
+cdef inline bint is_plain(object value) noexcept:
+    return value is None or type(value) is float or type(value) is int or type(value) is bool
+
+
+cdef list one_per_row(object value, str name, tuple batch):
+    """The flat values of a setting that differs by row, or None for a scalar."""
+    if not isinstance(value, (list, tuple, range)) and not getattr(value, "ndim", 0):
+        return None
+    cdef list values = listed(value, name)
+    # Objects, so that large seeds are not rounded through float64.
+    if len(batch) == 1 and len(values) == batch[0]:
+        return values
+    table = np.array(values, dtype=object)
+    if table.shape != batch and (table.size or 0 not in batch):
+        raise ValueError(
+            f"{name} must be a scalar or have one value per row, shape {batch}, "
+            f"got shape {table.shape}"
+        )
+    return table.ravel().tolist()

@@ -1,0 +1,33 @@
+"""The specification: the kernels again, in plain float64 NumPy. Slow, and trusts its settings."""
+
+from logitkit.reference.functions import (
+    argmax,
+    entropy,
+    filter_logits,
+    log_softmax,
+    logsumexp,
+    merge,
+    nll,
+    sample,
+    softcap,
+    top_k,
+    top_logprobs,
+)
+from logitkit.reference.noise import exponentials, fold_prompt, philox
+
+__all__ = [
+    "argmax",
+    "entropy",
+    "exponentials",
+    "filter_logits",
+    "fold_prompt",
+    "log_softmax",
+    "logsumexp",
+    "merge",
+    "nll",
+    "philox",
+    "sample",
+    "softcap",
+    "top_k",
+    "top_logprobs",
+]
