@@ -1,5 +1,5 @@
 /* Vector exp, tanh and log. The float32 polynomials interpolate at Chebyshev nodes; u is 2^-24.
- * tests/c/test_approximations.c sweeps each bound. */
+ * tests/c/sweep.c sweeps each bound. */
 #pragma once
 
 #include "cpu/simd/simd.h"
@@ -51,7 +51,7 @@ LK_INLINE vf softcap(vf x, float cap, float slope) {
     return (vf)((vu)capped | ((vu)x ^ (vu)magnitude));
 }
 
-/* ln(1 + e) for e in [0, 1], within 4u. */
+/* ln(1 + e) for e in [0, 1], within 5u, relative. */
 LK_INLINE vf log_one_plus(vf e) {
     static const float terms[] = {-0x1.dc5978p-6f, 0x1.3d8182p-4f, -0x1.1692f4p-3f, 0x1.86b1ccp-3f,
                                   -0x1.fca104p-3f, 0x1.552d74p-2f, -0x1.fffe8cp-2f, 0x1.fffffep-1f};

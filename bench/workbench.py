@@ -1,0 +1,22 @@
+"""Buffers that are freshly written before each call, as a model leaves its logits."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from rows import rows_of
+
+WIDTHS = [32_000, 49_152, 128_256, 151_936, 250_002]
+
+
+def wide_goals(width: int, goals: dict[str, float]) -> dict[str, float]:
+    """Goals are set for vocabularies from 128k up."""
+    return goals if width >= 128_000 else {}
+
+
+def fresh(
+    kind: str, width: int, dtype: object = np.float32
+) -> tuple[np.ndarray, list[Callable[[], None]]]:
+    rows = rows_of(kind, width).astype(dtype)
+    x = rows[0].copy()
+    return x, [functools.partial(np.copyto, x, row) for row in rows]

@@ -1,0 +1,17 @@
+foreach(name api isas)
+  add_executable(test_${name} test_${name}.c)
+  target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
+  target_link_libraries(test_${name} PRIVATE logitkit)
+  add_test(NAME ${name} COMMAND test_${name})
+endforeach()
+
+# The sweep includes the vector headers, so it is built once per instruction set.
+get_target_property(isas logitkit LOGITKIT_ISAS)
+foreach(isa ${isas})
+  add_library(sweep_${isa} OBJECT sweep.c)
+  target_link_libraries(sweep_${isa} PRIVATE logitkit_${isa})
+  add_executable(test_approximations_${isa} test_approximations.c $<TARGET_OBJECTS:sweep_${isa}>)
+  target_link_libraries(test_approximations_${isa} PRIVATE logitkit)
+  add_test(NAME approximations_${isa} COMMAND test_approximations_${isa} ${isa})
+  set_tests_properties(approximations_${isa} PROPERTIES SKIP_RETURN_CODE 77)
+endforeach()

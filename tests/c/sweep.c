@@ -1,0 +1,40 @@
+/* The worst error of each vector approximation, as a share of the bound stated beside it. */
+#include <stdio.h>
+
+#include "cpu/vector/approximate.h"
+
+#define U 0x1p-24
+
+static double worst_share;
+
+static void report(const char *name, double error, double bound) {
+    printf("%s: %.3g, %.0f%% of its bound\n", name, error, 100 * error / bound);
+    if (!(error / bound <= worst_share)) worst_share = error / bound;
+}
+
+static void track(double *worst, double found, double wanted) {
+    double error = fabs(found / wanted - 1);
+    if (!(error <= *worst)) *worst = error;
+}
+
+double sweep(uint32_t stride) {
+    double power_error = 0, less_one_error = 0, cap_error = 0, log_error = 0, exact_error = 0;
+    for (uint32_t bits = 0x0d000000; lk_float_from_bits(bits) <= 700; bits += stride) {
+        float x = lk_float_from_bits(bits);
+        if (-x >= LEAST_EXPONENT) {
+            power p = split_power(v_splat(-x));
+            track(&power_error, power_value(p)[0], exp2(-(double)x));
+            track(&less_one_error, power_less_one(p)[0], expm1(-x * LK_LN2));
+        }
+        track(&cap_error, softcap(v_splat(-x), 30, (float)(-2 * LK_LOG2E / 30))[0],
+              30 * tanh(-x / 30.));
+        if (x <= 1) track(&log_error, log_one_plus(v_splat(x))[0], log1p(x));
+        track(&exact_error, exact_exp(d_splat(-x * 1.01))[0], exp(-x * 1.01));
+    }
+    report("2^t", power_error, 3 * U);
+    report("2^t - 1", less_one_error, 4 * U);
+    report("softcap", cap_error, 8 * U);
+    report("ln(1 + e)", log_error, 5 * U);
+    report("float64 exp", exact_error, 1e-14);
+    return worst_share;
+}

@@ -1,0 +1,146 @@
+/* The C API, as a C program uses it. */
+#include <string.h>
+
+#include "check.h"
+#include "contract/noise.h"
+
+enum { WIDTH = 50257, STEPS = 8 };
+static float row[WIDTH];
+
+static void known_noise(void) {
+    lk_philox_words out =
+        lk_philox(0x243f6a88, 0x85a308d3, 0x13198a2e, 0x03707344, 0x299f31d0a4093822);
+    CHECK(out.word[0] == 0xd16cfe09 && out.word[1] == 0x94fdcceb);
+    CHECK(out.word[2] == 0x5001e420 && out.word[3] == 0x24126ea1);
+    CHECK(fabs(lk_exponential(&(lk_noise){42, 7, 1, 0}, 255) - 3.9991129021319476) < 1e-14);
+    CHECK(lk_fold_prompt(42, (uint32_t[]){1, 15043, 0, 151935}, 4) == 15110151638006495250u);
+}
+
+/* With the words all zeros or all ones, the noise is finite and a gap of 50 is never closed. */
+static void extreme_noise(void) {
+    double least = INFINITY, most = 0;
+    for (uint32_t ones = 0; ones < 16; ones++) {
+        double e =
+            lk_exponential_from(-(ones & 1), -(ones >> 1 & 1), -(ones >> 2 & 1), ones & 8 ? 63 : 0);
+        least = fmin(least, e);
+        most = fmax(most, e);
+    }
+    CHECK(-log(least) < 41 && -log(most) > -3.2 && log(most / least) < LK_NOISE_REACH);
+}
+
+static void expect_draws(lk_settings settings, const int64_t wanted[STEPS]) {
+    lk_buffer buffer = floats(row, 0);
+    lk_call call = new_call(&buffer, 1, STEPS, WIDTH, 0, &settings);
+    lk_draw draws[STEPS];
+    int64_t tokens[STEPS];
+    for (uint32_t step = 0; step < STEPS; step++)
+        draws[step] = (lk_draw){.seed = 1234, .step = step, .sequence = 3};
+    CHECK(lk_sample(&call, draws, tokens) == LK_OK);
+    CHECK(memcmp(tokens, wanted, sizeof tokens) == 0);
+    free(call.scratch);
+}
+
+static void known_draws(void) {
+    lk_settings settings = lk_default_settings();
+    expect_draws(settings, (int64_t[]){39404, 12214, 26610, 16942, 1774, 22232, 13625, 42919});
+    settings.top_p = 0.6;
+    expect_draws(settings, (int64_t[]){39404, 11996, 26610, 16942, 1774, 16296, 13625, 42919});
+    settings.top_p = 0.8;
+    settings.softcap = 2;
+    expect_draws(settings, (int64_t[]){39404, 12214, 25042, 47464, 34275, 30740, 7573, 5152});
+    settings = lk_default_settings();
+    settings.temperature = 0.7;
+    settings.top_k = 40;
+    settings.top_p = 0.9;
+    settings.min_p = 0.05;
+    expect_draws(settings, (int64_t[]){23972, 32044, 33053, 34062, 1774, 4801, 12873, 34062});
+}
+
+/* A shard gives what the whole row gives when all else is masked. */
+static void shards(void) {
+    static uint8_t inside[WIDTH];
+    static float whole_out[WIDTH], shard_out[WIDTH];
+    const int64_t spans[][2] = {{0, 100}, {64, 64}, {70, 3}, {1001, 20000}, {WIDTH - 999, 999}};
+    lk_settings settings = lk_default_settings();
+    settings.top_p = 0.9;
+    for (size_t i = 0; i < sizeof spans / sizeof *spans; i++) {
+        int64_t first = spans[i][0], width = spans[i][1], a, b;
+        memset(inside, 0, WIDTH);
+        memset(inside + first, 1, (size_t)width);
+        lk_buffer all = floats(row, 0), part = floats(row + first, 0);
+        lk_call whole = new_call(&all, 1, 1, WIDTH, 0, &settings);
+        lk_call shard = new_call(&part, 1, 1, width, first, &settings);
+        whole.rows.mask = (lk_mask){LK_MASK_BYTES, {inside, 0, NULL}, WIDTH};
+        shard.rows.vocabulary = WIDTH;
+        lk_bias biases[] = {{71, 9}, {5000, 12}, {71, -1}};
+        whole.rows.biases = shard.rows.biases = biases;
+        whole.rows.bias_count = shard.rows.bias_count = 3;
+        for (uint32_t step = 0; step < 20; step++) {
+            settings.top_k = step % 2 * 30;
+            lk_draw draw = {.seed = 5, .step = step};
+            CHECK(!lk_sample(&whole, &draw, &a) && !lk_sample(&shard, &draw, &b) && a == b);
+        }
+        CHECK(!lk_log_softmax(&whole, &(lk_output){{whole_out, 0, NULL}, LK_FLOAT32}));
+        CHECK(!lk_log_softmax(&shard, &(lk_output){{shard_out, 0, NULL}, LK_FLOAT32}));
+        for (int64_t t = 0; t < width; t++)
+            CHECK(fabsf(whole_out[first + t] - shard_out[t]) < 1e-5f);
+        free(whole.scratch);
+        free(shard.scratch);
+    }
+}
+
+static void refusals(void) {
+    const float logits[] = {0, 9, 0, 1, NAN, 2, -INFINITY, -INFINITY, -INFINITY};
+    lk_buffer buffer = floats(logits, 3);
+    lk_settings settings = lk_default_settings();
+    lk_call good = new_call(&buffer, 1, 3, 3, 0, &settings), call = good;
+    int64_t tokens[3];
+    CHECK(lk_argmax(&call, tokens) == LK_ROW_NAN && call.error_row == 1);
+    CHECK(strstr(call.error, "token 1 is NaN"));
+    CHECK(tokens[0] == 1 && tokens[1] == -1 && tokens[2] == -1);
+    CHECK(lk_argmax(NULL, tokens) == LK_BAD_ARGUMENT);
+#define REFUSES(change, words)                                                                     \
+    call = good;                                                                                   \
+    change;                                                                                        \
+    CHECK(lk_argmax(&call, tokens) == LK_BAD_ARGUMENT && strstr(call.error, words))
+    REFUSES(call.scratch_size = 100, "scratch");
+    REFUSES(call.scratch = NULL, "scratch");
+    REFUSES(call.rows.size = 8, "rows.size");
+    REFUSES(call.rows.width = 0, "tokens a row");
+    REFUSES(call.rows.width = INT64_MAX, "tokens a row");
+    REFUSES(call.rows.buffers = NULL, "buffers");
+    REFUSES(call.rows.bias_count = 1, "biases");
+    REFUSES(call.rows.mask.kind = LK_MASK_BITS, "bitmask");
+    REFUSES(call.settings_count = 2, "settings");
+    REFUSES(settings.top_p = NAN, "top_p must be in [0, 1]");
+    CHECK(lk_set_isa("mmx") == LK_BAD_ARGUMENT && lk_set_num_threads(-1) == LK_BAD_ARGUMENT);
+    free(good.scratch);
+}
+
+static void threads(void) {
+    enum { ROWS = 64 };
+    lk_buffer buffer = floats(row, 100);
+    lk_settings settings = lk_default_settings();
+    double values[2][ROWS];
+    for (int run = 0; run < 2; run++) {
+        CHECK(lk_set_num_threads(run ? 3 : 1) == LK_OK);
+        lk_call call = new_call(&buffer, 1, ROWS, 40000, 0, &settings);
+        CHECK(lk_logsumexp(&call, values[run]) == LK_OK);
+        free(call.scratch);
+    }
+    CHECK(memcmp(values[0], values[1], sizeof values[0]) == 0);
+}
+
+int main(void) {
+    for (int t = 0; t < WIDTH; t++) row[t] = (float)(t * 7919 % 1009) / 64 - 8;
+    known_noise();
+    extreme_noise();
+    for (size_t i = 0; lk_supported_isa(i); i++) {
+        CHECK(lk_set_isa(lk_supported_isa(i)) == LK_OK);
+        known_draws();
+        shards();
+        refusals();
+        threads();
+        printf("%s: passed\n", lk_isa());
+    }
+}
