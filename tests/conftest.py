@@ -9,6 +9,9 @@ from contextlib import closing
 
 import pytest
 
+# Spinning OpenMP threads make the model tests ten times slower on a machine with other work.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 
 @pytest.fixture(scope="session")
 def smol_repo(tmp_path_factory):

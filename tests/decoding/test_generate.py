@@ -51,6 +51,7 @@ def test_a_seed_repeats_whatever_ran_before(engine, smol_gguf):
     lk.generate(engine, "Once upon a hill", max_tokens=2)
     engine.feed([lk.Feed(3, range(300), 0)])
     assert run(engine, cold.seed) == cold
+    assert engine.tokens(3) == []
     assert run(engine, cold.seed) == cold
 
 

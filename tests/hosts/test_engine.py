@@ -10,6 +10,7 @@ from hosts.tiny_gguf import write_mamba
 
 import logitkit as lk
 from logitkit import Feed
+from logitkit.hosts import logits_view
 
 
 def logits(engine, *feeds):
@@ -55,7 +56,7 @@ def test_logits_are_those_of_stock_llama_bit_for_bit(engine, smol_gguf):
     llm = llama_cpp.Llama(str(smol_gguf), n_ctx=1024, verbose=False)
     for step in (tokens, [5], [6]):
         llm.eval(step)
-        np.testing.assert_array_equal(logits(engine, Feed(0, step))[0], lk.logits_view(llm))
+        np.testing.assert_array_equal(logits(engine, Feed(0, step))[0], logits_view(llm))
 
 
 def test_many_sequences_past_one_batch_give_their_rows_in_order(either):

@@ -11,15 +11,16 @@ from hosts.tiny_gguf import write_llama, write_lora
 
 import logitkit as lk
 from logitkit import Feed
-from logitkit.hosts import cores
+from logitkit.hosts import cores, logits_view
 
 
 def test_defaults_are_modest_and_quiet(tiny_gguf, capfd):
     engine = lk.load(tiny_gguf)
     lk.generate(engine, "hi", max_tokens=2)
     assert engine.context_length == 4096
-    threads = llama_cpp.llama_n_threads(engine._parts.context.pointer)
-    assert threads == cores.usable_cores()
+    context = engine._parts.context.pointer
+    assert llama_cpp.llama_n_threads_batch(context) == cores.usable_cores()
+    assert llama_cpp.llama_n_threads(context) == max(cores.usable_cores() // 2, 1)
     engine.close()
     assert capfd.readouterr() == ("", "")
 
@@ -37,10 +38,10 @@ def test_cores_follow_affinity_and_quota(monkeypatch, tmp_path, quota, expected)
 
 def test_options_take_effect(tiny_gguf):
     engine = lk.load(
-        tiny_gguf.parent, file=tiny_gguf.name, n_ctx=100, n_batch=8, n_threads=1, max_sequences=3
+        tiny_gguf.parent, file=tiny_gguf.name, n_ctx=100, n_batch=8, n_threads=3, max_sequences=3
     )
     assert (engine.context_length, engine.max_outputs, engine.max_sequences) == (100, 8, 3)
-    assert llama_cpp.llama_n_threads(engine._parts.context.pointer) == 1
+    assert llama_cpp.llama_n_threads(engine._parts.context.pointer) == 3
 
 
 @pytest.mark.parametrize("options", [{"n_ctx": 1}, {"n_batch": 1}, {"max_sequences": 256}])
@@ -151,7 +152,7 @@ def test_a_llamas_adapter_and_rope_carry_over(tiny_gguf, tmp_path):
         llm = llama_cpp.Llama(str(tiny_gguf), verbose=False, **settings)
         llm.eval([5, 6, 7])
         ours = lk.load(llm).feed([Feed(0, [5, 6, 7])]).buffers[0][0]
-        np.testing.assert_array_equal(ours, lk.logits_view(llm))
+        np.testing.assert_array_equal(ours, logits_view(llm))
         assert not np.allclose(ours, plain)
 
 

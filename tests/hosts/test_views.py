@@ -9,6 +9,7 @@ import pytest
 
 import logitkit as lk
 from logitkit import Feed
+from logitkit.hosts import logits_view
 
 
 def address(pointer):
@@ -48,24 +49,24 @@ def test_view_of_a_llama_shares_its_address(smol_gguf):
     llm.eval([5, 6, 7])
     for row in (0, 1, -1):
         expected = address(llama_cpp.llama_get_logits_ith(llm.ctx, row))
-        assert lk.logits_view(llm, row).ctypes.data == expected
-    np.testing.assert_array_equal(lk.logits_view(llm, None), llm.scores[:3])
+        assert logits_view(llm, row).ctypes.data == expected
+    np.testing.assert_array_equal(logits_view(llm, None), llm.scores[:3])
     with pytest.raises(IndexError):
-        lk.logits_view(llm, 3)
+        logits_view(llm, 3)
 
 
 def test_no_view_without_fresh_logits(tiny_gguf):
     llm = llama_cpp.Llama(str(tiny_gguf), verbose=False)
     with pytest.raises(ValueError, match="no logits"):
-        lk.logits_view(llm)
+        logits_view(llm)
     llm.eval([5, 6])
-    assert lk.logits_view(llm, None).shape == (1, llm.n_vocab())
+    assert logits_view(llm, None).shape == (1, llm.n_vocab())
     llm.reset()
     with pytest.raises(ValueError, match="no logits"):
-        lk.logits_view(llm)
+        logits_view(llm)
     llm.close()
     with pytest.raises(ValueError, match="closed"):
-        lk.logits_view(llm)
+        logits_view(llm)
 
 
 def test_rows_expire_at_the_next_feed_and_at_close(tiny_gguf):
@@ -98,7 +99,7 @@ def test_a_view_outlives_its_engine(tiny_gguf, freed):
 def test_a_view_outlives_a_closed_llama(tiny_gguf, freed):
     llm = llama_cpp.Llama(str(tiny_gguf), verbose=False)
     llm.eval([5])
-    view = lk.logits_view(llm)
+    view = logits_view(llm)
     llm.close()
     assert freed == []
     del view
@@ -135,11 +136,12 @@ def test_the_buffer_stays_in_place_for_a_row_per_sequence(engine):
 def test_exit_with_everything_still_open_is_silent(python, tiny_gguf):
     script = """
 import sys, llama_cpp, logitkit as lk
+from logitkit.hosts import logits_view
 own = lk.load(sys.argv[1])
 llm = llama_cpp.Llama(sys.argv[1], n_ctx=0, verbose=False)
 llm.eval([5])
 shared = lk.load(llm)
-views = [e.feed([lk.Feed(0, [5])]).buffers for e in (own, shared)], lk.logits_view(llm)
+views = [e.feed([lk.Feed(0, [5])]).buffers for e in (own, shared)], logits_view(llm)
 """
     result = python("-c", script, tiny_gguf)
     assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"")

@@ -25,7 +25,7 @@ _LOAD_OPTIONS: dict[str, tuple[type, str]] = {
     "cache_dir": (str, "where conversions are kept (default: ~/.cache/logitkit)"),
     "n_ctx": (int, "tokens of context (default: the model's, up to 4096)"),
     "n_batch": (int, "tokens evaluated in one pass (default: 512)"),
-    "n_threads": (int, "threads (default: the cores that this process may use)"),
+    "n_threads": (int, "threads (default: all usable cores for the prompt, then half)"),
     "n_gpu_layers": (int, "layers on the GPU (default: all, if there is one)"),
     "flash_attn": (bool, "use flash attention (default: off)"),
     "kv_type": (str, "the cache's type: f16 (default), f32, bf16 or q8_0"),

@@ -43,7 +43,7 @@ def load(
         cache_dir: Where conversions are kept; by default `$LOGITKIT_CACHE` or `~/.cache/logitkit`.
         n_ctx: Tokens in the cache, for all sequences together; by default up to 4,096.
         n_batch: Tokens in one pass, and so the most rows from one `feed`; by default 512.
-        n_threads: By default, the cores that this process may use.
+        n_threads: By default, the cores that this process may use; half for single tokens.
         n_gpu_layers: Layers on the GPU; by default (-1) all, if the build has a GPU back end.
         max_sequences: By default 16, or 4 for a recurrent model.
         flash_attn: Off by default.

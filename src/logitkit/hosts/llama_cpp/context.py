@@ -183,7 +183,10 @@ def _choose_settings(
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = min(longest, DEFAULT_N_CTX)
         params.n_batch = params.n_ubatch = DEFAULT_N_BATCH
-        params.n_threads = params.n_threads_batch = min(usable_cores(), _MAX_THREADS)
+        params.n_threads_batch = min(usable_cores(), _MAX_THREADS)
+        # The threads spin for each other hundreds of times a token. With one on every core, a
+        # single busy neighbour makes generation tens of times slower.
+        params.n_threads = max(params.n_threads_batch // 2, 1)
         params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
 
     if options.n_batch:
