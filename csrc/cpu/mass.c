@@ -1,8 +1,8 @@
 #include "mass.h"
 
 #define ROUNDING 0x1p-24
-/* 3 roundings' worth in 2^t, 20 in the sums, and room for second-order terms. */
-#define SUM_ERROR (24 * ROUNDING)
+/* 6 roundings' worth in 2^t, 20 in the sums, and room for second-order terms. */
+#define SUM_ERROR (27 * ROUNDING)
 
 static bool is_moderate(double value) { return value >= 1e-30 && value <= 1e30; }
 

@@ -175,16 +175,11 @@ static size_t collect_best(const lk_row *row, size_t k, float least) {
 static void list_best(lk_pool *pool, size_t k) {
     const lk_row *row = pool->row;
     float *keys = row->scratch.keys, least = lk_row_key_floor(row, pool->floor);
-    int32_t *ids = row->scratch.ids, *kept = (int32_t *)row->scratch.spare;
     size_t count = collect_best(row, k, least);
     double floor = pool->floor;
     if (count > k) {
         least = row->vector->floor_of_best(keys, count, k, 0, least);
-        count = row->vector->find(keys, count, least, kept);
-        for (size_t i = 0; i < count; i++) {
-            keys[i] = keys[kept[i]];
-            ids[i] = ids[kept[i]];
-        }
+        count = row->vector->keep_keys(keys, row->scratch.ids, count, least);
         /* k dense tokens beat any sparse one under this. */
         if (row->sparse_count && least > -FLT_MAX)
             floor = lk_greater(lk_capped(-lk_next_key(-least), row->cap), floor);

@@ -7,12 +7,14 @@
 #define LEAST_WINNING_SCORE (-3.2)
 /* Each lost race leaves, on average, 1 / e of the weight; after this many, listing it is cheap. */
 #define MOST_RACES 5
+#define LEAST_RACED_TOP_P 0.02
 
 typedef struct race {
     const lk_pool *pool;
     const lk_noise *noise;
     double floor;
-    lk_token excluded; /* only tokens that rank before it run; id -1 if there is none */
+    lk_token limit;  /* only tokens that rank before it run; id -1 if there is none */
+    bool limit_runs; /* and the limit itself */
     lk_token winner;
     double score;
 } race;
@@ -26,7 +28,10 @@ static void score_exactly(race *state, double y, int32_t id) {
     const lk_pool *pool = state->pool;
     lk_token token = {y, id, 0};
     if (!(y >= state->floor)) return;
-    if (state->excluded.id >= 0 && !lk_ranks_before(pool->row, token, state->excluded)) return;
+    if (state->limit.id >= 0 &&
+        !(id == state->limit.id ? state->limit_runs
+                                : lk_ranks_before(pool->row, token, state->limit)))
+        return;
     double score =
         lk_score(y, pool->best, pool->temperature, lk_exponential(state->noise, (uint32_t)id));
     if (score > state->score) {
@@ -118,7 +123,7 @@ static bool race_in_place(race *state) {
         lk_verdict verdict = lk_nucleus_test(&nucleus, state->winner);
         if (verdict != LK_OUTSIDE) return verdict == LK_INSIDE;
         /* All that ranks after it is outside too, and the noise is the same next time. */
-        state->excluded = state->winner;
+        state->limit = state->winner;
         state->floor = state->winner.y;
     }
     return false;
@@ -126,15 +131,23 @@ static bool race_in_place(race *state) {
 
 int32_t lk_race(lk_pool *pool, const lk_noise *noise) {
     const lk_scratch *scratch = &pool->row->scratch;
-    race state = {.pool = pool, .noise = noise, .floor = pool->floor, .excluded.id = -1};
+    race state = {.pool = pool, .noise = noise, .floor = pool->floor, .limit.id = -1};
     if (!pool->listed) {
         /* One block is as quickly listed as bounded. */
-        if (pool->row->blocks > 1 && race_in_place(&state)) return state.winner.id;
+        if (pool->row->blocks > 1 && pool->top_p >= LEAST_RACED_TOP_P && race_in_place(&state))
+            return state.winner.id;
         lk_pool_floor(pool,
                       lk_greater(pool->best - LK_NOISE_REACH * pool->temperature, state.floor));
         lk_pool_list(pool);
     }
     if (pool->count == 1) return scratch->ids[0];
+    if (pool->count > 4 * (size_t)pool->row->blocks + 256) {
+        /* A long list is slower to race than the row itself, down to the list's last token. */
+        state.limit = lk_last_ranked(pool->row, pool->count);
+        state.limit_runs = true;
+        state.floor = state.limit.y;
+        if (race_in_place(&state)) return state.winner.id;
+    }
     restart(&state);
     enter(&state, scratch->y, scratch->ids, pool->count);
     return state.winner.id;

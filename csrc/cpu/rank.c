@@ -124,21 +124,47 @@ static size_t rank_crossed_bucket(const lk_row *row, size_t count, const double 
     return size;
 }
 
+/* Sorted rows and rows of ties come listed in rank order. On others this fails at once. */
+static bool is_in_rank_order(const lk_row *row, size_t count) {
+    const double *y = row->scratch.y;
+    const int32_t *ids = row->scratch.ids;
+    for (size_t i = 1; i < count; i++)
+        if (!lk_ranks_before(row, (lk_token){y[i - 1], ids[i - 1], 0}, (lk_token){y[i], ids[i], 0}))
+            return false;
+    return true;
+}
+
 lk_crossing lk_find_crossing(const lk_row *row, size_t count, const double *weights,
                              double target) {
-    double through = 0;
-    if (count > BUCKETS / 2)
-        count = rank_crossed_bucket(row, count, weights, target, &through);
+    const lk_scratch *scratch = &row->scratch;
+    const lk_token *ranked = scratch->ranked;
+    double before = 0;
+    if (is_in_rank_order(row, count))
+        ranked = NULL;
+    else if (count > BUCKETS / 2)
+        count = rank_crossed_bucket(row, count, weights, target, &before);
     else
         lk_rank_list(row, count);
-    const lk_token *ranked = row->scratch.ranked;
-    lk_crossing crossing = {ranked[0], through, through};
-    for (size_t i = 0; i < count; i++) {
-        double weight = weights ? weights[ranked[i].index] : 1;
+    int32_t index = ranked ? ranked[0].index : 0;
+    double through = before;
+    for (size_t place = 0; place < count; place++) {
+        int32_t next = ranked ? ranked[place].index : (int32_t)place;
+        double weight = weights ? weights[next] : 1;
         if (weight == 0) break;
-        crossing = (lk_crossing){ranked[i], through, through + weight};
+        index = next;
+        before = through;
         through += weight;
         if (through >= target) break;
     }
-    return crossing;
+    return (lk_crossing){{scratch->y[index], scratch->ids[index], index}, before, through};
+}
+
+lk_token lk_last_ranked(const lk_row *row, size_t count) {
+    const lk_scratch *scratch = &row->scratch;
+    lk_token last = {row->vector->range(scratch->y, count).low, -1, 0};
+    for (size_t i = 0; i < count; i++) {
+        lk_token token = {scratch->y[i], scratch->ids[i], (int32_t)i};
+        if (token.y == last.y && (last.id < 0 || lk_ranks_before(row, last, token))) last = token;
+    }
+    return last;
 }

@@ -37,8 +37,10 @@ static void open_members(lk_row *row) {
     const lk_rows *rows = row->rows;
     const lk_member *first = row->scratch.members;
     row->exact_keys = row->member_count == 1 && first->weight == 1 && first->dtype != LK_FLOAT64;
-    bool in_place = row->exact_keys && first->stride == lk_item_size(first->dtype);
-    row->access = in_place ? first->dtype : LK_STAGED;
+    row->contiguous = true;
+    for (int m = 0; m < row->member_count; m++)
+        row->contiguous &= first[m].stride == lk_item_size(first[m].dtype);
+    row->access = row->exact_keys && row->contiguous ? first->dtype : LK_STAGED;
 
     int64_t end = rows->first_id + rows->width, vocab_size = row->settings->vocab_size;
     if (vocab_size && vocab_size < end) end = vocab_size;

@@ -26,7 +26,7 @@ typedef struct lk_row {
     /* Set by lk_row_open. */
     int member_count;
     lk_dtype access;
-    bool exact_keys;
+    bool exact_keys, contiguous;
     int32_t begin, end; /* token ids */
     int32_t blocks;
     const uint64_t *live; /* a bit per dense token; NULL if all are */

@@ -53,7 +53,7 @@ static void write_rest(const lk_row *row, affine by, double floor, lk_line line)
 
 lk_status lk_write_values(lk_row *row, lk_line line) {
     lk_map map = {.kind = row->cap > 0 ? LK_MAP_SOFTCAP : LK_MAP_KEY, .floor = row->least_key};
-    bool fast = line.dtype == LK_FLOAT32 && (row->cap == 0 || (row->cap > 1e-6 && row->cap < 1e6));
+    bool fast = line.dtype == LK_FLOAT32 && (row->cap == 0 || (row->cap > 1e-4 && row->cap < 1e4));
     float top =
         fast ? row->vector->map(row, &map, line.data) : write_dense_exactly(row, IDENTITY, line);
     write_rest(row, IDENTITY, -INFINITY, line);

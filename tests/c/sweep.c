@@ -18,21 +18,28 @@ static void track(double *worst, double found, double wanted) {
 }
 
 double sweep(uint32_t stride) {
-    double power_error = 0, less_one_error = 0, cap_error = 0, log_error = 0, exact_error = 0;
+    near_cap near = near_cap_of(30);
+    double quick_error = 0, near_error = 0, power_error = 0, less_one_error = 0, cap_error = 0,
+           log_error = 0, exact_error = 0;
     for (uint32_t bits = 0x0d000000; lk_float_from_bits(bits) <= 700; bits += stride) {
         float x = lk_float_from_bits(bits);
         if (-x >= LEAST_EXPONENT) {
             power p = split_power(v_splat(-x));
             track(&power_error, power_value(p)[0], exp2(-(double)x));
+            track(&quick_error, quick_power(v_splat(-x))[0], exp2(-(double)x));
             track(&less_one_error, power_less_one(p)[0], expm1(-x * LK_LN2));
         }
         track(&cap_error, softcap(v_splat(-x), 30, (float)(-2 * LK_LOG2E / 30))[0],
               30 * tanh(-x / 30.));
+        if (x * x <= near.limit)
+            track(&near_error, near_softcap(v_splat(x), &near)[0], 30 * tanh(x / 30.));
         if (x <= 1) track(&log_error, log_one_plus(v_splat(x))[0], log1p(x));
         track(&exact_error, exact_exp(d_splat(-x * 1.01))[0], exp(-x * 1.01));
     }
     report("2^t", power_error, 3 * U);
     report("2^t - 1", less_one_error, 4 * U);
+    report("quick 2^t", quick_error, 6 * U);
+    report("near softcap", near_error, 8 * U);
     report("softcap", cap_error, 8 * U);
     report("ln(1 + e)", log_error, 5 * U);
     report("float64 exp", exact_error, 1e-14);

@@ -7,6 +7,8 @@
 
 LK_INLINE vf v_max(vf a, vf b) { return _mm256_max_ps(a, b); }
 LK_INLINE vf v_min(vf a, vf b) { return _mm256_min_ps(a, b); }
+LK_INLINE vu u_max(vu a, vu b) { return (vu)_mm256_max_epu32((__m256i)a, (__m256i)b); }
+#define v_pin(v) __asm__("" : "+x"(v))
 LK_INLINE vf v_fma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 LK_INLINE uint32_t v_at_least(vf a, vf b) { return (uint32_t)_mm256_movemask_ps((vf)(a >= b)); }
 
@@ -30,11 +32,9 @@ LK_INLINE vf v_fold(vf a, vf b, int level) {
 #define LANES_7(rest) LANES_6(rest), LANES_6((rest) << 4 | 6u)
 static const uint32_t set_lanes[256] = {LANES_7(0u), LANES_7(7u)};
 
-LK_INLINE size_t v_compress(vf v, uint32_t bits, int32_t first_id, float *values, int32_t *ids) {
-    vi lanes = (vi)((set_lanes[bits] + (vu){0}) >> (vu){0, 4, 8, 12, 16, 20, 24, 28} & 7);
-    v_store(values, _mm256_permutevar8x32_ps(v, (__m256i)lanes));
-    v_store(ids, (vf)(lanes + first_id));
-    return (size_t)__builtin_popcount(bits);
+LK_INLINE vf v_compress(vf v, uint32_t bits) {
+    vu lanes = (set_lanes[bits] + (vu){0}) >> (vu){0, 4, 8, 12, 16, 20, 24, 28};
+    return _mm256_permutevar8x32_ps(v, (__m256i)lanes);
 }
 
 typedef vi v_nans;
@@ -42,7 +42,6 @@ typedef vi v_nans;
 LK_INLINE v_nans v_note_nan(v_nans seen, vf a, vf b) {
     return seen | (vi)_mm256_cmp_ps(a, b, _CMP_UNORD_Q);
 }
-LK_INLINE v_nans v_merge_nans(v_nans a, v_nans b) { return a | b; }
 LK_INLINE bool v_saw_nan(v_nans seen) { return _mm256_movemask_ps((vf)seen); }
 
 LK_INLINE vf v_load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
@@ -50,6 +49,7 @@ LK_INLINE vf v_load_bf16(const void *from) {
     return (vf)((vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
 }
 
+LK_INLINE vd d_load_f32(const void *from) { return _mm256_cvtps_pd(_mm_loadu_ps(from)); }
 LK_INLINE vd v_widen(vf v, int half) {
     return _mm256_cvtps_pd(half ? _mm256_extractf128_ps(v, 1) : _mm256_castps256_ps128(v));
 }

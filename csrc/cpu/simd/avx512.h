@@ -7,6 +7,8 @@
 
 LK_INLINE vf v_max(vf a, vf b) { return _mm512_max_ps(a, b); }
 LK_INLINE vf v_min(vf a, vf b) { return _mm512_min_ps(a, b); }
+LK_INLINE vu u_max(vu a, vu b) { return (vu)_mm512_max_epu32((__m512i)a, (__m512i)b); }
+#define v_pin(v) __asm__("" : "+v"(v))
 LK_INLINE vf v_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 LK_INLINE uint32_t v_at_least(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
 
@@ -19,11 +21,8 @@ LK_INLINE vf v_fold(vf a, vf b, int level) {
     return v_max(_mm512_shuffle_f32x4(a, b, 0x88), _mm512_shuffle_f32x4(a, b, 0xdd));
 }
 
-LK_INLINE size_t v_compress(vf v, uint32_t bits, int32_t first_id, float *values, int32_t *ids) {
-    vi id = first_id + (vi){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    v_store(values, _mm512_mask_compress_ps(v, (__mmask16)bits, v));
-    v_store(ids, _mm512_mask_compress_ps((vf)id, (__mmask16)bits, (vf)id));
-    return (size_t)__builtin_popcount(bits);
+LK_INLINE vf v_compress(vf v, uint32_t bits) {
+    return _mm512_mask_compress_ps(v, (__mmask16)bits, v);
 }
 
 typedef __mmask16 v_nans;
@@ -31,7 +30,6 @@ typedef __mmask16 v_nans;
 LK_INLINE v_nans v_note_nan(v_nans clean, vf a, vf b) {
     return _mm512_mask_cmp_ps_mask(clean, a, b, _CMP_ORD_Q);
 }
-LK_INLINE v_nans v_merge_nans(v_nans a, v_nans b) { return _kand_mask16(a, b); }
 LK_INLINE bool v_saw_nan(v_nans clean) { return clean != NO_NANS; }
 
 LK_INLINE vf v_load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
@@ -39,6 +37,7 @@ LK_INLINE vf v_load_bf16(const void *from) {
     return (vf)((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
 }
 
+LK_INLINE vd d_load_f32(const void *from) { return _mm512_cvtps_pd(_mm256_loadu_ps(from)); }
 LK_INLINE vd v_widen(vf v, int half) {
     return _mm512_cvtps_pd(half ? _mm512_extractf32x8_ps(v, 1) : _mm512_castps512_ps256(v));
 }

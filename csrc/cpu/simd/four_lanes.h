@@ -4,14 +4,19 @@
 #define LANES 4
 #include "types.h"
 
-LK_INLINE size_t v_compress(vf v, uint32_t bits, int32_t first_id, float *values, int32_t *ids) {
-    size_t count = 0;
-    UNROLL for (int lane = 0; lane < LANES; lane++) {
-        values[count] = v[lane];
-        ids[count] = first_id + lane;
-        count += bits >> lane & 1;
-    }
-    return count;
+#define v_pin(v) (void)(v)
+
+LK_INLINE vf v_compress(vf v, uint32_t bits) {
+    int32_t kept[LANES] = {0};
+    UNROLL for (uint32_t lane = 0, count = 0; lane < LANES; count += bits >> lane++ & 1)
+        kept[count] = ((vi)v)[lane];
+    return v_load(kept);
+}
+
+LK_INLINE vd d_load_f32(const void *from) {
+    float __attribute__((vector_size(8))) pair;
+    memcpy(&pair, from, sizeof pair);
+    return __builtin_convertvector(pair, vd);
 }
 
 LK_INLINE vq q_load_ids(const int32_t *ids) { return (vq){(uint32_t)ids[0], (uint32_t)ids[1]}; }

@@ -6,6 +6,7 @@
 
 LK_INLINE vf v_max(vf a, vf b) { return v_select(a > b, a, b); }
 LK_INLINE vf v_min(vf a, vf b) { return v_select(a < b, a, b); }
+LK_INLINE vu u_max(vu a, vu b) { return (vu)v_select(a > b, (vf)a, (vf)b); }
 LK_INLINE vf v_fma(vf a, vf b, vf c) { return a * b + c; }
 
 LK_INLINE uint32_t v_at_least(vf a, vf b) {
@@ -26,7 +27,6 @@ LK_INLINE vf v_fold(vf a, vf b, int level) {
 typedef vi v_nans;
 #define NO_NANS {0}
 LK_INLINE v_nans v_note_nan(v_nans seen, vf a, vf b) { return seen | (a != a) | (b != b); }
-LK_INLINE v_nans v_merge_nans(v_nans a, v_nans b) { return a | b; }
 LK_INLINE bool v_saw_nan(v_nans seen) { return seen[0] | seen[1] | seen[2] | seen[3]; }
 
 LK_INLINE vf v_load_f16(const void *from) {

@@ -6,6 +6,7 @@
 
 LK_INLINE vf v_max(vf a, vf b) { return vmaxq_f32(a, b); }
 LK_INLINE vf v_min(vf a, vf b) { return vminq_f32(a, b); }
+LK_INLINE vu u_max(vu a, vu b) { return vmaxq_u32(a, b); }
 LK_INLINE vf v_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
 LK_INLINE uint32_t v_at_least(vf a, vf b) { return vaddvq_u32((vu)(a >= b) & (vu){1, 2, 4, 8}); }
 
@@ -22,7 +23,6 @@ LK_INLINE vf v_fold(vf a, vf b, int level) {
 typedef vf v_nans;
 #define NO_NANS {0}
 LK_INLINE v_nans v_note_nan(v_nans seen, vf a, vf b) { return v_max(seen, v_max(a, b)); }
-LK_INLINE v_nans v_merge_nans(v_nans a, v_nans b) { return v_max(a, b); }
 LK_INLINE bool v_saw_nan(v_nans seen) { return isnan(vmaxvq_f32(seen)); }
 
 LK_INLINE vf v_load_f16(const void *from) {

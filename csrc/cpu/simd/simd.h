@@ -2,13 +2,15 @@
  *
  * Each ISA header defines LANES, includes types.h, and then gives:
  *   v_max, v_min       b where either is NaN, or NaN; callers rely on neither
+ *   u_max              unsigned
+ *   v_pin              keeps a loaded vector in its register, where GCC would load it again
  *   v_fma              a * b + c, fused or not
  *   v_at_least         a bit per lane with a >= b
  *   v_keep             -inf in the lanes whose bit is clear
  *   v_fold             step `level` of reducing LANES vectors to one vector of their maxima
- *   v_compress         stores the lanes whose bit is set, and their ids; may overrun by a vector
- *   v_nans, NO_NANS, v_note_nan, v_merge_nans, v_saw_nan      a running record of NaNs
- *   v_load_f16, v_load_bf16, v_widen, v_narrow, q_load_ids
+ *   v_compress         moves the lanes whose bit is set to the front
+ *   v_nans, NO_NANS, v_note_nan, v_saw_nan      a running record of NaNs
+ *   v_load_f16, v_load_bf16, d_load_f32, v_widen, v_narrow, q_load_ids
  *   q_multiply         the 64-bit products of the low halves
  *   q_zip              the lanes of a and b in turn: the first or the second half of them
  *   nonzero_bytes      a bit for each of 64 bytes */

@@ -9,6 +9,7 @@
 #include "contract/inline.h"
 
 #define WIDE_LANES (LANES / 2)
+#define ROLLED _Pragma("GCC unroll 1")
 #define UNROLL _Pragma("GCC unroll 32")
 
 typedef float vf __attribute__((vector_size(4 * LANES)));

@@ -26,6 +26,17 @@ LK_INLINE power split_power(vf t) {
 }
 
 LK_INLINE vf clamp_exponent(vf t) { return v_max(t, v_splat(LEAST_EXPONENT)); }
+
+/* 2^t for t in [LEAST_EXPONENT, 0], within 6u, relative, and exactly 1 at 0. */
+LK_INLINE vf quick_power(vf t) {
+    vf rounded = t + 0x1.8p23f, f = t - (rounded - 0x1.8p23f);
+    vf p = v_fma(v_splat(0x1.5ec866p-10f), f, v_splat(0x1.3cbf60p-7f));
+    p = v_fma(p, f, v_splat(0x1.c6afeep-5f));
+    p = v_fma(p, f, v_splat(0x1.ebfa4cp-3f));
+    p = v_fma(p, f, v_splat(0x1.62e430p-1f));
+    return (vf)((vu)v_fma(p, f, v_splat(1)) + ((vu)rounded << 23));
+}
+
 /* 2^t within 3u, relative, and exactly 1 at 0. */
 LK_INLINE vf power_value(power p) { return v_fma(p.scale, p.rest, p.scale); }
 /* 2^t - 1 within 4u, relative. */
@@ -49,6 +60,30 @@ LK_INLINE vf softcap(vf x, float cap, float slope) {
        less_one = power_less_one(split_power(clamp_exponent(magnitude * slope)));
     vf capped = v_abs(less_one / (less_one + 2) * cap);
     return (vf)((vu)capped | ((vu)x ^ (vu)magnitude));
+}
+
+/* The same for |x| <= NEAR_CAPS * cap, in half the time: x (c + R / Q), with R and Q minimax
+ * polynomials in x^2. Every term is positive, so the roundings add up to under 8u too. */
+#define NEAR_CAPS 4.5
+
+typedef struct near_cap {
+    float r[3], q[3], limit;
+} near_cap;
+
+LK_INLINE near_cap near_cap_of(double cap) {
+    double c2 = cap * cap, c4 = c2 * c2, c6 = c4 * c2;
+    return (near_cap){{(float)(5520.268893455586 * c6), (float)(635.7947490921664 * c4),
+                       (float)(10.592665992045507 * c2)},
+                      {(float)(5699.45109084726 * c6), (float)(2617.914110051285 * c4),
+                       (float)(127.30837284932663 * c2)},
+                      (float)(NEAR_CAPS * NEAR_CAPS * c2)};
+}
+
+LK_INLINE vf near_softcap(vf x, const near_cap *cap) {
+    vf s = x * x;
+    vf r = v_fma(v_fma(s, v_splat(cap->r[2]), v_splat(cap->r[1])), s, v_splat(cap->r[0]));
+    vf q = v_fma(v_fma(s + cap->q[2], s, v_splat(cap->q[1])), s, v_splat(cap->q[0]));
+    return x * (r / q + 0.03143850074955853f);
 }
 
 /* ln(1 + e) for e in [0, 1], within 5u, relative. */

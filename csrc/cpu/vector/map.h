@@ -10,30 +10,72 @@ static __attribute__((noinline)) void store_partial(const lk_row *row, int32_t b
         if (id >= row->begin && id < row->end) out[id - row->begin] = values[i];
 }
 
+/* False for NaN and infinities too, whose bits are greater still. */
+LK_INLINE bool squares_within(const vf v[VECTORS], float limit) {
+    vu most = (vu)(v[0] * v[0]);
+    UNROLL for (int i = 1; i < VECTORS; i++) most = u_max(most, (vu)(v[i] * v[i]));
+    return v_at_least(v_splat(limit), (vf)most) == ALL_LANES;
+}
+
+/* Like sum_blocks: caps blocks that lie in place, until one holds more than near_softcap takes. */
+LK_INLINE int32_t cap_blocks_as(reader from, lk_dtype access, int32_t first, float *out) {
+    const near_cap near = near_cap_of(from.row->cap);
+    int32_t block = first;
+    from.access = access;
+    from.live = NULL;
+    ROLLED for (; is_in_place(from, block); block++, out += LK_BLOCK) {
+        vf v[VECTORS];
+        prefetch_ahead(items_in_place(from, block), access);
+        load_in_place(from, block, v);
+        if (!squares_within(v, near.limit)) break;
+        UNROLL for (int i = 0; i < VECTORS; i++)
+            v_store(out + LANES * i, near_softcap(v[i], &near));
+    }
+    return block - first;
+}
+
+/* Writes a run of blocks that are finite and need no care. Returns how many. */
+LK_INLINE int32_t map_plain_blocks(reader from, const lk_map *how, int32_t first, float *out) {
+    if (from.row->live || how->floor > from.row->least_key) return 0;
+    if (how->kind == LK_MAP_KEY && !from.count)
+        return sum_blocks(from.row, first, from.row->blocks, out);
+    if (how->kind != LK_MAP_SOFTCAP || !is_in_place(from, first)) return 0;
+    return from.access == LK_FLOAT32 ? cap_blocks_as(from, LK_FLOAT32, first, out)
+                                     : cap_blocks_as(from, from.access, first, out);
+}
+
 /* A block is read whole before it is written, so `out` may be one of the inputs. */
 LK_INLINE float map_as(const lk_row *row, lk_map_kind kind, lk_map how, float *out) {
+    const reader from = reader_of(row);
+    const int32_t begin = row->begin, end = row->end;
     const float cap = (float)row->cap, slope = (float)(-2 * LK_LOG2E / row->cap);
     vf top = v_splat(-INFINITY);
-    v_nans nans = NO_NANS;
-    for (int32_t block = row->begin / LK_BLOCK; block < row->blocks; block++) {
+    v_nans nans[2] = {NO_NANS, NO_NANS};
+    how.kind = kind;
+    for (int32_t first = begin & -LK_BLOCK; first < end; first += LK_BLOCK) {
+        bool whole = first >= begin && first + LK_BLOCK <= end;
+        int32_t plain = whole && kind != LK_MAP_LOG_WEIGHT
+                            ? map_plain_blocks(from, &how, first / LK_BLOCK, out + (first - begin))
+                            : 0;
+        if (plain) {
+            top = v_max(top, v_splat(0));
+            first += (plain - 1) * LK_BLOCK;
+            continue;
+        }
         vf v[VECTORS];
-        load_keys(row, row->access, block, v);
-        top = v_max(top, block_maximum(v, &nans));
+        float partial[LK_BLOCK], *to = whole ? out + (first - begin) : partial;
+        load_keys(from, first / LK_BLOCK, v);
+        top = v_max(top, block_maximum(v, nans));
         UNROLL for (int i = 0; i < VECTORS; i++) {
-            vf value = v[i];
-            if (kind == LK_MAP_SOFTCAP) value = softcap(value, cap, slope);
+            vf value = kind == LK_MAP_SOFTCAP ? softcap(v[i], cap, slope) : v[i];
             if (kind == LK_MAP_LOG_WEIGHT)
                 value = v_fma(gap(&how.curve, how.curve.linear > 0, value), v_splat((float)LK_LN2),
                               v_splat(how.shift));
-            v[i] = v_select(v[i] >= how.floor, value, v_splat(-INFINITY));
+            v_store(to + LANES * i, v_select(v[i] >= how.floor, value, v_splat(-INFINITY)));
         }
-        float partial[LK_BLOCK];
-        bool whole = is_whole(row, block, 1);
-        float *to = whole ? out + (block * LK_BLOCK - row->begin) : partial;
-        UNROLL for (int i = 0; i < VECTORS; i++) v_store(to + LANES * i, v[i]);
-        if (!whole) store_partial(row, block, partial, out);
+        if (!whole) store_partial(row, first / LK_BLOCK, partial, out);
     }
-    return v_saw_nan(nans) ? NAN : v_greatest(top);
+    return v_saw_nan(nans[0]) || v_saw_nan(nans[1]) ? NAN : v_greatest(top);
 }
 
 static float map(const lk_row *row, const lk_map *how, float *out) {

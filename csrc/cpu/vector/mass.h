@@ -11,6 +11,7 @@ LK_INLINE lk_mass mass_as(const lk_row *row, lk_curve curve, lk_mass_query query
                           bool ranked) {
     enum { TOTAL, MOMENT, SURE, MAYBE, SUMS };
     const int sums = ranked ? SUMS : SURE;
+    const reader from = reader_of(row);
     vd wide[SUMS] = {{0}};
     for (int32_t first = 0; first < row->blocks; first += LANES) {
         vf most = v_load(row->scratch.maxima + first), group[SUMS] = {{0}};
@@ -22,9 +23,9 @@ LK_INLINE lk_mass mass_as(const lk_row *row, lk_curve curve, lk_mass_query query
             float sure = block < query.tie_block ? query.maybe : query.sure;
             float maybe = query.tie_block >= 0 && block > query.tie_block ? sure : query.maybe;
             vf v[VECTORS], part[SUMS];
-            load_keys(row, row->access, block, v);
+            load_keys(from, block, v);
             UNROLL for (int i = 0; i < VECTORS; i++) {
-                vf t = clamp_exponent(gap(&curve, capped, v[i])), w = power_value(split_power(t));
+                vf t = clamp_exponent(gap(&curve, capped, v[i])), w = quick_power(t);
                 vf sure_w = (vf)((vi)w & (v[i] >= sure)), maybe_w = (vf)((vi)w & (v[i] >= maybe));
                 part[TOTAL] = i ? part[TOTAL] + w : w;
                 part[MOMENT] = i ? v_fma(w, t, part[MOMENT]) : w * t;
@@ -51,7 +52,7 @@ static double mass_of_maxima(const lk_row *row, const lk_curve *shared, float be
     vd sum = {0};
     for (int32_t block = 0; block < row->blocks; block += LANES) {
         vf most = v_load(row->scratch.maxima + block);
-        vf w = power_value(split_power(clamp_exponent(gap(&curve, curve.linear > 0, most))));
+        vf w = quick_power(clamp_exponent(gap(&curve, curve.linear > 0, most)));
         sum += widened_sum((vf)((vi)w & (most < below)));
     }
     return d_sum(sum);

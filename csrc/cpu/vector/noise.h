@@ -33,13 +33,13 @@ static void block_highs(const lk_noise *noise, int32_t blocks, uint32_t *highs) 
     vq counters[TOGETHER], words[TOGETHER][4];
     UNROLL for (int i = 0; i < TOGETHER; i++) counters[i] =
         lane_numbers() + (uint64_t)(WIDE_LANES * i);
-    for (int32_t block = 0; block < blocks;) {
+    ROLLED for (int32_t block = 0; block < blocks; block += TOGETHER * 2 * LANES) {
         philox(noise, TOGETHER, counters, streams, words);
-        UNROLL for (int i = 0; i < TOGETHER; i++, block += 2 * LANES) {
+        UNROLL for (int i = 0; i < TOGETHER; i++) {
             vq front = (words[i][0] & LOW_HALVES) | words[i][1] << 32;
             vq back = (words[i][2] & LOW_HALVES) | words[i][3] << 32;
-            v_store(highs + block, (vf)q_zip(front, back, 0));
-            v_store(highs + block + LANES, (vf)q_zip(front, back, 1));
+            v_store(highs + block + 2 * i * LANES, (vf)q_zip(front, back, 0));
+            v_store(highs + block + (2 * i + 1) * LANES, (vf)q_zip(front, back, 1));
             counters[i] += (uint64_t)(TOGETHER * WIDE_LANES);
         }
     }

@@ -3,64 +3,75 @@
 
 #include "load.h"
 
-enum { LAST_LEVEL = LANES == 16 ? 4 : LANES == 8 ? 3 : 2 };
+enum { PAIRS = LANES / 2 };
 
-/* Folds as soon as two partial results of one level exist, so few registers are live. */
-LK_INLINE void fold_in(vf partial[], vf most, int i) {
-    int level = 0;
-    UNROLL for (int below = 0; below < LAST_LEVEL; below++) {
-        if (level == below && i >> below & 1) most = v_fold(partial[level++], most, below);
+/* One vector of the maxima of LANES blocks, from the folded maxima of their pairs. */
+LK_INLINE vf fold_pairs(vf folded[PAIRS]) {
+    UNROLL for (int level = 1; level < 4; level++) {
+        UNROLL for (int i = 0; i < PAIRS >> level; i++) folded[i] =
+            v_fold(folded[2 * i], folded[2 * i + 1], level);
     }
-    partial[level] = most;
+    return folded[0];
 }
 
-/* The maxima of LANES whole blocks in place. */
-LK_INLINE vf scan_whole_group(lk_dtype dtype, const char *items, const uint64_t *live,
-                              v_nans *nans) {
-    vf partial[LAST_LEVEL + 1] = {{0}}, v[VECTORS];
-    v_nans other_nans = *nans; /* two chains, or their latency would set the pace */
-    UNROLL for (int i = 0; i < LANES; i++) {
-        load_items(dtype, items + i * LK_BLOCK * lk_item_size(dtype), v);
-        if (live) keep_dense(v, live[i]);
-        fold_in(partial, block_maximum(v, i % 2 ? nans : &other_nans), i);
+LK_INLINE vf scan_group_in_place(reader from, int32_t first, v_nans nans[4]) {
+    vf folded[PAIRS], v[VECTORS];
+    /* Unrolled further, the loads outrun what the prefetchers can follow. */
+    ROLLED for (int pair = 0; pair < PAIRS; pair++) {
+        prefetch_ahead(items_in_place(from, first + 2 * pair), from.access);
+        prefetch_ahead(items_in_place(from, first + 2 * pair + 1), from.access);
+        load_in_place(from, first + 2 * pair, v);
+        vf even = block_maximum(v, nans);
+        load_in_place(from, first + 2 * pair + 1, v);
+        folded[pair] = v_fold(even, block_maximum(v, nans + 2), 0);
     }
-    *nans = v_merge_nans(*nans, other_nans);
-    return partial[LAST_LEVEL];
+    return fold_pairs(folded);
 }
 
 static __attribute__((noinline)) vf scan_any_group(const lk_row *row, int32_t first, bool *nan) {
-    vf most[LANES], partial[LAST_LEVEL + 1] = {{0}}, v[VECTORS];
-    v_nans nans = NO_NANS;
+    vf keys[LANES * VECTORS], most[LANES], folded[PAIRS];
+    v_nans nans[2] = {NO_NANS, NO_NANS};
+    const reader from = reader_of(row);
+    int32_t summed = sum_blocks(row, first, LANES, (float *)keys);
     UNROLL for (int i = 0; i < LANES; i++) most[i] = v_splat(-INFINITY);
-    for (int32_t block = first; block < first + LANES && block < row->blocks; block++) {
+    for (int32_t i = 0; i < summed; i++) most[i] = block_maximum(keys + i * VECTORS, nans);
+    for (int32_t block = first + summed; block < first + LANES && block < row->blocks; block++) {
         if (block < row->begin / LK_BLOCK) continue;
-        load_keys(row, row->access, block, v);
-        most[block - first] = block_maximum(v, &nans);
+        vf v[VECTORS];
+        load_keys(from, block, v);
+        most[block - first] = block_maximum(v, nans);
     }
-    UNROLL for (int i = 0; i < LANES; i++) fold_in(partial, most[i], i);
-    *nan |= v_saw_nan(nans);
-    return partial[LAST_LEVEL];
+    UNROLL for (int i = 0; i < PAIRS; i++) folded[i] = v_fold(most[2 * i], most[2 * i + 1], 0);
+    *nan |= v_saw_nan(nans[0]) || v_saw_nan(nans[1]);
+    return fold_pairs(folded);
 }
 
-LK_INLINE float scan_as(const lk_row *row, lk_dtype access, const uint64_t *live) {
-    float *maxima = row->scratch.maxima;
+/* With the access and the lack of a mask as constants, the loop holds no dispatch. */
+LK_INLINE float scan_as(reader from, lk_dtype access, const uint64_t *live) {
+    from.access = access;
+    from.live = live;
+    float *maxima = from.row->scratch.maxima;
     vf top = v_splat(-INFINITY);
-    v_nans nans = NO_NANS;
+    v_nans nans[4] = {NO_NANS, NO_NANS, NO_NANS, NO_NANS};
     bool nan = false;
-    for (int32_t first = 0; first < row->blocks; first += LANES) {
-        vf most;
-        if (access != LK_STAGED && __builtin_expect(is_whole(row, first, LANES), 1))
-            most = scan_whole_group(
-                access, block_start(row, row->scratch.members, first, lk_item_size(access)),
-                live ? live + first : NULL, &nans);
-        else
-            most = scan_any_group(row, first, &nan);
+    for (int32_t first = 0, blocks = from.row->blocks; first < blocks; first += LANES) {
+        vf most = is_in_place(from, first) && is_in_place(from, first + LANES - 1)
+                      ? scan_group_in_place(from, first, nans)
+                      : scan_any_group(from.row, first, &nan);
         v_store(maxima + first, most);
         top = v_max(top, most);
     }
-    return nan || v_saw_nan(nans) ? NAN : v_greatest(top);
+    UNROLL for (int i = 0; i < 4; i++) nan |= v_saw_nan(nans[i]);
+    return nan ? NAN : v_greatest(top);
+}
+
+LK_INLINE float scan_with(reader from, const uint64_t *live) {
+    return from.access == LK_FLOAT16    ? scan_as(from, LK_FLOAT16, live)
+           : from.access == LK_BFLOAT16 ? scan_as(from, LK_BFLOAT16, live)
+                                        : scan_as(from, LK_FLOAT32, live);
 }
 
 static float scan(const lk_row *row) {
-    return row->live ? FOR_ACCESS(row, scan_as, row->live) : FOR_ACCESS(row, scan_as, NULL);
+    reader from = reader_of(row);
+    return from.live ? scan_with(from, from.live) : scan_with(from, NULL);
 }

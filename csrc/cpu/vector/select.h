@@ -10,19 +10,38 @@ LK_INLINE uint64_t bits_at_least(const vf v[VECTORS], float floor) {
     return bits;
 }
 
+LK_INLINE size_t append(vf v, vi id, uint32_t bits, float *keys, int32_t *ids) {
+    v_store(keys, v_compress(v, bits));
+    v_store(ids, v_compress((vf)id, bits));
+    return (size_t)__builtin_popcount(bits);
+}
+
 LK_INLINE size_t append_keys(const vf v[VECTORS], uint64_t bits, int32_t block, float *keys,
                              int32_t *ids) {
+    static const int32_t lanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     size_t count = 0;
-    UNROLL for (int i = 0; i < VECTORS; i++) count +=
-        v_compress(v[i], (uint32_t)(bits >> LANES * i) & ((1u << LANES) - 1),
-                   block * LK_BLOCK + LANES * i, keys + count, ids + count);
+    UNROLL for (int i = 0; i < VECTORS; i++) {
+        vi id = (vi)v_load(lanes) + (block * LK_BLOCK + LANES * i);
+        count += append(v[i], id, bits >> LANES * i & ALL_LANES, keys + count, ids + count);
+    }
     return count;
+}
+
+static size_t keep_keys(float *keys, int32_t *ids, size_t count, float floor) {
+    size_t kept = 0;
+    for (size_t i = 0; i < count; i += LANES) {
+        vf v = v_load(keys + i);
+        uint32_t present = count - i < LANES ? (1u << (count - i)) - 1 : ALL_LANES;
+        uint32_t bits = v_at_least(v, v_splat(floor)) & present;
+        kept += append(v, (vi)v_load(ids + i), bits, keys + kept, ids + kept);
+    }
+    return kept;
 }
 
 static size_t collect_block(const lk_row *row, int32_t block, float floor, float *keys,
                             int32_t *ids) {
     vf v[VECTORS];
-    load_keys(row, row->access, block, v);
+    load_keys(reader_of(row), block, v);
     return append_keys(v, bits_at_least(v, floor), block, keys, ids);
 }
 
@@ -43,6 +62,7 @@ static size_t find(const float *values, size_t count, float floor, int32_t *indi
 }
 
 static size_t collect(const lk_row *row, float floor, size_t ties) {
+    const reader from = reader_of(row);
     const lk_scratch *scratch = &row->scratch;
     size_t count = 0, tied = 0, blocks = (size_t)row->blocks;
     float above = lk_next_key(floor);
@@ -51,7 +71,7 @@ static size_t collect(const lk_row *row, float floor, size_t ties) {
         for (; open; open &= open - 1) {
             int32_t block = (int32_t)first + __builtin_ctzll(open);
             vf v[VECTORS];
-            load_keys(row, row->access, block, v);
+            load_keys(from, block, v);
             uint64_t bits = bits_at_least(v, floor);
             count += append_keys(v, bits, block, scratch->keys + count, scratch->ids + count);
             tied += (size_t)__builtin_popcountll(bits & ~bits_at_least(v, above));

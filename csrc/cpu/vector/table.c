@@ -17,6 +17,7 @@ const lk_vector TABLE(LK_ISA) = {
     .scan = scan,
     .collect = collect,
     .collect_block = collect_block,
+    .keep_keys = keep_keys,
     .find = find,
     .floor_of_best = floor_of_best,
     .group_maxima = group_maxima,

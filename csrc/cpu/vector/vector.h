@@ -53,6 +53,7 @@ typedef struct lk_vector {
     size_t (*collect)(const lk_row *row, float floor, size_t ties);
     size_t (*collect_block)(const lk_row *row, int32_t block, float floor, float *keys,
                             int32_t *ids);
+    size_t (*keep_keys)(float *keys, int32_t *ids, size_t count, float floor);
     size_t (*find)(const float *values, size_t count, float floor, int32_t *indices);
     /* A floor, from `least` up, that k to k + slack keys reach, ties permitting; else `least`.
      * Pads the keys in place. */
@@ -76,7 +77,8 @@ typedef struct lk_vector {
     lk_mass (*weigh)(const double *y, size_t count, double best, double temperature,
                      double *weights);
 
-    /* map.h: writes the dense tokens, from out[0] for the row's first id. Returns as scan does. */
+    /* map.h: writes the dense tokens, from out[0] for the row's first id. Returns NaN or
+     * +inf if a key is, and else a key that is no ban if there is one. */
     float (*map)(const lk_row *row, const lk_map *map, float *out);
     void (*fill)(float *out, size_t count, float value);
     /* sums = ln(e^sums + e^terms). Reads and writes whole vectors. */

@@ -61,6 +61,21 @@ cdef Overlap overlap(Call call, cnp.ndarray out) except *:
     return found
 
 
+cdef cnp.ndarray new_rows(Call call):
+    """Aligned to a cache line: a vector store across two lines takes twice as long."""
+    cdef int number = cnp.NPY_FLOAT64 if call.is_wide() else cnp.NPY_FLOAT32
+    cdef cnp.npy_intp size = cnp.PyArray_SIZE(call.logits) + 16
+    if size < 4096:
+        return call.new_result(number, call.native.rows.width)
+    cdef cnp.ndarray memory = cnp.PyArray_EMPTY(1, &size, number, 0)
+    cdef char *start = <char *>cnp.PyArray_DATA(memory)
+    cdef cnp.ndarray rows = cnp.PyArray_SimpleNewFromData(
+        call.logits.ndim, call.logits.shape, number, start + (-<size_t>start & 63)
+    )
+    cnp.set_array_base(rows, memory)
+    return rows
+
+
 cdef object write_rows(Call call, transform kernel, object out):
     cdef c.lk_output output
     cdef cnp.ndarray target = None, result
@@ -77,9 +92,7 @@ cdef object write_rows(Call call, transform kernel, object out):
             output.layout.data = NULL
             call.finish(kernel(call.start(), &output))
     else:
-        result = call.new_result(
-            cnp.NPY_FLOAT64 if call.is_wide() else cnp.NPY_FLOAT32, call.native.rows.width
-        )
+        result = new_rows(call)
     call.keep(lay_out(result, &output.layout))
     call.finish(kernel(call.start(), &output))
     if target is None:
