@@ -5,6 +5,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "row.h"
+
 lk_status lk_refuse(lk_call *call, int64_t row, const char *format, ...) {
     va_list values;
     va_start(values, format);
@@ -14,8 +16,8 @@ lk_status lk_refuse(lk_call *call, int64_t row, const char *format, ...) {
     return LK_BAD_ARGUMENT;
 }
 
-static int64_t vocabulary_of(const lk_rows *rows) {
-    return rows->vocabulary ? rows->vocabulary : rows->first_id + rows->width;
+static int64_t full_width_of(const lk_rows *rows) {
+    return rows->full_width ? rows->full_width : rows->first_id + rows->width;
 }
 
 static bool within(int64_t value, int64_t least, int64_t most) {
@@ -27,7 +29,8 @@ bool lk_shape_is_valid(const lk_rows *rows) {
            within(rows->buffer_count, 1, LK_MAX_BUFFERS) &&
            within(rows->width, 1, LK_MAX_VOCABULARY) &&
            within(rows->first_id, 0, LK_MAX_VOCABULARY) &&
-           within(vocabulary_of(rows), rows->first_id + rows->width, LK_MAX_VOCABULARY);
+           within(full_width_of(rows), rows->first_id + rows->width, LK_MAX_VOCABULARY) &&
+           within(rows->vocab_size, 0, full_width_of(rows));
 }
 
 lk_status lk_check_pointer(lk_call *call, const void *pointer, const char *name) {
@@ -67,16 +70,16 @@ static lk_status check_settings(lk_call *call, const lk_settings *settings, int6
         return lk_refuse(call, row, #name " must be " range ", got %g", (double)settings->name);
     LK_SETTINGS(LK_CHECK)
 #undef LK_CHECK
-    if (settings->vocab_size > vocabulary_of(&call->rows))
+    if (settings->vocab_size > full_width_of(&call->rows))
         return lk_refuse(call, row, "vocab_size must be in [1, %" PRId64 "], got %" PRId64,
-                         vocabulary_of(&call->rows), settings->vocab_size);
+                         full_width_of(&call->rows), settings->vocab_size);
     return LK_OK;
 }
 
 static lk_status check_mask(lk_call *call) {
     const lk_mask *mask = &call->rows.mask;
     if (mask->kind == LK_MASK_NONE) return LK_OK;
-    int64_t vocabulary = vocabulary_of(&call->rows), words = (vocabulary + 31) / 32, used = 0;
+    int64_t vocabulary = full_width_of(&call->rows), words = (vocabulary + 31) / 32, used = 0;
     if (mask->kind == LK_MASK_BITS) {
         if (!within(mask->length, 1, words))
             return lk_refuse(call, -1,
@@ -85,7 +88,7 @@ static lk_status check_mask(lk_call *call) {
                              words, mask->length);
     } else if (mask->kind == LK_MASK_BYTES) {
         for (int64_t i = 0; i < call->settings_count; i++) {
-            int64_t size = call->settings[i].vocab_size ? call->settings[i].vocab_size : vocabulary;
+            int64_t size = lk_end_of_tokens(&call->rows, &call->settings[i], vocabulary);
             used = size > used ? size : used;
         }
         if (mask->length != vocabulary && mask->length != used)
@@ -109,9 +112,9 @@ static lk_status check_biases(lk_call *call) {
             return lk_refuse(call, row, "bias_starts must rise from 0 to at most bias_count");
     for (int64_t i = 0; i < rows->bias_count; i++) {
         lk_bias bias = rows->biases[i];
-        if (!within(bias.id, 0, vocabulary_of(rows) - 1))
+        if (!within(bias.id, 0, full_width_of(rows) - 1))
             return lk_refuse(call, -1, "logit_bias ids must be in [0, %" PRId64 "), got %" PRId64,
-                             vocabulary_of(rows), bias.id);
+                             full_width_of(rows), bias.id);
         if (!(bias.offset < INFINITY))
             return lk_refuse(call, -1, "logit_bias[%" PRId64 "] must be finite or -inf, got %g",
                              bias.id, bias.offset);

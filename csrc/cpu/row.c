@@ -42,8 +42,7 @@ static void open_members(lk_row *row) {
         row->contiguous &= first[m].stride == lk_item_size(first[m].dtype);
     row->access = row->exact_keys && row->contiguous ? first->dtype : LK_STAGED;
 
-    int64_t end = rows->first_id + rows->width, vocab_size = row->settings->vocab_size;
-    if (vocab_size && vocab_size < end) end = vocab_size;
+    int64_t end = lk_end_of_tokens(rows, row->settings, rows->first_id + rows->width);
     row->begin = (int32_t)rows->first_id;
     row->end = end > row->begin ? (int32_t)end : row->begin;
     row->blocks = (row->end + LK_BLOCK - 1) / LK_BLOCK;

@@ -76,7 +76,8 @@ typedef struct lk_rows {
     const lk_buffer *buffers;
     int64_t buffer_count;
     int64_t count, width, first_id;
-    int64_t vocabulary; /* the width of all shards together; 0 means first_id + width */
+    int64_t full_width; /* of all shards together; 0 means first_id + width */
+    int64_t vocab_size; /* ids from this one on are padding, whatever the settings say; 0 if none */
     lk_mask mask;
     const lk_bias *biases;
     int64_t bias_count;

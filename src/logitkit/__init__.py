@@ -25,7 +25,7 @@ from logitkit.kernels import (
 if TYPE_CHECKING:
     from logitkit.decoding import Generation, generate, stream
     from logitkit.engine import Engine, Feed
-    from logitkit.hosts import load
+    from logitkit.hosts import load, logits_view
     from logitkit.sampler import Sampler
 
 # Imported on first use, so that the kernels alone start quickly.
@@ -36,6 +36,7 @@ _MODULE_OF = {
     "Sampler": "sampler",
     "generate": "decoding",
     "load": "hosts",
+    "logits_view": "hosts",
     "stream": "decoding",
 }
 
@@ -54,6 +55,7 @@ __all__ = [
     "isa",
     "load",
     "log_softmax",
+    "logits_view",
     "logsumexp",
     "merge",
     "nll",

@@ -71,7 +71,7 @@ static void shards(void) {
         lk_call whole = new_call(&all, 1, 1, WIDTH, 0, &settings);
         lk_call shard = new_call(&part, 1, 1, width, first, &settings);
         whole.rows.mask = (lk_mask){LK_MASK_BYTES, {inside, 0, NULL}, WIDTH};
-        shard.rows.vocabulary = WIDTH;
+        shard.rows.full_width = WIDTH;
         lk_bias biases[] = {{71, 9}, {5000, 12}, {71, -1}};
         whole.rows.biases = shard.rows.biases = biases;
         whole.rows.bias_count = shard.rows.bias_count = 3;

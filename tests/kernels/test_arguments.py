@@ -124,7 +124,8 @@ def test_the_environment_forces_an_isa():
 def test_the_kernels_need_only_numpy():
     code = (
         "import sys, numpy; before = set(sys.modules); import logitkit; logitkit.sample([0.0]);"
-        "print(*{name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
+        "added = {name.split('.')[0] for name in set(sys.modules) - before};"
+        "print(*added - sys.stdlib_module_names)"
     )
     assert [name for name in run_python(code).stdout.split() if "cython" not in name] == [
         "logitkit"

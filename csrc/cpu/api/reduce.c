@@ -25,9 +25,9 @@ static lk_status check_targets(lk_call *call, const void *arguments) {
     const lk_rows *rows = &call->rows;
     if (lk_check_pointer(call, job->targets, "targets")) return LK_BAD_ARGUMENT;
     for (int64_t row = 0; row < rows->count; row++) {
-        int64_t target = job->targets[row], end = rows->first_id + rows->width;
-        int64_t vocab_size = lk_settings_of(call, row)->vocab_size;
-        if (vocab_size && vocab_size < end) end = vocab_size;
+        int64_t target = job->targets[row];
+        int64_t end =
+            lk_end_of_tokens(rows, lk_settings_of(call, row), rows->first_id + rows->width);
         if (target != job->ignore_index && (target < rows->first_id || target >= end))
             return lk_refuse(call, row,
                              "targets must be in [%" PRId64 ", %" PRId64

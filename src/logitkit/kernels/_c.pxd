@@ -45,14 +45,14 @@ cdef extern from "logitkit.h" nogil:
     ctypedef struct lk_rows:
         size_t size
         const lk_buffer *buffers
-        int64_t buffer_count, count, width
+        int64_t buffer_count, count, width, vocab_size
         lk_mask mask
         const lk_bias *biases
         int64_t bias_count
         const int64_t *bias_starts
 
     ctypedef struct lk_settings:
-        int64_t vocab_size
+        size_t size
 
     ctypedef enum lk_setting_kind:
         LK_REAL

@@ -36,7 +36,6 @@ cdef class Call:
     cdef c.lk_settings *row_settings
     cdef cnp.ndarray logits  # the first buffer
     cdef tuple arrays  # all buffers, if the logits are Rows
-    cdef int64_t vocab_limit
     cdef object torch
     cdef list kept
     cdef bint marking
@@ -61,7 +60,8 @@ cdef class Call:
 
     cdef int read_rows(self, Rows rows) except -1:
         rows.check()
-        self.arrays, self.logits, self.vocab_limit = rows.arrays, rows.arrays[0], rows.limit
+        self.arrays, self.logits = rows.arrays, rows.arrays[0]
+        self.native.rows.vocab_size = rows.limit
         cdef Py_ssize_t i, count = len(rows.arrays)
         cdef c.lk_buffer *buffers = &self.buffer
         if count > 1:
@@ -101,7 +101,7 @@ cdef class Call:
             self.native.settings, self.native.settings_count = self.row_settings, count
         for row in range(count if self.row_settings else 0):
             try:
-                store_setting(&self.row_settings[row], place, value if values is None else values[row])
+                store_setting(&self.row_settings[row], place, of_row(value, values, row))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"row {row}: {error}") from None
         return 0
@@ -146,7 +146,7 @@ cdef class Call:
                 by_row = self.per_row(logit_bias, "logit_bias")
             else:
                 bias_items(logit_bias)
-        cdef list items = [bias_items(one) for one in (by_row if by_row is not None else [logit_bias])]
+        cdef list items = [bias_items(one) for one in ([logit_bias] if by_row is None else by_row)]
         cdef int64_t *starts = <int64_t *>self.allocate(len(items) + 1, sizeof(int64_t))
         cdef Py_ssize_t row
         for row in range(len(items)):
@@ -163,12 +163,7 @@ cdef class Call:
     cdef c.lk_call *start(self) except NULL:
         """Takes the scratch and may release the GIL: only C may run until `finish`."""
         global idle_scratch, idle_scratch_size
-        cdef c.lk_settings *settings = <c.lk_settings *>self.native.settings
         cdef c.lk_rows *rows = &self.native.rows
-        cdef int64_t row
-        for row in range(self.native.settings_count if self.vocab_limit else 0):
-            if not settings[row].vocab_size or self.vocab_limit < settings[row].vocab_size <= rows.width:
-                settings[row].vocab_size = self.vocab_limit
         cdef size_t size = c.lk_scratch_size(rows)
         if idle_scratch and idle_scratch_size >= size:
             self.native.scratch, self.native.scratch_size = idle_scratch, idle_scratch_size
@@ -221,7 +216,7 @@ cdef list bias_items(object logit_bias):
     if logit_bias is None:
         return []
     if type(logit_bias) is not dict and not isinstance(logit_bias, Mapping):
-        raise TypeError(f"logit_bias must map token ids to offsets, got {type(logit_bias).__name__}")
+        raise TypeError(f"logit_bias must map token ids to offsets, got {type(logit_bias)}")
     return list(logit_bias.items())
 
 
@@ -267,7 +262,7 @@ cdef inline int set_cuts(Call call, temperature, top_k, top_p, min_p, temperatur
     return call.set(c.SETTING_temperature_last, temperature_last)
 
 
-cdef inline Call open_warm_call(logits, temperature, softcap, logit_bias, mask, vocab_size, errors):
+cdef inline Call open_tempered(logits, temperature, softcap, logit_bias, mask, vocab_size, errors):
     cdef Call call = open_call(logits, errors)
     call.set(c.SETTING_temperature, temperature)
     call.adjust(softcap, logit_bias, mask, vocab_size)

@@ -24,7 +24,7 @@ def logsumexp(logits, *, temperature=1.0, softcap=None, logit_bias=None, mask=No
               vocab_size=None, errors="raise"):
     """ln sum exp(y / temperature) of each row: a float, or a float64 array for a batch."""
     return reduce_rows(
-        open_warm_call(logits, temperature, softcap, logit_bias, mask, vocab_size, errors),
+        open_tempered(logits, temperature, softcap, logit_bias, mask, vocab_size, errors),
         c.lk_logsumexp,
     )
 
@@ -33,7 +33,7 @@ def entropy(logits, *, temperature=1.0, softcap=None, logit_bias=None, mask=None
             errors="raise"):
     """The entropy of each row's softmax, in nats."""
     return reduce_rows(
-        open_warm_call(logits, temperature, softcap, logit_bias, mask, vocab_size, errors),
+        open_tempered(logits, temperature, softcap, logit_bias, mask, vocab_size, errors),
         c.lk_entropy,
     )
 
@@ -58,7 +58,9 @@ def nll(logits, targets, *, temperature=1.0, softcap=None, logit_bias=None, mask
 
     A row whose target is `ignore_index` is not read and gives 0.
     """
-    cdef Call call = open_warm_call(logits, temperature, softcap, logit_bias, mask, vocab_size, errors)
+    cdef Call call = open_tempered(
+        logits, temperature, softcap, logit_bias, mask, vocab_size, errors
+    )
     cdef int64_t target, ignored = integer(ignore_index, "ignore_index", INT64_MIN, INT64_MAX)
     cdef double value
     if call.is_single():

@@ -119,3 +119,7 @@ cdef list one_per_row(object value, str name, tuple batch):
             f"got shape {table.shape}"
         )
     return table.ravel().tolist()
+
+
+cdef inline object of_row(object value, list values, int64_t row):
+    return value if values is None else values[row]

@@ -7,8 +7,8 @@ from libc.stdint cimport UINT32_MAX, int64_t, uint32_t, uint64_t
 from logitkit.kernels cimport _c as c
 
 
-cdef inline object of_row(object value, list values, int64_t row):
-    return value if values is None else values[row]
+cdef inline int64_t counter(object value, str name) except -1:
+    return integer(value, name, 0, UINT32_MAX)
 
 
 cdef int fill_draws(Call call, c.lk_draw *draws, seed, step, sequence, draw) except -1:
@@ -35,10 +35,10 @@ cdef int fill_draws(Call call, c.lk_draw *draws, seed, step, sequence, draw) exc
         draws[row].seed = shared if seeds is None else seed_of(seeds[row])
         draws[row].step = 0
         if step is not None:
-            draws[row].step = integer(of_row(step, steps, row), "step", 0, UINT32_MAX)
+            draws[row].step = counter(of_row(step, steps, row), "step")
         draws[row].sequence = <uint32_t>row if seeds is None else 0
         if sequence is not None:
-            draws[row].sequence = integer(of_row(sequence, sequences, row), "sequence", 0, UINT32_MAX)
+            draws[row].sequence = counter(of_row(sequence, sequences, row), "sequence")
     if seed is None and sequence is not None:  # rows with one sequence must still be fresh
         for row in range(count):
             draws[row].seed = c.lk_fresh_seed()
@@ -115,7 +115,9 @@ def top_k(logits, k, *, softcap=None, logit_bias=None, mask=None, vocab_size=Non
 def top_logprobs(logits, n, *, temperature=1.0, softcap=None, logit_bias=None, mask=None,
                  vocab_size=None, errors="raise"):
     """(ids, log-probabilities) of each row's n best tokens, best first, padded as by `top_k`."""
-    cdef Call call = open_warm_call(logits, temperature, softcap, logit_bias, mask, vocab_size, errors)
+    cdef Call call = open_tempered(
+        logits, temperature, softcap, logit_bias, mask, vocab_size, errors
+    )
     return leaders(call, c.lk_top_logprobs, n, "n")
 
 

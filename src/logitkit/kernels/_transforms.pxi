@@ -127,7 +127,9 @@ def softcap(logits, cap, *, vocab_size=None, out=None, errors="raise"):
 def log_softmax(logits, *, temperature=1.0, softcap=None, logit_bias=None, mask=None,
                 vocab_size=None, out=None, errors="raise"):
     """The log-probability of every token."""
-    cdef Call call = open_warm_call(logits, temperature, softcap, logit_bias, mask, vocab_size, errors)
+    cdef Call call = open_tempered(
+        logits, temperature, softcap, logit_bias, mask, vocab_size, errors
+    )
     return write_rows(call, c.lk_log_softmax, out)
 
 

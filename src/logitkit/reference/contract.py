@@ -104,7 +104,7 @@ def cut(
     if top_p is not None and top_p < 1:
         row = keep_first(row, within_top_p(np.exp(log_weights(row, cut_temperature)), top_p))
     if min_p:
-        row = keep_first(row, np.sum(np.exp(log_weights(row, cut_temperature)) >= min_p))
+        row = keep_first(row, np.count_nonzero(np.exp(log_weights(row, cut_temperature)) >= min_p))
     return row
 
 

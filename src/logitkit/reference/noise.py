@@ -10,7 +10,7 @@ TOKEN_USE = 0
 
 
 def philox(counter: Iterable[ArrayLike], seed: int) -> NDArray[np.uint64]:
-    """Philox4x32-10 of four counter words, or arrays of them. The first axis is the four outputs."""
+    """Philox4x32-10 of four counter words, or arrays of them. Axis 0 is the four outputs."""
     c0, c1, c2, c3 = np.broadcast_arrays(*(np.array(word, np.uint64, ndmin=1) for word in counter))
     k0, k1 = int(seed) & _LOW, int(seed) >> 32
     for _ in range(10):
@@ -28,7 +28,7 @@ def exponentials(
 
     def word(stream: int, index: NDArray[np.int64]) -> NDArray[np.int64]:
         words = philox((index >> 2, step, sequence, 4 * use + stream), seed)
-        return words[index & 3, np.arange(len(index))].astype(np.int64)
+        return np.asarray(words[index & 3, np.arange(len(index))], np.int64)
 
     high, low = word(0, tokens >> 6), word(1, tokens >> 6)
     first = -np.log1p(-(high * 2**20 + (low >> 12) + 0.5) * 2.0**-52) / 64
