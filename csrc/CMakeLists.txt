@@ -1,7 +1,7 @@
 find_package(Threads REQUIRED)
 add_compile_options(-Wshadow -Wconversion -Wstrict-prototypes)
 
-file(GLOB sources CONFIGURE_DEPENDS cpu/*.c cpu/api/*.c)
+file(GLOB sources CONFIGURE_DEPENDS cpu/*.c cpu/api/*.c sampler/*.c)
 add_library(logitkit STATIC ${sources})
 target_include_directories(logitkit PUBLIC include PRIVATE .)
 target_link_libraries(logitkit PUBLIC Threads::Threads m)

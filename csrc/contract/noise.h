@@ -11,7 +11,7 @@
 #define LK_NOISE_REACH 45.0
 
 /* Each use of randomness has noise of its own. Values never change, and are never reused. */
-typedef enum lk_noise_use { LK_USE_TOKEN = 0 } lk_noise_use;
+typedef enum lk_noise_use { LK_USE_TOKEN = 0, LK_USE_XTC = 1 } lk_noise_use;
 
 typedef enum lk_noise_stream { LK_BLOCK_HIGH, LK_BLOCK_LOW, LK_TOKEN_EXCESS } lk_noise_stream;
 
@@ -37,6 +37,10 @@ LK_INLINE double lk_exponential(const lk_noise *noise, uint32_t id) {
     return lk_exponential_from(lk_noise_word(noise, LK_BLOCK_HIGH, id >> 6),
                                lk_noise_word(noise, LK_BLOCK_LOW, id >> 6),
                                lk_noise_word(noise, LK_TOKEN_EXCESS, id), id);
+}
+
+LK_INLINE double lk_uniform(const lk_noise *noise) {
+    return ((double)lk_noise_word(noise, 0, 0) + 0.5) * 0x1p-32;
 }
 
 LK_INLINE uint64_t lk_fold_token(uint64_t seed, uint32_t token, uint32_t position) {

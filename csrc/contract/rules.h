@@ -61,6 +61,10 @@ LK_INLINE double lk_biased(double y, double offset) {
     return offset == -INFINITY ? offset : y + offset;
 }
 
+LK_INLINE double lk_repetition_penalised(double y, double penalty) {
+    return y > 0 ? y / penalty : y * penalty;
+}
+
 LK_INLINE double lk_log_weight(double y, double best, double temperature) {
     return (y - best) / temperature;
 }

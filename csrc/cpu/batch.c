@@ -55,10 +55,12 @@ static void run_rows(batch *job, int thread, int64_t first, int64_t end) {
     lk_row row;
     row.vector = job->vector;
     row.rows = &job->call->rows;
+    row.adjusted = job->call->samplers && job->call->adjusted;
     lk_scratch_carve(&row.scratch, job->scratch + (size_t)thread * job->scratch_per_thread,
                      row.rows);
     for (row.index = first; row.index < end; row.index++) {
         row.settings = lk_settings_of(job->call, row.index);
+        row.sampler = job->call->samplers ? job->call->samplers[row.index] : NULL;
         lk_status status = job->kernel->run(&row, job->arguments);
         if (status == LK_OK) continue;
         if (job->failures[thread].status == LK_OK)
@@ -89,8 +91,9 @@ static lk_status report(lk_call *call, failure first) {
 
 static __attribute__((noinline)) lk_status check_and_run(lk_call *call, const lk_kernel *kernel,
                                                          const void *arguments) {
-    if (lk_check_call(call) || (kernel->check && kernel->check(call, arguments)))
-        return LK_BAD_ARGUMENT;
+    lk_status status = lk_check_call(call);
+    if (status == LK_OK) status = kernel->check(call, arguments);
+    if (status != LK_OK) return status;
     const lk_rows *rows = &call->rows;
     failure failures[LK_MAX_THREADS];
     batch job = {.call = call,

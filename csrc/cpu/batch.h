@@ -2,9 +2,10 @@
 #pragma once
 
 #include "row.h"
+#include "sampler/sampler.h"
 
 typedef struct lk_kernel {
-    /* Refuses what lk_check_call does not know of. May be NULL. */
+    /* Refuses what lk_check_call does not know of. */
     lk_status (*check)(lk_call *call, const void *arguments);
     /* Opens and processes one row. */
     lk_status (*run)(lk_row *row, const void *arguments);
@@ -15,6 +16,7 @@ typedef struct lk_kernel {
 lk_status lk_run(lk_call *call, const lk_kernel *kernel, const void *arguments);
 
 static inline const lk_settings *lk_settings_of(const lk_call *call, int64_t row) {
+    if (call->samplers) return &call->samplers[row]->plan->config.settings;
     return &call->settings[call->settings_count > 1 ? row : 0];
 }
 

@@ -5,14 +5,13 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "row.h"
+#include "batch.h"
 
-lk_status lk_refuse(lk_call *call, int64_t row, const char *format, ...) {
+lk_status lk_complain(char error[LK_ERROR_SIZE], const char *format, ...) {
     va_list values;
     va_start(values, format);
-    vsnprintf(call->error, sizeof call->error, format, values);
+    vsnprintf(error, LK_ERROR_SIZE, format, values);
     va_end(values);
-    call->error_row = row;
     return LK_BAD_ARGUMENT;
 }
 
@@ -61,76 +60,92 @@ static lk_status check_buffers(lk_call *call) {
     return any_weight ? LK_OK : lk_refuse(call, -1, "weights must not all be 0");
 }
 
-static lk_status check_settings(lk_call *call, const lk_settings *settings, int64_t row) {
+lk_status lk_check_settings(const lk_settings *settings, char error[LK_ERROR_SIZE]) {
     if (settings->size != sizeof *settings)
-        return lk_refuse(call, row, "settings.size is not its sizeof: use lk_default_settings");
-#define LK_CHECK(kind, name, fallback, least, most, range, ...)                                    \
-    if (settings->name != (fallback) &&                                                            \
-        !((double)settings->name >= (least) && (double)settings->name <= (most)))                  \
-        return lk_refuse(call, row, #name " must be " range ", got %g", (double)settings->name);
+        return lk_complain(error, "settings.size is not its sizeof: use lk_default_settings");
+#define LK_CHECK(...) LK_CHECK_SETTING(settings, error, __VA_ARGS__)
     LK_SETTINGS(LK_CHECK)
-#undef LK_CHECK
-    if (settings->vocab_size > full_width_of(&call->rows))
-        return lk_refuse(call, row, "vocab_size must be in [1, %" PRId64 "], got %" PRId64,
-                         full_width_of(&call->rows), settings->vocab_size);
     return LK_OK;
 }
 
-static lk_status check_mask(lk_call *call) {
-    const lk_mask *mask = &call->rows.mask;
-    if (mask->kind == LK_MASK_NONE) return LK_OK;
-    int64_t vocabulary = full_width_of(&call->rows), words = (vocabulary + 31) / 32, used = 0;
-    if (mask->kind == LK_MASK_BITS) {
-        if (!within(mask->length, 1, words))
-            return lk_refuse(call, -1,
-                             "a mask of 32-bit integers is a bitmask and must have 1 to %" PRId64
-                             " words a row, got %" PRId64 "; pass booleans for a flag per token",
-                             words, mask->length);
-    } else if (mask->kind == LK_MASK_BYTES) {
-        for (int64_t i = 0; i < call->settings_count; i++) {
-            int64_t size = lk_end_of_tokens(&call->rows, &call->settings[i], vocabulary);
-            used = size > used ? size : used;
-        }
-        if (mask->length != vocabulary && mask->length != used)
-            return lk_refuse(call, -1,
-                             "a boolean mask must be as long as the row (%" PRId64
-                             ") or vocab_size, got %" PRId64,
-                             vocabulary, mask->length);
-    } else {
-        return lk_refuse(call, -1, "mask.kind is unknown");
+lk_status lk_check_biases(const lk_bias *biases, int64_t count, int64_t width,
+                          char error[LK_ERROR_SIZE]) {
+    if (count < 0 || (count && !biases))
+        return lk_complain(error, "biases must point to bias_count entries");
+    for (int64_t i = 0; i < count; i++) {
+        if (!within(biases[i].id, 0, width - 1))
+            return lk_complain(error, "logit_bias ids must be in [0, %" PRId64 "), got %" PRId64,
+                               width, biases[i].id);
+        if (!(biases[i].offset < INFINITY))
+            return lk_complain(error, "logit_bias[%" PRId64 "] must be finite or -inf, got %g",
+                               biases[i].id, biases[i].offset);
     }
+    return LK_OK;
+}
+
+static lk_status check_mask(lk_call *call, const lk_mask *mask, int64_t vocab_size) {
+    if (mask->kind == LK_MASK_NONE) return LK_OK;
+    int64_t width = full_width_of(&call->rows), words = (width + 31) / 32;
+    if (mask->kind != LK_MASK_BITS && mask->kind != LK_MASK_BYTES)
+        return lk_refuse(call, -1, "mask.kind is unknown");
+    if (mask->kind == LK_MASK_BITS && !within(mask->length, 1, words))
+        return lk_refuse(call, -1,
+                         "a mask of 32-bit integers is a bitmask and must have 1 to %" PRId64
+                         " words a row, got %" PRId64 "; pass booleans for a flag per token",
+                         words, mask->length);
+    if (mask->kind == LK_MASK_BYTES && mask->length != width && mask->length != vocab_size)
+        return lk_refuse(call, -1,
+                         "a boolean mask must be as long as the row (%" PRId64
+                         ") or vocab_size, got %" PRId64,
+                         width, mask->length);
     return lk_check_pointer(call, mask->layout.data, "the mask's data");
 }
 
-static lk_status check_biases(lk_call *call) {
+static int64_t settings_in(const lk_call *call) {
+    return call->samplers ? call->rows.count : call->settings_count;
+}
+
+static int64_t row_to_blame(const lk_call *call, int64_t row) {
+    return settings_in(call) > 1 ? row : -1;
+}
+
+/* Whether a row's settings or sampler fit the rows. Raises `vocab_size` to the row's own. */
+static lk_status check_fit(lk_call *call, int64_t row, int64_t *vocab_size) {
+    if (call->samplers && !call->samplers[row]) return lk_refuse(call, row, "the sampler is NULL");
+    const lk_settings *settings = lk_settings_of(call, row);
+    int64_t width = full_width_of(&call->rows), blamed = row_to_blame(call, row);
+    if (!call->samplers && lk_check_settings(settings, call->error)) {
+        call->error_row = blamed;
+        return LK_BAD_ARGUMENT;
+    }
+    if (settings->vocab_size > width)
+        return lk_refuse(call, blamed, "vocab_size must be in [1, %" PRId64 "], got %" PRId64,
+                         width, settings->vocab_size);
+    int64_t end = lk_end_of_tokens(&call->rows, settings, width);
+    if (end > *vocab_size) *vocab_size = end;
+    if (!call->samplers) return LK_OK;
+    const lk_plan *plan = call->samplers[row]->plan;
+    if (plan->greatest_id >= width)
+        return lk_refuse(call, blamed, "%s ids must be in [0, %" PRId64 "), got %" PRId64,
+                         plan->greatest_id_setting, width, plan->greatest_id);
+    return call->adjusted ? LK_OK : check_mask(call, &plan->config.mask, end);
+}
+
+lk_status lk_check_call(lk_call *call) {
     const lk_rows *rows = &call->rows;
-    if (rows->bias_count < 0 || (rows->bias_count && !rows->biases))
-        return lk_refuse(call, -1, "biases must point to bias_count entries");
+    if (check_buffers(call)) return LK_BAD_ARGUMENT;
+    if (!call->samplers &&
+        (!call->settings || (call->settings_count != 1 && call->settings_count != rows->count)))
+        return lk_refuse(call, -1, "settings must be one for all rows, or one per row");
+    int64_t vocab_size = 0;
+    for (int64_t row = 0; row < settings_in(call); row++)
+        if (check_fit(call, row, &vocab_size)) return LK_BAD_ARGUMENT;
     for (int64_t row = 0; rows->bias_starts && row < rows->count; row++)
         if (rows->bias_starts[row] < 0 ||
             !within(rows->bias_starts[row + 1], rows->bias_starts[row], rows->bias_count))
             return lk_refuse(call, row, "bias_starts must rise from 0 to at most bias_count");
-    for (int64_t i = 0; i < rows->bias_count; i++) {
-        lk_bias bias = rows->biases[i];
-        if (!within(bias.id, 0, full_width_of(rows) - 1))
-            return lk_refuse(call, -1, "logit_bias ids must be in [0, %" PRId64 "), got %" PRId64,
-                             full_width_of(rows), bias.id);
-        if (!(bias.offset < INFINITY))
-            return lk_refuse(call, -1, "logit_bias[%" PRId64 "] must be finite or -inf, got %g",
-                             bias.id, bias.offset);
-    }
-    return LK_OK;
-}
-
-lk_status lk_check_call(lk_call *call) {
-    if (check_buffers(call)) return LK_BAD_ARGUMENT;
-    int64_t count = call->settings_count;
-    if (!call->settings || (count != 1 && count != call->rows.count))
-        return lk_refuse(call, -1, "settings must be one for all rows, or one per row");
-    for (int64_t row = 0; row < count; row++)
-        if (check_settings(call, &call->settings[row], count > 1 ? row : -1))
-            return LK_BAD_ARGUMENT;
-    return check_mask(call) || check_biases(call) ? LK_BAD_ARGUMENT : LK_OK;
+    if (check_mask(call, &rows->mask, vocab_size)) return LK_BAD_ARGUMENT;
+    return lk_check_biases(rows->biases, rows->bias_count, full_width_of(rows), call->error);
 }
 
 lk_status lk_check_output(lk_call *call, const void *output) {
@@ -140,10 +155,37 @@ lk_status lk_check_output(lk_call *call, const void *output) {
     return LK_OK;
 }
 
+lk_status lk_check_report(lk_call *call, const lk_report *report) {
+    if (!within(report->k, 0, call->rows.width))
+        return lk_refuse(call, -1, "k must be in [0, %" PRId64 "], got %" PRId64, call->rows.width,
+                         report->k);
+    return report->k ? lk_check_pointer(call, report->ids, "ids") : LK_OK;
+}
+
+lk_status lk_check_targets(lk_call *call, const int64_t *targets, const int64_t *ignore_index) {
+    const lk_rows *rows = &call->rows;
+    if (lk_check_pointer(call, targets, "targets")) return LK_BAD_ARGUMENT;
+    for (int64_t row = 0; row < rows->count; row++) {
+        int64_t end =
+            lk_end_of_tokens(rows, lk_settings_of(call, row), rows->first_id + rows->width);
+        if (within(targets[row], rows->first_id, end - 1) ||
+            (ignore_index && targets[row] == *ignore_index))
+            continue;
+        return lk_refuse(call, row, "targets must be in [%" PRId64 ", %" PRId64 ")%s, got %" PRId64,
+                         rows->first_id, end, ignore_index ? " or ignore_index" : "", targets[row]);
+    }
+    return LK_OK;
+}
+
+lk_status lk_check_uniform(lk_call *call, int64_t row, double uniform) {
+    if (uniform >= 0 && uniform < 1) return LK_OK;
+    return lk_refuse(call, row, "draw must be in [0, 1), got %g", uniform);
+}
+
 lk_status lk_check_warm(lk_call *call) {
-    for (int64_t row = 0; row < call->settings_count; row++)
-        if (call->settings[row].temperature == 0)
-            return lk_refuse(call, call->settings_count > 1 ? row : -1,
+    for (int64_t row = 0; row < settings_in(call); row++)
+        if (lk_settings_of(call, row)->temperature == 0)
+            return lk_refuse(call, row_to_blame(call, row),
                              "temperature must be finite and > 0 here, got 0");
     return LK_OK;
 }

@@ -5,13 +5,29 @@
 
 #include "logitkit.h"
 
-/* Writes the call's error, and returns LK_BAD_ARGUMENT. */
-__attribute__((format(printf, 3, 4), cold)) lk_status lk_refuse(lk_call *call, int64_t row,
-                                                                const char *format, ...);
+/* Writes the error, and returns LK_BAD_ARGUMENT. */
+__attribute__((format(printf, 2, 3), cold)) lk_status lk_complain(char error[LK_ERROR_SIZE],
+                                                                  const char *format, ...);
+#define lk_refuse(call, row, ...)                                                                  \
+    ((call)->error_row = (row), lk_complain((call)->error, __VA_ARGS__))
+
+#define LK_CHECK_SETTING(owner, error, kind, name, fallback, least, most, range, help)             \
+    if ((owner)->name != (fallback) &&                                                             \
+        !((double)(owner)->name >= (least) && (double)(owner)->name <= (most)))                    \
+        return lk_complain(error, #name " must be " range ", got %g", (double)(owner)->name);
+
+lk_status lk_check_settings(const lk_settings *settings, char error[LK_ERROR_SIZE]);
+lk_status lk_check_biases(const lk_bias *biases, int64_t count, int64_t width,
+                          char error[LK_ERROR_SIZE]);
 
 bool lk_shape_is_valid(const lk_rows *rows);
 lk_status lk_check_call(lk_call *call);
+
+/* For the kernels' own arguments, once the call has passed. */
 lk_status lk_check_pointer(lk_call *call, const void *pointer, const char *name);
 lk_status lk_check_output(lk_call *call, const void *output);
+lk_status lk_check_report(lk_call *call, const lk_report *report);
+lk_status lk_check_targets(lk_call *call, const int64_t *targets, const int64_t *ignore_index);
+lk_status lk_check_uniform(lk_call *call, int64_t row, double uniform);
 /* For the kernels that have no meaning at temperature 0. */
 lk_status lk_check_warm(lk_call *call);

@@ -1,14 +1,63 @@
 #include "cuts.h"
 
-void lk_apply_cuts(lk_pool *pool, const lk_settings *settings) {
-    if (settings->temperature == 0) {
-        lk_pool_top_k(pool, 1);
+#include "penalties.h"
+#include "sampler/sampler.h"
+#include "stages.h"
+
+static void apply_stage(lk_pool *pool, lk_stage stage) {
+    const lk_sampler *sampler = pool->row->sampler;
+    const lk_sampler_config *config = &sampler->plan->config;
+    const lk_settings *settings = &config->settings;
+    size_t min_keep = config->min_keep > 1 ? (size_t)config->min_keep : 1;
+    switch (stage) {
+    case LK_STAGE_penalties:
+    case LK_STAGE_dry: lk_penalise_pool(pool, stage); break;
+    case LK_STAGE_temperature:
+        lk_set_temperature(pool, config->dynatemp_range > 0
+                                     ? lk_dynamic_temperature(pool, settings->temperature,
+                                                              config->dynatemp_range,
+                                                              config->dynatemp_exponent)
+                                     : settings->temperature);
+        break;
+    case LK_STAGE_top_n_sigma: lk_cut_n_sigma(pool, config->top_n_sigma); break;
+    case LK_STAGE_top_h: lk_cut_top_h(pool, config->top_h); break;
+    case LK_STAGE_top_k: lk_pool_top_k(pool, (size_t)settings->top_k); break;
+    case LK_STAGE_top_p: lk_cut_top_p(pool, settings->top_p, min_keep); break;
+    case LK_STAGE_min_p: lk_cut_min_p(pool, settings->min_p, min_keep); break;
+    case LK_STAGE_typical_p: lk_cut_typical(pool, config->typical_p, min_keep); break;
+    case LK_STAGE_epsilon_cutoff: lk_cut_epsilon(pool, config->epsilon_cutoff, min_keep); break;
+    case LK_STAGE_eta_cutoff: lk_cut_eta(pool, config->eta_cutoff, min_keep); break;
+    case LK_STAGE_xtc: {
+        lk_noise coin = lk_sampler_noise(sampler, LK_USE_XTC);
+        if (lk_uniform(&coin) < config->xtc_probability)
+            lk_cut_xtc(pool, config->xtc_threshold, &sampler->plan->xtc_exempt, min_keep);
+        break;
+    }
+    case LK_STAGE_COUNT: break;
+    }
+}
+
+static void apply_stages(lk_pool *pool, int end) {
+    const lk_plan *plan = pool->row->sampler->plan;
+    for (int i = plan->early_count; i < end && !lk_pool_is_empty(pool); i++)
+        apply_stage(pool, plan->stages[i]);
+}
+
+void lk_apply_leading_cuts(lk_pool *pool) {
+    apply_stages(pool, pool->row->sampler->plan->leading_count);
+}
+
+void lk_apply_cuts(lk_pool *pool) {
+    const lk_settings *settings = pool->row->settings;
+    if (pool->row->sampler) {
+        apply_stages(pool, pool->row->sampler->plan->stage_count);
         return;
     }
-    if (!settings->temperature_last) pool->temperature = settings->temperature;
+    if (!settings->temperature_last || settings->temperature == 0)
+        lk_set_temperature(pool, settings->temperature);
+    if (settings->temperature == 0) return;
     if (settings->top_k > 0) lk_pool_top_k(pool, (size_t)settings->top_k);
     lk_pool_top_p(pool, settings->top_p);
-    if (settings->min_p > 0)
-        lk_pool_floor(pool, lk_least_with_weight(settings->min_p, pool->best, pool->temperature));
-    pool->temperature = settings->temperature;
+    if (settings->min_p > 0) lk_cut_min_p(pool, settings->min_p, 1);
+    lk_set_temperature(pool, settings->temperature);
 }

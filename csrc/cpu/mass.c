@@ -61,21 +61,38 @@ static void add_mass(lk_mass *sum, lk_mass part) {
     sum->moment += part.moment;
 }
 
+enum { TILE = 16 * LK_BLOCK };
+
+/* The y of the next blocks that reach `floor`. Returns how many tokens that is. */
+static size_t next_tile(const lk_row *row, int32_t *block, float floor, double y[TILE]) {
+    size_t count = 0;
+    for (; *block < row->blocks && count < TILE; ++*block) {
+        if (row->scratch.maxima[*block] < floor) continue;
+        lk_row_block_values(row, *block, y + count);
+        count += LK_BLOCK;
+    }
+    return count;
+}
+
 static lk_mass weigh_dense(const lk_row *row, double temperature) {
-    enum { TILE = 8 * LK_BLOCK };
-    double y[TILE];
+    _Alignas(64) double y[TILE];
     float floor = lk_row_key_floor(row, row->best - LK_WEIGHT_REACH * temperature);
     lk_mass sum = {0};
-    for (int32_t block = 0; block < row->blocks;) {
-        size_t count = 0;
-        for (; block < row->blocks && count < TILE; block++) {
-            if (row->scratch.maxima[block] < floor) continue;
-            lk_row_block_values(row, block, y + count);
-            count += LK_BLOCK;
-        }
-        add_mass(&sum, row->vector->weigh(y, count, row->best, temperature, y));
-    }
+    for (int32_t block = 0; block < row->blocks;)
+        add_mass(&sum, row->vector->weigh(y, next_tile(row, &block, floor, y), row->best,
+                                          temperature, y));
     return sum;
+}
+
+lk_moments lk_row_moments(const lk_row *row) {
+    _Alignas(64) double y[TILE];
+    lk_moments all = row->vector->moments(row->scratch.sparse_y, row->sparse_count, row->best);
+    for (int32_t block = 0; block < row->blocks;) {
+        lk_moments part =
+            row->vector->moments(y, next_tile(row, &block, row->least_key, y), row->best);
+        all = (lk_moments){all.count + part.count, all.sum + part.sum, all.squares + part.squares};
+    }
+    return all;
 }
 
 lk_estimate lk_row_mass(const lk_row *row, double temperature, double tolerance) {

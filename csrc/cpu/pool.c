@@ -50,11 +50,10 @@ static void keep_through(lk_pool *pool, lk_token last) {
     pool->count = count;
 }
 
-static double weigh_list(const lk_pool *pool, double temperature) {
+static lk_mass weigh_list(const lk_pool *pool, double temperature) {
     const lk_scratch *scratch = &pool->row->scratch;
-    return pool->row->vector
-        ->weigh(scratch->y, pool->count, pool->best, temperature, scratch->weights)
-        .total;
+    return pool->row->vector->weigh(scratch->y, pool->count, pool->best, temperature,
+                                    scratch->weights);
 }
 
 static lk_crossing cross(const lk_pool *pool, double target) {
@@ -72,7 +71,7 @@ static double share_of(share wanted, double total) {
 }
 
 static lk_token cross_list(const lk_pool *pool, share wanted) {
-    return cross(pool, share_of(wanted, weigh_list(pool, wanted.temperature))).token;
+    return cross(pool, share_of(wanted, weigh_list(pool, wanted.temperature).total)).token;
 }
 
 /* The token at which a share of the whole row's weight is crossed, or the last from the pool's
@@ -88,7 +87,7 @@ static lk_token cross_row(lk_pool *pool, share wanted) {
             double floor =
                 lk_greater(pool->best - depths[step++] * wanted.temperature, pool->floor);
             list_from(pool, floor);
-            listed = weigh_list(pool, wanted.temperature);
+            listed = weigh_list(pool, wanted.temperature).total;
             more = floor > pool->floor && step < sizeof depths / sizeof *depths;
         }
         lk_crossing crossing = cross(pool, low);
@@ -124,15 +123,11 @@ void lk_pool_floor(lk_pool *pool, double floor) {
     pool->count = count;
 }
 
-static bool is_whole_row(const lk_pool *pool) {
-    return !pool->listed && pool->floor == -INFINITY && pool->top_p == 1;
-}
-
 void lk_pool_top_p(lk_pool *pool, double top_p) {
     if (top_p >= 1) return;
     if (top_p * pool->row->end < 1) { /* rank 1 alone weighs more than the share */
         lk_pool_top_k(pool, 1);
-    } else if (is_whole_row(pool)) {
+    } else if (lk_pool_is_whole(pool)) {
         pool->top_p = top_p;
         pool->top_p_temperature = pool->temperature;
     } else {
@@ -141,11 +136,28 @@ void lk_pool_top_p(lk_pool *pool, double top_p) {
     }
 }
 
-int32_t lk_pool_quantile(lk_pool *pool, double fraction) {
-    share wanted = {fraction, pool->temperature, true};
-    if (is_whole_row(pool)) return cross_row(pool, wanted).id;
+lk_token lk_pool_quantile(lk_pool pool, double fraction) {
+    share wanted = {fraction, pool.temperature, true};
+    if (lk_pool_is_whole(&pool)) return cross_row(&pool, wanted);
+    lk_pool_list(&pool);
+    return cross_list(&pool, wanted);
+}
+
+void lk_pool_find_best(lk_pool *pool) {
+    pool->best = pool->row->vector->range(pool->row->scratch.y, pool->count).high;
+    if (!isfinite(pool->best)) pool->count = 0;
+}
+
+lk_mass lk_pool_mass(lk_pool *pool) {
+    if (lk_pool_is_whole(pool)) return lk_row_mass(pool->row, pool->temperature, 0).mass;
     lk_pool_list(pool);
-    return cross_list(pool, wanted).id;
+    return weigh_list(pool, pool->temperature);
+}
+
+lk_moments lk_pool_moments(lk_pool *pool) {
+    if (lk_pool_is_whole(pool)) return lk_row_moments(pool->row);
+    lk_pool_list(pool);
+    return pool->row->vector->moments(pool->row->scratch.y, pool->count, pool->best);
 }
 
 /* Collects at least the k best dense tokens from `least` up, and not many more. */
@@ -196,10 +208,25 @@ void lk_pool_top_k(lk_pool *pool, size_t k) {
         row->scratch.ids[0] = best.id;
         pool->count = best.id >= 0;
         pool->listed = true;
+        pool->top_p = 1;
     } else if (!pool->listed && pool->top_p == 1) {
         list_best(pool, k);
     }
     lk_pool_list(pool);
     if (pool->count > k)
         keep_through(pool, lk_find_crossing(row, pool->count, NULL, (double)k).token);
+}
+
+size_t lk_pool_peek(lk_pool *pool, size_t k) {
+    if (pool->top_p < 1) lk_pool_list(pool);
+    lk_pool best = *pool;
+    if (!best.listed) lk_pool_top_k(&best, k);
+    lk_pool_list(&best);
+    if (best.count > k) {
+        lk_token last = lk_find_crossing(pool->row, best.count, NULL, (double)k).token;
+        best.count = lk_rank_through(pool->row, best.count, last);
+    } else {
+        lk_rank_list(pool->row, best.count);
+    }
+    return best.count < k ? best.count : k;
 }

@@ -13,8 +13,7 @@ typedef struct race {
     const lk_pool *pool;
     const lk_noise *noise;
     double floor;
-    lk_token limit;  /* only tokens that rank before it run; id -1 if there is none */
-    bool limit_runs; /* and the limit itself */
+    lk_token excluded; /* only tokens that rank before it run; id -1 if there is none */
     lk_token winner;
     double score;
 } race;
@@ -28,10 +27,7 @@ static void score_exactly(race *state, double y, int32_t id) {
     const lk_pool *pool = state->pool;
     lk_token token = {y, id, 0};
     if (!(y >= state->floor)) return;
-    if (state->limit.id >= 0 &&
-        !(id == state->limit.id ? state->limit_runs
-                                : lk_ranks_before(pool->row, token, state->limit)))
-        return;
+    if (state->excluded.id >= 0 && !lk_ranks_before(pool->row, token, state->excluded)) return;
     double score =
         lk_score(y, pool->best, pool->temperature, lk_exponential(state->noise, (uint32_t)id));
     if (score > state->score) {
@@ -58,12 +54,25 @@ static void enter(race *state, const double *y, const int32_t *ids, size_t count
     }
 }
 
-/* The least y with which a token of this block could take the lead. */
-static double least_contender(const race *state, int32_t block) {
+/* How far under the best a token of this block may be and still take the lead. */
+LK_INLINE double reach_in(const race *state, int32_t block) {
     const lk_pool *pool = state->pool;
-    float half_high = (float)(int32_t)(pool->row->scratch.highs[block] >> 1);
-    float ceiling = LK_NOISE_CEILING(LK_LOG2_UNDER((float)lk_key_order(half_high)));
-    return lk_greater(pool->best + (state->score - ceiling) * pool->temperature, state->floor);
+    return (state->score - pool->row->scratch.ceilings[block]) * pool->temperature;
+}
+
+/* For long lists: their blocks' ceilings rule out most tokens before any noise of their own. */
+static void enter_many(race *state, const double *y, const int32_t *ids, size_t count) {
+    double kept_y[LK_BLOCK + 8] = {0};
+    int32_t kept_ids[LK_BLOCK + 8] = {0};
+    for (size_t i = 0; i < count;) {
+        size_t kept = 0;
+        for (; i < count && kept < LK_BLOCK; i++) {
+            if (y[i] - state->pool->best < reach_in(state, ids[i] >> 6)) continue;
+            kept_y[kept] = y[i];
+            kept_ids[kept++] = ids[i];
+        }
+        enter(state, kept_y, kept_ids, kept);
+    }
 }
 
 /* Opens the blocks whose bound, with `slack`, reaches the leading score. */
@@ -73,7 +82,8 @@ static void open_blocks(race *state, const int32_t *blocks, size_t count, double
     size_t waiting = 0;
     for (size_t i = 0; i < count; i++) {
         if (scratch->bounds[blocks[i]] + slack >= state->score) {
-            float floor = lk_row_key_floor(row, least_contender(state, blocks[i]));
+            float floor = lk_row_key_floor(
+                row, lk_greater(state->pool->best + reach_in(state, blocks[i]), state->floor));
             waiting += row->vector->collect_block(row, blocks[i], floor, scratch->keys + waiting,
                                                   scratch->ids + waiting);
         }
@@ -97,13 +107,8 @@ static void race_dense(race *state, const lk_curve *curve) {
                                          (float)(state->score - slack), scratch->open_blocks);
         open_blocks(state, scratch->open_blocks, count, slack);
     }
-    size_t count = 0;
-    for (size_t i = 0; i < row->sparse_count; i++) {
-        scratch->y[count] = scratch->sparse_y[i];
-        scratch->ids[count] = scratch->sparse_ids[i];
-        count += scratch->y[count] >= least_contender(state, scratch->ids[count] >> 6);
-    }
-    enter(state, scratch->y, scratch->ids, count);
+    if (row->sparse_count)
+        enter_many(state, scratch->sparse_y, scratch->sparse_ids, row->sparse_count);
 }
 
 /* Races without listing. False if the draw is still open. */
@@ -115,7 +120,7 @@ static bool race_in_place(race *state) {
     if (!lk_fit_curve(row, pool->temperature, &curve)) return false;
     if (pool->top_p < 1 && !lk_nucleus_open(&nucleus, row, pool->top_p, pool->top_p_temperature))
         return false;
-    row->vector->block_highs(state->noise, row->blocks, row->scratch.highs);
+    row->vector->block_ceilings(state->noise, row->blocks, row->scratch.ceilings);
     for (int attempt = 0; attempt < MOST_RACES; attempt++) {
         restart(state);
         race_dense(state, &curve);
@@ -123,32 +128,32 @@ static bool race_in_place(race *state) {
         lk_verdict verdict = lk_nucleus_test(&nucleus, state->winner);
         if (verdict != LK_OUTSIDE) return verdict == LK_INSIDE;
         /* All that ranks after it is outside too, and the noise is the same next time. */
-        state->limit = state->winner;
+        state->excluded = state->winner;
         state->floor = state->winner.y;
     }
     return false;
 }
 
-int32_t lk_race(lk_pool *pool, const lk_noise *noise) {
-    const lk_scratch *scratch = &pool->row->scratch;
-    race state = {.pool = pool, .noise = noise, .floor = pool->floor, .limit.id = -1};
-    if (!pool->listed) {
+lk_token lk_race(lk_pool pool, const lk_noise *noise) {
+    const lk_row *row = pool.row;
+    const lk_scratch *scratch = &row->scratch;
+    race state = {.pool = &pool, .noise = noise, .floor = -INFINITY, .excluded.id = -1};
+    if (!pool.listed) {
+        state.floor = pool.floor;
         /* One block is as quickly listed as bounded. */
-        if (pool->row->blocks > 1 && pool->top_p >= LEAST_RACED_TOP_P && race_in_place(&state))
-            return state.winner.id;
-        lk_pool_floor(pool,
-                      lk_greater(pool->best - LK_NOISE_REACH * pool->temperature, state.floor));
-        lk_pool_list(pool);
+        if (row->blocks > 1 && pool.top_p >= LEAST_RACED_TOP_P && race_in_place(&state))
+            return state.winner;
+        lk_pool_floor(&pool,
+                      lk_greater(pool.best - LK_NOISE_REACH * pool.temperature, state.floor));
+        lk_pool_list(&pool);
     }
-    if (pool->count == 1) return scratch->ids[0];
-    if (pool->count > 4 * (size_t)pool->row->blocks + 256) {
-        /* A long list is slower to race than the row itself, down to the list's last token. */
-        state.limit = lk_last_ranked(pool->row, pool->count);
-        state.limit_runs = true;
-        state.floor = state.limit.y;
-        if (race_in_place(&state)) return state.winner.id;
-    }
+    if (pool.count == 1) return (lk_token){scratch->y[0], scratch->ids[0], 0};
     restart(&state);
-    enter(&state, scratch->y, scratch->ids, pool->count);
-    return state.winner.id;
+    if (pool.count > (size_t)row->blocks / 4 + LK_BLOCK) {
+        row->vector->block_ceilings(noise, row->blocks, scratch->ceilings);
+        enter_many(&state, scratch->y, scratch->ids, pool.count);
+    } else {
+        enter(&state, scratch->y, scratch->ids, pool.count);
+    }
+    return state.winner;
 }

@@ -3,5 +3,5 @@
 
 #include "pool.h"
 
-/* The winner's id, or -1 if the row has changed since the scan. */
-int32_t lk_race(lk_pool *pool, const lk_noise *noise);
+/* The winner; id -1 if the pool is empty. A list is left as it is. */
+lk_token lk_race(lk_pool pool, const lk_noise *noise);

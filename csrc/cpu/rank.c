@@ -93,6 +93,18 @@ void lk_rank_list(const lk_row *row, size_t count) {
     sort(row, scratch->ranked, scratch->spare, count, 0);
 }
 
+size_t lk_rank_through(const lk_row *row, size_t count, lk_token last) {
+    const lk_scratch *scratch = &row->scratch;
+    size_t size = 0;
+    for (size_t i = 0; i < count; i++) {
+        lk_token token = scratch->ranked[size] =
+            (lk_token){scratch->y[i], scratch->ids[i], (int32_t)i};
+        size += !lk_ranks_before(row, last, token);
+    }
+    sort(row, scratch->ranked, scratch->spare, size, 0);
+    return size;
+}
+
 /* Ranks only the bucket in which the target is crossed. Returns its size, and adds the weight of
  * the buckets before it. */
 static size_t rank_crossed_bucket(const lk_row *row, size_t count, const double *weights,
@@ -157,14 +169,4 @@ lk_crossing lk_find_crossing(const lk_row *row, size_t count, const double *weig
         if (through >= target) break;
     }
     return (lk_crossing){{scratch->y[index], scratch->ids[index], index}, before, through};
-}
-
-lk_token lk_last_ranked(const lk_row *row, size_t count) {
-    const lk_scratch *scratch = &row->scratch;
-    lk_token last = {row->vector->range(scratch->y, count).low, -1, 0};
-    for (size_t i = 0; i < count; i++) {
-        lk_token token = {scratch->y[i], scratch->ids[i], (int32_t)i};
-        if (token.y == last.y && (last.id < 0 || lk_ranks_before(row, last, token))) last = token;
-    }
-    return last;
 }

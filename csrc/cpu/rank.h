@@ -16,11 +16,11 @@ LK_INLINE bool lk_ranks_before(const lk_row *row, lk_token a, lk_token b) {
 lk_token lk_first_ranked(const lk_row *row, const double *y, const int32_t *ids, size_t count,
                          lk_token best);
 
-/* The last in rank of the scratch's list. */
-lk_token lk_last_ranked(const lk_row *row, size_t count);
-
 /* Sorts the scratch's list (y and ids) into its `ranked` array. */
 void lk_rank_list(const lk_row *row, size_t count);
+
+/* The same for only the tokens that do not rank after `last`. Returns how many they are. */
+size_t lk_rank_through(const lk_row *row, size_t count, lk_token last);
 
 typedef struct lk_crossing {
     lk_token token;

@@ -1,32 +1,35 @@
 #include "row.h"
 
+#include "penalties.h"
 #include "rank.h"
+#include "sampler/sampler.h"
 #include "vector/vector.h"
 
-static bool mask_allows(const lk_row *row, int32_t id) {
-    const lk_mask *mask = &row->rows->mask;
-    if (mask->kind == LK_MASK_NONE) return true;
+/* Leaves only the tokens that the mask allows, if there is one. */
+static void apply_mask(lk_row *row, const lk_mask *mask) {
+    if (mask->kind == LK_MASK_NONE) return;
     const char *start = lk_row_start(&mask->layout, row->index);
-    if (mask->kind == LK_MASK_BYTES) return id < mask->length && start[id];
-    uint32_t word = 0;
-    if (id >> 5 < mask->length) memcpy(&word, start + 4 * (id >> 5), sizeof word);
-    return word >> (id & 31) & 1;
-}
-
-static void read_mask(lk_row *row) {
-    const lk_mask *mask = &row->rows->mask;
-    const char *start = lk_row_start(&mask->layout, row->index);
-    uint64_t *live = row->scratch.live;
-    size_t size = (size_t)row->blocks * sizeof *live, length = (size_t)mask->length;
-    memset(live, 0, size);
+    uint64_t *live = row->scratch.live, *bits = row->live ? (uint64_t *)row->scratch.spare : live;
+    size_t size = (size_t)row->blocks * sizeof *bits, length = (size_t)mask->length;
+    memset(bits, 0, size);
     /* Two little-endian words are a block's 64 bits as they lie. */
     _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "logitkit is little-endian");
     if (mask->kind == LK_MASK_BITS)
-        memcpy(live, start, 4 * length < size ? 4 * length : size);
+        memcpy(bits, start, 4 * length < size ? 4 * length : size);
     else
-        row->vector->pack_mask((const uint8_t *)start, length < 8 * size ? length : 8 * size, live);
+        row->vector->pack_mask((const uint8_t *)start, length < 8 * size ? length : 8 * size, bits);
+    for (int32_t block = 0; row->live && block < row->blocks; block++) live[block] &= bits[block];
     row->live = live;
 }
+
+void lk_row_bias(lk_row *row, const lk_bias *biases, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        double *y = lk_row_adjust(row, biases[i].id);
+        if (y) *y = lk_biased(*y, biases[i].offset);
+    }
+}
+
+void lk_row_ban(lk_row *row, int64_t id) { lk_row_bias(row, &(lk_bias){id, -INFINITY}, 1); }
 
 static void add_member(lk_row *row, const lk_buffer *buffer, double weight) {
     row->scratch.members[row->member_count++] = (lk_member){
@@ -47,20 +50,19 @@ static void open_members(lk_row *row) {
     row->end = end > row->begin ? (int32_t)end : row->begin;
     row->blocks = (row->end + LK_BLOCK - 1) / LK_BLOCK;
 
-    row->cap = row->settings->softcap;
+    row->cap = row->adjusted ? 0 : row->settings->softcap;
     row->least_key = row->cap > 0 && row->exact_keys
                          ? lk_next_key((float)lk_lowest_finite(first->dtype))
                          : -FLT_MAX;
     row->live = NULL;
-    if (rows->mask.kind != LK_MASK_NONE) read_mask(row);
-
     row->sparse_count = 0;
+    bool use_sampler = row->sampler && !row->adjusted;
+    apply_mask(row, &rows->mask);
+    if (use_sampler) apply_mask(row, &row->sampler->plan->config.mask);
     int64_t from = rows->bias_starts ? rows->bias_starts[row->index] : 0;
     int64_t to = rows->bias_starts ? rows->bias_starts[row->index + 1] : rows->bias_count;
-    for (int64_t i = from; i < to; i++) {
-        double *y = lk_row_adjust(row, rows->biases[i].id);
-        if (y) *y = lk_biased(*y, rows->biases[i].offset);
-    }
+    if (to > from) lk_row_bias(row, rows->biases + from, (size_t)(to - from));
+    if (use_sampler) lk_apply_history(row);
 }
 
 void lk_row_open(lk_row *row) {
@@ -78,43 +80,16 @@ void lk_row_open_buffer(lk_row *row, int64_t buffer) {
     open_members(row);
 }
 
-double lk_row_x(const lk_row *row, int32_t id) {
-    if (!row->exact_keys) {
-        double x[LK_BLOCK];
-        row->vector->exact_block(row, id >> 6, x);
-        return x[id & 63];
-    }
-    const lk_member *member = row->scratch.members;
-    double x = lk_widen(member->dtype, member->data + (id - row->begin) * member->stride);
-    return x < row->least_key ? -INFINITY : x;
-}
-
-/* A slot is believed only if it points back, so the slots need no clearing. */
-static double *find_sparse(const lk_row *row, int32_t id) {
-    size_t slot = (uint32_t)row->scratch.sparse_slots[id];
-    bool found = slot < row->sparse_count && row->scratch.sparse_ids[slot] == id;
-    return found ? &row->scratch.sparse_y[slot] : NULL;
-}
-
-double *lk_row_adjust(lk_row *row, int64_t token) {
-    if (token < row->begin || token >= row->end) return NULL;
-    int32_t id = (int32_t)token;
-    lk_scratch *scratch = &row->scratch;
-    if (!row->live) row->live = memset(scratch->live, 0xff, (size_t)row->blocks * sizeof(uint64_t));
-    uint64_t bit = (uint64_t)1 << (id & 63);
-    if (!(scratch->live[id >> 6] & bit)) return mask_allows(row, id) ? find_sparse(row, id) : NULL;
-    scratch->live[id >> 6] &= ~bit;
-    size_t slot = row->sparse_count++;
-    scratch->sparse_slots[id] = (int32_t)slot;
-    scratch->sparse_ids[slot] = id;
-    scratch->sparse_y[slot] = lk_capped(lk_row_x(row, id), row->cap);
-    return &scratch->sparse_y[slot];
+double lk_row_wide_x(const lk_row *row, int32_t id) {
+    double x[LK_BLOCK];
+    row->vector->exact_block(row, id >> 6, x);
+    return x[id & 63];
 }
 
 double lk_row_y(const lk_row *row, int32_t id) {
     if (id < row->begin || id >= row->end) return -INFINITY;
     if (lk_row_is_dense(row, id)) return lk_capped(lk_row_x(row, id), row->cap);
-    const double *y = mask_allows(row, id) ? find_sparse(row, id) : NULL;
+    const double *y = lk_row_sparse_y(row, id);
     return y ? *y : -INFINITY;
 }
 
@@ -166,9 +141,7 @@ void lk_row_values(const lk_row *row, const float *keys, const int32_t *ids, siz
 }
 
 void lk_row_block_values(const lk_row *row, int32_t block, double y[LK_BLOCK]) {
-    row->vector->exact_block(row, block, y);
-    for (uint64_t out = ~lk_row_dense_bits(row, block); out; out &= out - 1)
-        y[__builtin_ctzll(out)] = -INFINITY;
+    row->vector->dense_block(row, block, y);
     if (row->cap > 0)
         for (int i = 0; i < LK_BLOCK; i++) y[i] = lk_capped(y[i], row->cap);
 }

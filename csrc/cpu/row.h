@@ -20,6 +20,8 @@ typedef struct lk_row {
     const struct lk_vector *vector;
     const lk_rows *rows;
     const lk_settings *settings;
+    lk_sampler *sampler; /* NULL if there is none */
+    bool adjusted;       /* by that sampler, in an earlier call */
     int64_t index;
     lk_scratch scratch;
 
@@ -54,8 +56,9 @@ void lk_row_open(lk_row *row);
 /* The same for one of the buffers, as if it were alone. */
 void lk_row_open_buffer(lk_row *row, int64_t buffer);
 
-/* Between opening and scanning: makes a token sparse and returns its y, or NULL if it is out. */
-double *lk_row_adjust(lk_row *row, int64_t id);
+/* Between opening and scanning. */
+void lk_row_bias(lk_row *row, const lk_bias *biases, size_t count);
+void lk_row_ban(lk_row *row, int64_t id);
 
 /* Stores each block's greatest key, and refuses a bad row. */
 lk_status lk_row_scan(lk_row *row);
@@ -78,7 +81,39 @@ LK_INLINE bool lk_row_is_dense(const lk_row *row, int32_t id) {
     return lk_row_dense_bits(row, id >> 6) >> (id & 63) & 1;
 }
 
-double lk_row_x(const lk_row *row, int32_t id);
+/* For rows whose keys are rounded. */
+double lk_row_wide_x(const lk_row *row, int32_t id);
+
+LK_INLINE double lk_row_x(const lk_row *row, int32_t id) {
+    if (!row->exact_keys) return lk_row_wide_x(row, id);
+    const lk_member *member = row->scratch.members;
+    double x = lk_widen(member->dtype, member->data + (id - row->begin) * member->stride);
+    return x < row->least_key ? -INFINITY : x;
+}
+
+/* A slot is believed only if it points back, so the slots need no clearing. */
+LK_INLINE double *lk_row_sparse_y(const lk_row *row, int32_t id) {
+    size_t slot = (uint32_t)row->scratch.sparse_slots[id];
+    bool found = slot < row->sparse_count && row->scratch.sparse_ids[slot] == id;
+    return found ? &row->scratch.sparse_y[slot] : NULL;
+}
+
+/* Before a scan: makes a token sparse and returns its y, or NULL if it is out. */
+LK_INLINE double *lk_row_adjust(lk_row *row, int64_t token) {
+    if (token < row->begin || token >= row->end) return NULL;
+    int32_t id = (int32_t)token;
+    lk_scratch *scratch = &row->scratch;
+    if (!row->live) row->live = memset(scratch->live, 0xff, (size_t)row->blocks * sizeof(uint64_t));
+    uint64_t bit = (uint64_t)1 << (id & 63);
+    if (!(scratch->live[id >> 6] & bit)) return lk_row_sparse_y(row, id);
+    scratch->live[id >> 6] &= ~bit;
+    size_t slot = row->sparse_count++;
+    scratch->sparse_slots[id] = (int32_t)slot;
+    scratch->sparse_ids[slot] = id;
+    scratch->sparse_y[slot] = lk_capped(lk_row_x(row, id), row->cap);
+    return &scratch->sparse_y[slot];
+}
+
 /* After the scan; -inf for a token that is out. */
 double lk_row_y(const lk_row *row, int32_t id);
 /* The y of dense tokens that were collected with these keys. */

@@ -24,12 +24,13 @@ typedef struct lk_token {
     X(lk_member, members, buffers)                                                                 \
     X(float, maxima, blocks)                                                                       \
     X(float, bounds, blocks)                                                                       \
-    X(uint32_t, highs, blocks)                                                                     \
+    X(float, ceilings, blocks)                                                                     \
     X(int32_t, open_blocks, blocks)                                                                \
     X(uint64_t, live, blocks)                                                                      \
     X(float, keys, tokens)                                                                         \
     X(int32_t, ids, tokens)                                                                        \
     X(double, y, tokens)                                                                           \
+    X(double, saved_y, tokens)                                                                     \
     X(double, weights, tokens)                                                                     \
     X(int32_t, sparse_ids, tokens)                                                                 \
     X(double, sparse_y, tokens)                                                                    \

@@ -1,8 +1,8 @@
 /* logitkit's C API. docs/contract.md says which token comes out.
  *
- * No function aborts or allocates per row. Inputs are never written to, unless an output is laid
- * over them. Any number of threads may call at once, each with a context of its own. Set each
- * struct's `size` to its sizeof, and zero the fields that you do not use. */
+ * No function aborts. Only samplers allocate, as their history grows. Inputs are never written to,
+ * unless an output is laid over them. Any number of threads may call at once, each with a context
+ * of its own. Set each struct's `size` to its sizeof, and zero the fields that you do not use. */
 #ifndef LOGITKIT_H
 #define LOGITKIT_H
 
@@ -17,6 +17,7 @@ extern "C" {
 #endif
 
 #define LK_MAX_VOCABULARY (1 << 24)
+#define LK_MAX_HISTORY (1 << 24)
 #define LK_MAX_BUFFERS 1024
 #define LK_MAX_THREADS 256
 
@@ -24,6 +25,7 @@ typedef enum lk_status {
     LK_OK,
     /* The call was refused, and no output was written. */
     LK_BAD_ARGUMENT,
+    LK_NO_MEMORY,
     /* A row was refused. Its outputs are -1 or NaN; the other rows' are valid. */
     LK_ROW_NAN,
     LK_ROW_INFINITE,
@@ -109,7 +111,8 @@ typedef struct lk_setting_info {
 
 lk_settings lk_default_settings(void);
 
-/* Describes the fields of lk_settings, in order, for bindings. Ends with a NULL name. */
+/* Describes the fields of lk_settings and then the scalars of lk_sampler_config, for bindings. Ends
+ * with a NULL name. */
 extern const lk_setting_info lk_setting_infos[];
 
 /* ---- Randomness ---- */
@@ -129,6 +132,10 @@ uint64_t lk_fold_prompt(uint64_t seed, const uint32_t *tokens, size_t count);
 
 /* ---- Calls ---- */
 
+#define LK_ERROR_SIZE 160
+
+typedef struct lk_sampler lk_sampler;
+
 /* What all kernels take. After a failure, `error_row` (-1 if no row is to blame) and `error`
  * describe the first one. */
 typedef struct lk_call {
@@ -136,10 +143,14 @@ typedef struct lk_call {
     lk_rows rows;
     const lk_settings *settings; /* one for all rows, or one per row */
     int64_t settings_count;
+    /* In place of the settings, a sampler per row. Its mask, biases, bans and leading penalties
+     * then adjust the row, unless `adjusted` says that lk_adjust has done so already. */
+    lk_sampler *const *samplers;
+    int32_t adjusted;
     void *scratch; /* needs no alignment or initial value, and may be used again */
     size_t scratch_size;
     int64_t error_row;
-    char error[160];
+    char error[LK_ERROR_SIZE];
 } lk_call;
 
 /* The scratch that lets these rows use every thread that would help. With less, down to one
@@ -169,10 +180,97 @@ lk_status lk_logsumexp(lk_call *call, double *values);
 lk_status lk_entropy(lk_call *call, double *values);
 lk_status lk_log_softmax(lk_call *call, const lk_output *out);
 lk_status lk_top_logprobs(lk_call *call, int64_t k, int64_t *ids, double *values);
+/* A token's log-probability and rank (from 1, or -1 if it is out), and the row's top logprobs. */
+typedef struct lk_report {
+    double logprob;
+    int64_t rank;
+    int64_t k; /* given, as are the two arrays; -1 asks for no report on this row */
+    int64_t *ids;
+    double *values;
+} lk_report;
+lk_status lk_report_tokens(lk_call *call, const int64_t *targets, lk_report *reports);
 /* A row whose target is `ignore_index` is not read, and gives 0. */
 lk_status lk_nll(lk_call *call, const int64_t *targets, int64_t ignore_index, double *values);
 /* The log of the weighted sum of each buffer's softmax. No weight may be negative. */
 lk_status lk_merge_probs(lk_call *call, const lk_output *out);
+
+/* ---- Samplers: settings with a history. docs/sampler.md defines the stages. ---- */
+
+typedef enum lk_stage {
+#define LK_STAGE(name) LK_STAGE_##name,
+    LK_STAGES(LK_STAGE)
+#undef LK_STAGE
+        LK_STAGE_COUNT
+} lk_stage;
+
+extern const char *const lk_stage_names[LK_STAGE_COUNT];
+
+typedef struct lk_ids {
+    const uint32_t *ids;
+    size_t count;
+} lk_ids;
+
+typedef struct lk_phrases {
+    const lk_ids *phrases;
+    size_t count;
+} lk_phrases;
+
+typedef struct lk_sampler_config {
+    lk_settings settings;
+    size_t size;
+#define LK_FIELD(kind, name, ...) LK_TYPE_##kind name;
+    LK_SAMPLER_SETTINGS(LK_FIELD)
+#undef LK_FIELD
+    /* NULL for the default. Penalties and DRY come first unless named; all else that is on must be
+     * named. */
+    const lk_stage *order;
+    size_t order_count;
+    const lk_bias *biases;
+    size_t bias_count;
+    lk_mask mask; /* one row */
+    lk_ids penalty_exempt, xtc_exempt, end_tokens;
+    lk_phrases banned_sequences, dry_breakers;
+} lk_sampler_config;
+
+lk_sampler_config lk_default_sampler_config(void);
+
+/* Copies all that `config` points to. The sampler starts with seed 0 and no prompt. One thread uses
+ * a sampler at a time, and a call that fails leaves it as it was. */
+lk_status lk_sampler_new(const lk_sampler_config *config, lk_sampler **sampler,
+                         char error[LK_ERROR_SIZE]);
+/* NULL if there is no memory. */
+lk_sampler *lk_sampler_copy(const lk_sampler *sampler);
+void lk_sampler_free(lk_sampler *sampler);
+
+lk_status lk_sampler_reset(lk_sampler *sampler, uint64_t seed, lk_ids prompt);
+/* Records a token that was chosen elsewhere. `control` is NULL, or the value that
+ * lk_sampler_history gave for it. */
+lk_status lk_sampler_accept(lk_sampler *sampler, uint32_t token, const double *control);
+/* Forgets the last tokens, but none of the prompt. */
+lk_status lk_sampler_rewind(lk_sampler *sampler, size_t count);
+
+/* Valid until the sampler changes. */
+typedef struct lk_history {
+    lk_ids prompt, tokens;
+    const double *controls; /* mirostat's mu or adaptive-p's mean after each token; else NULL */
+} lk_history;
+lk_history lk_sampler_history(const lk_sampler *sampler);
+
+/* Draws a token for each of the call's samplers, which must all differ, and records it. `uniforms`
+ * is NULL, or replaces the noise. `reports` is NULL, or gets the final distribution's reports. */
+lk_status lk_sampler_sample(lk_call *call, const double *uniforms, int64_t *tokens,
+                            lk_report *reports);
+
+/* For constraints that are costly to evaluate. A sampler's *leading cuts* are its first stages that
+ * are temperature, top-k, top-p or min-p: more tokens under their survivors never leave fewer. */
+typedef enum lk_chain_kind {
+    LK_CHAIN_GREEDY,  /* the best token wins */
+    LK_CHAIN_UNCUT,   /* a winner stays the winner if other tokens are banned */
+    LK_CHAIN_LEADING, /* it has a leading top-k, top-p or min-p */
+    LK_CHAIN_OTHER
+} lk_chain_kind;
+lk_chain_kind lk_sampler_kind(const lk_sampler *sampler);
+lk_status lk_sampler_count_leaders(lk_call *call, int64_t *counts);
 
 /* ---- The machine ---- */
 

@@ -25,18 +25,22 @@ from logitkit.kernels import (
 if TYPE_CHECKING:
     from logitkit.decoding import Generation, generate, stream
     from logitkit.engine import Engine, Feed
-    from logitkit.hosts import load, logits_view
-    from logitkit.sampler import Sampler
+    from logitkit.hosts import attach, detach, load, logits_view
+    from logitkit.sampler import Logprobs, Sampler, sample_batch
 
 # Imported on first use, so that the kernels alone start quickly.
 _MODULE_OF = {
     "Engine": "engine",
     "Feed": "engine",
     "Generation": "decoding",
+    "Logprobs": "sampler",
     "Sampler": "sampler",
+    "attach": "hosts",
+    "detach": "hosts",
     "generate": "decoding",
     "load": "hosts",
     "logits_view": "hosts",
+    "sample_batch": "sampler",
     "stream": "decoding",
 }
 
@@ -45,9 +49,12 @@ __all__ = [
     "Feed",
     "Generation",
     "LogitsError",
+    "Logprobs",
     "Rows",
     "Sampler",
     "argmax",
+    "attach",
+    "detach",
     "entropy",
     "filter_logits",
     "generate",
@@ -60,6 +67,7 @@ __all__ = [
     "merge",
     "nll",
     "sample",
+    "sample_batch",
     "set_num_threads",
     "softcap",
     "stream",

@@ -1,6 +1,4 @@
 /* The kernels that give one number a row. */
-#include <inttypes.h>
-
 #include "cpu/batch.h"
 #include "cpu/check.h"
 #include "cpu/mass.h"
@@ -22,18 +20,7 @@ static lk_status check_values(lk_call *call, const void *arguments) {
 
 static lk_status check_targets(lk_call *call, const void *arguments) {
     const reduction *job = arguments;
-    const lk_rows *rows = &call->rows;
-    if (lk_check_pointer(call, job->targets, "targets")) return LK_BAD_ARGUMENT;
-    for (int64_t row = 0; row < rows->count; row++) {
-        int64_t target = job->targets[row];
-        int64_t end =
-            lk_end_of_tokens(rows, lk_settings_of(call, row), rows->first_id + rows->width);
-        if (target != job->ignore_index && (target < rows->first_id || target >= end))
-            return lk_refuse(call, row,
-                             "targets must be in [%" PRId64 ", %" PRId64
-                             ") or ignore_index (%" PRId64 "), got %" PRId64,
-                             rows->first_id, end, job->ignore_index, target);
-    }
+    if (lk_check_targets(call, job->targets, &job->ignore_index)) return LK_BAD_ARGUMENT;
     return check_values(call, arguments);
 }
 

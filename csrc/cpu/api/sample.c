@@ -24,8 +24,8 @@ static lk_status check_draws(lk_call *call, const void *arguments) {
     const lk_draw *draws = ((const choice *)arguments)->draws;
     if (lk_check_pointer(call, draws, "draws")) return LK_BAD_ARGUMENT;
     for (int64_t row = 0; row < call->rows.count; row++)
-        if (draws[row].use_uniform && !(draws[row].uniform >= 0 && draws[row].uniform < 1))
-            return lk_refuse(call, row, "draw must be in [0, 1), got %g", draws[row].uniform);
+        if (draws[row].use_uniform && lk_check_uniform(call, row, draws[row].uniform))
+            return LK_BAD_ARGUMENT;
     return check_tokens(call, arguments);
 }
 
@@ -35,10 +35,10 @@ static lk_status sample_row(lk_row *row, const void *arguments) {
     lk_status status = lk_row_read(row);
     if (status != LK_OK) return status;
     lk_pool pool = lk_pool_of(row);
-    lk_apply_cuts(&pool, row->settings);
-    if (draw->use_uniform) return give(row, out, lk_pool_quantile(&pool, draw->uniform));
+    lk_apply_cuts(&pool);
+    if (draw->use_uniform) return give(row, out, lk_pool_quantile(pool, draw->uniform).id);
     lk_noise noise = {draw->seed, draw->step, draw->sequence, LK_USE_TOKEN};
-    return give(row, out, lk_race(&pool, &noise));
+    return give(row, out, lk_race(pool, &noise).id);
 }
 
 static lk_status argmax_row(lk_row *row, const void *out) {

@@ -36,7 +36,7 @@ static lk_status filter_row(lk_row *row, const void *out) {
     lk_status status = lk_row_read(row);
     if (status != LK_OK || only_checking(out)) return status;
     lk_pool pool = lk_pool_of(row);
-    lk_apply_cuts(&pool, row->settings);
+    lk_apply_cuts(&pool);
     return lk_write_pool(row, &pool, line_of(row, out));
 }
 

@@ -213,6 +213,19 @@ LK_INLINE vf block_maximum(const vf v[VECTORS], v_nans nans[2]) {
     return most;
 }
 
+static void dense_block(const lk_row *row, int32_t block, double x[LK_BLOCK]) {
+    if (row->exact_keys && row->cap == 0) {
+        vf v[VECTORS];
+        load_keys(reader_of(row), block, v);
+        UNROLL for (int i = 0; i < WIDE_VECTORS; i++)
+            d_store(x + WIDE_LANES * i, v_widen(v[i / 2], i % 2));
+        return;
+    }
+    exact_block(row, block, x);
+    for (uint64_t out = ~lk_row_dense_bits(row, block); out; out &= out - 1)
+        x[__builtin_ctzll(out)] = -INFINITY;
+}
+
 static void pack_mask(const uint8_t *bytes, size_t count, uint64_t *bits) {
     for (; count >= LK_BLOCK; count -= LK_BLOCK, bytes += LK_BLOCK) *bits++ = nonzero_bytes(bytes);
     if (count) {

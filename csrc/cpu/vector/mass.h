@@ -59,19 +59,31 @@ static double mass_of_maxima(const lk_row *row, const lk_curve *shared, float be
 }
 
 /* Eight running sums on every instruction set, so that all give the same bits. */
+enum { RUNS = 8, PARTS = RUNS / WIDE_LANES };
+
+/* The next eight values, with -inf past the end. */
+LK_INLINE void load_run(const double *y, size_t left, vd run[PARTS]) {
+    double tail[RUNS];
+    if (__builtin_expect(left < RUNS, 0)) {
+        for (size_t i = 0; i < RUNS; i++) tail[i] = i < left ? y[i] : -INFINITY;
+        y = tail;
+    }
+    UNROLL for (int part = 0; part < PARTS; part++) run[part] = d_load(y + WIDE_LANES * part);
+}
+
+LK_INLINE double sum_runs(const vd sums[PARTS]) {
+    double sum = 0;
+    UNROLL for (int i = 0; i < RUNS; i++) sum += sums[i / WIDE_LANES][i % WIDE_LANES];
+    return sum;
+}
+
 static lk_mass weigh(const double *y, size_t count, double best, double temperature,
                      double *weights) {
-    enum { SUMS = 8, PARTS = SUMS / WIDE_LANES };
-    vd total[PARTS] = {{0}}, moment[PARTS] = {{0}};
-    for (size_t first = 0; first < count; first += SUMS) {
-        double tail[SUMS];
-        const double *from = y + first;
-        if (count - first < SUMS) {
-            for (size_t i = 0; i < SUMS; i++) tail[i] = first + i < count ? from[i] : -INFINITY;
-            from = tail;
-        }
+    vd total[PARTS] = {{0}}, moment[PARTS] = {{0}}, run[PARTS];
+    for (size_t first = 0; first < count; first += RUNS) {
+        load_run(y + first, count - first, run);
         UNROLL for (int part = 0; part < PARTS; part++) {
-            vd z = (d_load(from + WIDE_LANES * part) - best) / temperature;
+            vd z = (run[part] - best) / temperature;
             vq counts = (vq)(z >= LEAST_LOG_WEIGHT);
             z = (vd)((vq)z & counts);
             vd w = (vd)((vq)exact_exp(z) & counts);
@@ -80,10 +92,20 @@ static lk_mass weigh(const double *y, size_t count, double best, double temperat
             moment[part] -= w * z;
         }
     }
-    lk_mass sum = {0};
-    UNROLL for (int i = 0; i < SUMS; i++) {
-        sum.total += total[i / WIDE_LANES][i % WIDE_LANES];
-        sum.moment += moment[i / WIDE_LANES][i % WIDE_LANES];
+    return (lk_mass){.total = sum_runs(total), .moment = sum_runs(moment)};
+}
+
+static lk_moments moments(const double *y, size_t count, double best) {
+    vd finite[PARTS] = {{0}}, sum[PARTS] = {{0}}, squares[PARTS] = {{0}}, run[PARTS];
+    for (size_t first = 0; first < count; first += RUNS) {
+        load_run(y + first, count - first, run);
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            vq counts = (vq)(run[part] >= -DBL_MAX);
+            vd under = (vd)((vq)(run[part] - best) & counts);
+            finite[part] += (vd)((vq)d_splat(1) & counts);
+            sum[part] += under;
+            squares[part] += under * under;
+        }
     }
-    return sum;
+    return (lk_moments){sum_runs(finite), sum_runs(sum), sum_runs(squares)};
 }

@@ -27,7 +27,16 @@ LK_INLINE void philox(const lk_noise *noise, int count, const vq *counters, cons
     }
 }
 
-static void block_highs(const lk_noise *noise, int32_t blocks, uint32_t *highs) {
+/* A block's least E is at least high * 2^-38, and a float's bits, read as a number, are at most
+ * 0.09 under its log2. The last term covers float32 rounding, here and where the ceiling is used.
+ */
+LK_INLINE vf ceiling_of(vq highs) {
+    vf half_high = __builtin_convertvector((vi)((vu)highs >> 1), vf);
+    return v_fma(__builtin_convertvector((vi)half_high, vf), v_splat((float)(-LK_LN2 * 0x1p-23)),
+                 v_splat((float)((37 + 127) * LK_LN2 + 1e-3)));
+}
+
+static void block_ceilings(const lk_noise *noise, int32_t blocks, float *ceilings) {
     enum { TOGETHER = 3 };
     static const int streams[TOGETHER] = {LK_BLOCK_HIGH, LK_BLOCK_HIGH, LK_BLOCK_HIGH};
     vq counters[TOGETHER], words[TOGETHER][4];
@@ -38,8 +47,8 @@ static void block_highs(const lk_noise *noise, int32_t blocks, uint32_t *highs) 
         UNROLL for (int i = 0; i < TOGETHER; i++) {
             vq front = (words[i][0] & LOW_HALVES) | words[i][1] << 32;
             vq back = (words[i][2] & LOW_HALVES) | words[i][3] << 32;
-            v_store(highs + block + 2 * i * LANES, (vf)q_zip(front, back, 0));
-            v_store(highs + block + (2 * i + 1) * LANES, (vf)q_zip(front, back, 1));
+            v_store(ceilings + block + 2 * i * LANES, ceiling_of(q_zip(front, back, 0)));
+            v_store(ceilings + block + (2 * i + 1) * LANES, ceiling_of(q_zip(front, back, 1)));
             counters[i] += (uint64_t)(TOGETHER * WIDE_LANES);
         }
     }
@@ -51,8 +60,7 @@ static int32_t bound_blocks(const lk_row *row, const lk_curve *shared, float flo
     vf top = v_splat(-INFINITY);
     for (int32_t block = 0, blocks = row->blocks; block < blocks; block += LANES) {
         vf most = v_load(scratch.maxima + block);
-        vf half_high = __builtin_convertvector((vi)((vu)v_load(scratch.highs + block) >> 1), vf);
-        vf ceiling = LK_NOISE_CEILING(LK_LOG2_UNDER(__builtin_convertvector((vi)half_high, vf)));
+        vf ceiling = v_load(scratch.ceilings + block);
         vf bound = v_fma(gap(&curve, curve.linear > 0, most), v_splat((float)LK_LN2), ceiling);
         bound = v_select(most >= floor, bound, v_splat(-INFINITY));
         v_store(scratch.bounds + block, bound);

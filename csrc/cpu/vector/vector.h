@@ -29,6 +29,11 @@ typedef struct lk_mass {
     double sure, maybe;
 } lk_mass;
 
+/* Of y - best, over the finite tokens. */
+typedef struct lk_moments {
+    double count, sum, squares;
+} lk_moments;
+
 typedef enum lk_map_kind { LK_MAP_KEY, LK_MAP_SOFTCAP, LK_MAP_LOG_WEIGHT } lk_map_kind;
 
 typedef struct lk_map {
@@ -43,6 +48,8 @@ typedef struct lk_vector {
 
     /* load.h: the x of a block's tokens, dense or not. */
     void (*exact_block)(const lk_row *row, int32_t block, double x[LK_BLOCK]);
+    /* The same with -inf for all but the dense ones. */
+    void (*dense_block)(const lk_row *row, int32_t block, double x[LK_BLOCK]);
     void (*pack_mask)(const uint8_t *bytes, size_t count, uint64_t *bits);
 
     /* scan.h: fills the scratch's maxima. Returns the greatest key, or NaN if any is. */
@@ -62,8 +69,8 @@ typedef struct lk_vector {
     void (*group_maxima)(const lk_row *row, size_t groups, float *maxima);
     lk_interval (*range)(const double *values, size_t count);
 
-    /* noise.h */
-    void (*block_highs)(const lk_noise *noise, int32_t blocks, uint32_t *highs);
+    /* noise.h: an upper bound on -ln E for each block's tokens. */
+    void (*block_ceilings)(const lk_noise *noise, int32_t blocks, float *ceilings);
     /* Fills the scratch's bounds with each block's best possible ln 2 * gap - ln E, or -inf if it
      * is all under `floor`. Returns the block with the greatest, or -1. */
     int32_t (*bound_blocks)(const lk_row *row, const lk_curve *curve, float floor);
@@ -76,6 +83,7 @@ typedef struct lk_vector {
     double (*mass_of_maxima)(const lk_row *row, const lk_curve *curve, float below);
     lk_mass (*weigh)(const double *y, size_t count, double best, double temperature,
                      double *weights);
+    lk_moments (*moments)(const double *y, size_t count, double best);
 
     /* map.h: writes the dense tokens, from out[0] for the row's first id. Returns NaN or
      * +inf if a key is, and else a key that is no ban if there is one. */
@@ -89,9 +97,3 @@ const lk_vector *lk_current_vector(void);
 
 #define LK_LN2 0x1.62e42fefa39efp-1
 #define LK_LOG2E 0x1.71547652b82fep+0
-
-/* An upper bound on -ln E for a block's tokens, given log2 of high >> 1 or less: their least E is
- * at least high * 2^-38. The last term covers float32 rounding here and in its users. */
-#define LK_NOISE_CEILING(log2_half_high) ((37.0f - (log2_half_high)) * (float)LK_LN2 + 1e-3f)
-/* A float's bits, read as a number, are at most 0.09 under its log2. */
-#define LK_LOG2_UNDER(bits_as_float) ((bits_as_float) * 0x1p-23f - 127.0f)

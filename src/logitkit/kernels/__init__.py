@@ -3,6 +3,8 @@
 import os
 
 from logitkit.kernels._native import (
+    STAGES,
+    Chain,
     Rows,
     argmax,
     entropy,
@@ -10,11 +12,14 @@ from logitkit.kernels._native import (
     fold_prompt,
     get_num_threads,
     isa,
+    like,
     log_softmax,
     logsumexp,
     merge,
     nll,
+    report_raw,
     sample,
+    sample_chains,
     set_isa,
     set_num_threads,
     setting_table,
@@ -26,6 +31,8 @@ from logitkit.kernels._native import (
 from logitkit.kernels.errors import LogitsError
 
 __all__ = [
+    "STAGES",
+    "Chain",
     "LogitsError",
     "Rows",
     "argmax",
@@ -34,11 +41,14 @@ __all__ = [
     "fold_prompt",
     "get_num_threads",
     "isa",
+    "like",
     "log_softmax",
     "logsumexp",
     "merge",
     "nll",
+    "report_raw",
     "sample",
+    "sample_chains",
     "set_isa",
     "set_num_threads",
     "setting_table",

@@ -65,6 +65,18 @@ cdef object torch_if_tensor(object value):
     return torch if torch is not None and isinstance(value, torch.Tensor) else None
 
 
+def like(source, result):
+    """A NumPy result as a kernel would give it for this input."""
+    torch = torch_if_tensor(source)
+    return result if torch is None else torch.from_numpy(result)
+
+
+cdef cnp.ndarray zeroed(size_t count, size_t size):
+    """Memory for `count` C values."""
+    cdef cnp.npy_intp words = count * size // 8 + 1
+    return cnp.PyArray_ZEROS(1, &words, cnp.NPY_INT64, 0)
+
+
 cdef inline tuple shape_of(cnp.ndarray array):
     return (<object>array).shape
 

@@ -5,12 +5,16 @@ from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 cdef extern from "logitkit.h" nogil:
     enum:
         LK_MAX_VOCABULARY
+        LK_MAX_HISTORY
         LK_MAX_BUFFERS
+        LK_ERROR_SIZE
+        LK_STAGE_COUNT
         LK_MAX_THREADS
 
     ctypedef enum lk_status:
         LK_OK
         LK_BAD_ARGUMENT
+        LK_NO_MEMORY
 
     ctypedef enum lk_dtype:
         LK_FLOAT32
@@ -52,7 +56,8 @@ cdef extern from "logitkit.h" nogil:
         const int64_t *bias_starts
 
     ctypedef struct lk_settings:
-        size_t size
+        double softcap
+        int64_t vocab_size
 
     ctypedef enum lk_setting_kind:
         LK_REAL
@@ -73,11 +78,47 @@ cdef extern from "logitkit.h" nogil:
         int32_t use_uniform
         double uniform
 
+    ctypedef struct lk_sampler
+
+    ctypedef enum lk_stage:
+        pass
+
+    ctypedef struct lk_ids:
+        const uint32_t *ids
+        size_t count
+
+    ctypedef struct lk_phrases:
+        const lk_ids *phrases
+        size_t count
+
+    ctypedef struct lk_sampler_config:
+        lk_settings settings
+        int64_t logprobs, final_logprobs
+        const lk_stage *order
+        size_t order_count
+        const lk_bias *biases
+        size_t bias_count
+        lk_mask mask
+        lk_ids penalty_exempt, xtc_exempt, end_tokens
+        lk_phrases banned_sequences, dry_breakers
+
+    ctypedef struct lk_history:
+        lk_ids prompt, tokens
+        const double *controls
+
+    ctypedef struct lk_report:
+        double logprob
+        int64_t rank, k
+        int64_t *ids
+        double *values
+
     ctypedef struct lk_call:
         size_t size
         lk_rows rows
         const lk_settings *settings
         int64_t settings_count
+        lk_sampler **samplers
+        int32_t adjusted
         void *scratch
         size_t scratch_size
         int64_t error_row
@@ -105,6 +146,23 @@ cdef extern from "logitkit.h" nogil:
     lk_status lk_log_softmax(lk_call *call, const lk_output *out)
     lk_status lk_merge_probs(lk_call *call, const lk_output *out)
 
+    lk_status lk_report_tokens(lk_call *call, const int64_t *targets, lk_report *reports)
+
+    const char **lk_stage_names
+    lk_sampler_config lk_default_sampler_config()
+    lk_status lk_sampler_new(const lk_sampler_config *config, lk_sampler **sampler, char *error)
+    lk_sampler *lk_sampler_copy(const lk_sampler *sampler)
+    void lk_sampler_free(lk_sampler *sampler)
+    lk_status lk_sampler_reset(lk_sampler *sampler, uint64_t seed, lk_ids prompt)
+    lk_status lk_sampler_accept(lk_sampler *sampler, uint32_t token, const double *control)
+    lk_status lk_sampler_rewind(lk_sampler *sampler, size_t count)
+    lk_history lk_sampler_history(const lk_sampler *sampler)
+    int lk_sampler_kind(const lk_sampler *sampler)
+    lk_status lk_sampler_count_leaders(lk_call *call, int64_t *counts)
+    lk_status lk_sampler_sample(
+        lk_call *call, const double *uniforms, int64_t *tokens, lk_report *reports
+    )
+
     const char *lk_isa()
     const char *lk_supported_isa(size_t index)
     lk_status lk_set_isa(const char *name)
@@ -115,7 +173,7 @@ cdef extern from "logitkit.h" nogil:
 cdef extern from *:
     """
     #define LK_NUMBER(kind, name, ...) SETTING_##name,
-    enum { LK_SETTINGS(LK_NUMBER) SETTING_COUNT };
+    enum { LK_SETTINGS(LK_NUMBER) LK_SAMPLER_SETTINGS(LK_NUMBER) SETTING_COUNT };
     """
     # Places in lk_setting_infos.
     enum:

@@ -49,8 +49,7 @@ cdef class Call:
         return 0
 
     cdef void *allocate(self, size_t count, size_t size) except NULL:
-        cdef cnp.npy_intp words = count * size // 8 + 1
-        cdef cnp.ndarray memory = cnp.PyArray_ZEROS(1, &words, cnp.NPY_INT64, 0)
+        cdef cnp.ndarray memory = zeroed(count, size)
         self.keep(memory)
         return cnp.PyArray_DATA(memory)
 
@@ -116,28 +115,15 @@ cdef class Call:
         return 0
 
     cdef int set_mask(self, object mask) except -1:
-        cdef cnp.ndarray array = mask if type(mask) is ndarray else as_numpy(mask, "mask")
-        cdef c.lk_mask *native = &self.native.rows.mask
-        if cnp.PyArray_ISBOOL(array):
-            native.kind = c.LK_MASK_BYTES
-        elif cnp.PyArray_ISINTEGER(array) and cnp.PyArray_ITEMSIZE(array) == 4:
-            native.kind = c.LK_MASK_BITS
-        else:
-            raise TypeError(f"mask must be booleans or a 32-bit bitmask, got {array.dtype}")
-        if array.ndim == 0:
-            raise ValueError("mask must have a last axis of tokens, got a scalar")
-        native.length = array.shape[array.ndim - 1]
-        if (cnp.PyArray_SIZE(array) != native.length
+        cdef cnp.ndarray array = borrow_mask(mask, &self.native.rows.mask)
+        if (cnp.PyArray_SIZE(array) != self.native.rows.mask.length
                 and shape_of(array)[:array.ndim - 1] != self.batch_shape()):
             raise ValueError(
                 f"mask must have one row, or one per row of logits {shape_of(self.logits)}, "
                 f"got shape {shape_of(array)}"
             )
-        if (array.strides[array.ndim - 1] != cnp.PyArray_ITEMSIZE(array)
-                or not cnp.PyArray_ISNOTSWAPPED(array)):
-            array = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
         self.keep(array)
-        return self.keep(lay_out(array, &native.layout))
+        return self.keep(lay_out(array, &self.native.rows.mask.layout))
 
     cdef int set_biases(self, object logit_bias) except -1:
         cdef list by_row = None
@@ -185,6 +171,8 @@ cdef class Call:
             idle_scratch, self.native.scratch = self.native.scratch, idle_scratch
             idle_scratch_size = self.native.scratch_size
         PyMem_RawFree(self.native.scratch)
+        if status == c.LK_NO_MEMORY:
+            raise MemoryError("no memory for a sampler's history")
         if status == c.LK_OK or (self.marking and status != c.LK_BAD_ARGUMENT):
             return 0
         cause, row = self.native.error.decode(), self.native.error_row
@@ -210,6 +198,24 @@ cdef class Call:
             if self.native.rows.buffers[i].dtype == c.LK_FLOAT64:
                 return True
         return False
+
+
+cdef cnp.ndarray borrow_mask(object mask, c.lk_mask *native):
+    """Sets the kind and length, and returns the mask with contiguous rows."""
+    cdef cnp.ndarray array = mask if type(mask) is ndarray else as_numpy(mask, "mask")
+    if cnp.PyArray_ISBOOL(array):
+        native.kind = c.LK_MASK_BYTES
+    elif cnp.PyArray_ISINTEGER(array) and cnp.PyArray_ITEMSIZE(array) == 4:
+        native.kind = c.LK_MASK_BITS
+    else:
+        raise TypeError(f"mask must be booleans or a 32-bit bitmask, got {array.dtype}")
+    if array.ndim == 0:
+        raise ValueError("mask must have a last axis of tokens, got a scalar")
+    native.length = array.shape[array.ndim - 1]
+    if (array.strides[array.ndim - 1] == cnp.PyArray_ITEMSIZE(array)
+            and cnp.PyArray_ISNOTSWAPPED(array)):
+        return array
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("="))
 
 
 cdef list bias_items(object logit_bias):

@@ -1,9 +1,10 @@
 # Python values into C settings, by the table in logitkit_settings.h.
 import numpy as np
 
+cimport numpy as cnp
 from cpython.float cimport PyFloat_AsDouble
 from cpython.number cimport PyNumber_Index
-from libc.stdint cimport INT64_MAX, UINT64_MAX, int64_t, uint64_t
+from libc.stdint cimport INT64_MAX, UINT64_MAX, int64_t, uint32_t, uint64_t
 
 from logitkit.kernels cimport _c as c
 
@@ -70,8 +71,8 @@ cdef uint64_t seed_of(object value) except? 1:
         raise ValueError(f"seed must be in [0, {UINT64_MAX}], got {value}") from None
 
 
-cdef int store_setting(c.lk_settings *settings, int place, object value) except -1:
-    """None leaves the default."""
+cdef int store_setting(void *settings, int place, object value) except -1:
+    """Into an lk_settings or an lk_sampler_config. None leaves the default."""
     cdef const c.lk_setting_info *info = &c.lk_setting_infos[place]
     cdef char *field = <char *>settings + info.offset
     cdef str name = <str>SETTING_NAMES[place]
@@ -90,6 +91,26 @@ cdef int store_setting(c.lk_settings *settings, int place, object value) except 
     if not info.least <= number <= info.most:
         raise ValueError(f"{name} must be {info.range.decode()}, got {value!r}")
     return 0
+
+
+cdef cnp.ndarray token_array(object tokens, str name):
+    """Token ids as uint32."""
+    if isinstance(tokens, (str, bytes)) or not hasattr(tokens, "__iter__"):
+        raise TypeError(f"{name} must be a sequence of token ids, got {tokens!r:.60}")
+    cdef list values = tokens.tolist() if getattr(tokens, "ndim", 0) else list(tokens)
+    cdef cnp.npy_intp i, count = len(values)
+    if count > c.LK_MAX_HISTORY:
+        raise ValueError(f"{name} must hold at most {c.LK_MAX_HISTORY} tokens, got {count}")
+    cdef cnp.ndarray array = cnp.PyArray_EMPTY(1, &count, cnp.NPY_UINT32, 0)
+    cdef uint32_t *ids = <uint32_t *>cnp.PyArray_DATA(array)
+    name = f"a token id in {name}"
+    for i in range(count):
+        ids[i] = integer(values[i], name, 0, c.LK_MAX_VOCABULARY - 1)
+    return array
+
+
+cdef inline c.lk_ids ids_of(cnp.ndarray array) noexcept:
+    return c.lk_ids(<uint32_t *>cnp.PyArray_DATA(array), array.shape[0])
 
 
 cdef list listed(object values, str name):

@@ -1,6 +1,4 @@
 # The kernels that give token ids.
-import numpy as np
-
 cimport numpy as cnp
 from libc.stdint cimport UINT32_MAX, int64_t, uint32_t, uint64_t
 
@@ -123,8 +121,5 @@ def top_logprobs(logits, n, *, temperature=1.0, softcap=None, logit_bias=None, m
 
 def fold_prompt(seed, prompt):
     """The seed for what follows these token ids, so that prompts do not share their noise."""
-    cdef cnp.ndarray tokens = np.array(
-        [integer(token, "a prompt token", 0, c.LK_MAX_VOCABULARY - 1) for token in prompt],
-        np.uint32,
-    )
-    return c.lk_fold_prompt(seed_of(seed), <uint32_t *>cnp.PyArray_DATA(tokens), len(tokens))
+    cdef cnp.ndarray tokens = token_array(prompt, "prompt")
+    return c.lk_fold_prompt(seed_of(seed), ids_of(tokens).ids, ids_of(tokens).count)

@@ -14,8 +14,10 @@ from logitkit.reference.functions import (
     top_logprobs,
 )
 from logitkit.reference.noise import exponentials, fold_prompt, philox
+from logitkit.reference.sampler import Sampler
 
 __all__ = [
+    "Sampler",
     "argmax",
     "entropy",
     "exponentials",

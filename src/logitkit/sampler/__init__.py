@@ -1,6 +1,8 @@
 """Sampling with a history."""
 
-from logitkit.sampler.sampler import Sampler
+from logitkit.kernels import STAGES
+from logitkit.sampler.presets import PRESETS
+from logitkit.sampler.sampler import Logprobs, Sampler, sample_batch
 from logitkit.sampler.settings import SETTINGS, Setting
 
-__all__ = ["SETTINGS", "Sampler", "Setting"]
+__all__ = ["PRESETS", "SETTINGS", "STAGES", "Logprobs", "Sampler", "Setting", "sample_batch"]

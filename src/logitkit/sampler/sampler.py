@@ -1,34 +1,240 @@
 """The draws of one text."""
 
-from collections.abc import Iterable
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, SupportsIndex
 
 import numpy as np
+from numpy.typing import NDArray
 
-from logitkit.kernels import fold_prompt, sample
-from logitkit.sampler.settings import SETTINGS
+from logitkit.kernels import Chain, LogitsError, Rows, fold_prompt, like, report_raw, sample_chains
+from logitkit.sampler import constraint, state
+from logitkit.sampler.presets import apply_preset
+from logitkit.sampler.settings import own_copy
 
-_NAMES = {setting.name for setting in SETTINGS} | {"logit_bias", "mask", "sequence"}
+Processor = Callable[[NDArray[np.int64], NDArray[Any]], Any]
+Errors = Literal["raise", "mark"]
+
+
+class Logprobs(NamedTuple):
+    """A drawn token's standing, and the best tokens. Ranks start at 1."""
+
+    token: int
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
 
 
 class Sampler:
-    """Draws the tokens that follow a prompt, counting the steps itself."""
+    """Draws the tokens that follow a prompt, with penalties, bans and cuts that run in C.
 
-    def __init__(self, seed: int | None = None, *, shared_noise: bool = False, **settings: Any):
-        if unknown := settings.keys() - _NAMES:
-            raise TypeError(f"unknown setting {min(unknown)!r}")
-        cuts = {name: settings.get(name) for name in _NAMES - {"logit_bias", "mask", "vocab_size"}}
-        sample(np.zeros(1), **cuts)  # type: ignore[call-overload]
-        self.seed = fold_prompt(seed, ())
-        self._shared_noise = shared_noise
-        self._settings = settings
-        self.reset()
+    `settings` are those of `logitkit.sample` and the stages in docs/sampler.md. A `preset`
+    ("llama.cpp", "transformers", "vllm" or "mlx") gives that host's order of stages, penalty scope
+    and spellings of "off". Without a seed, each `reset` takes a fresh one.
+    """
+
+    def __init__(
+        self,
+        seed: int | None = None,
+        preset: str | None = None,
+        *,
+        processors: Iterable[Processor] | None = None,
+        **settings: Any,
+    ) -> None:
+        self._settings = own_copy(settings)
+        if preset is not None:
+            seed, self._settings = apply_preset(preset, seed, self._settings)
+        self._chain = Chain(self._settings)
+        self._processors = _check_processors(processors)
+        self._reports_raw = "logprobs" in self._settings and not settings.get("final_logprobs")
+        self._is_native = not (self._processors or self._reports_raw)
+        self._seeded = seed is not None
+        self._seed = fold_prompt(seed, ())
+        self._chain.reset(self._seed, ())
+
+    @property
+    def seed(self) -> int:
+        """The seed that repeats this text."""
+        return self._seed
+
+    @property
+    def prompt(self) -> list[int]:
+        return list(self._chain.history()[0].tolist())
+
+    @property
+    def tokens(self) -> list[int]:
+        """Those drawn or accepted since the prompt."""
+        return list(self._chain.history()[1].tolist())
+
+    @property
+    def logprobs(self) -> Logprobs | None:
+        """The report on the token just drawn, if the `logprobs` setting asks for one."""
+        report = self._chain.report
+        return None if report is None else Logprobs(*report)
 
     def reset(self, prompt: Iterable[int] = ()) -> None:
-        self._text_seed = self.seed if self._shared_noise else fold_prompt(self.seed, prompt)
-        self._step = 0
+        """Start a new text after these token ids."""
+        seed = self._seed if self._seeded else fold_prompt(None, ())
+        self._chain.reset(seed, prompt)
+        self._seed = seed
 
-    def sample(self, logits: Any) -> int:
-        token = int(sample(logits, seed=self._text_seed, step=self._step, **self._settings))
-        self._step += 1
+    def accept(self, token: SupportsIndex) -> None:
+        """Record a token that was chosen elsewhere. `sample` records its own."""
+        self._chain.accept(token)
+
+    def rewind(self, count: SupportsIndex = 1) -> None:
+        """Forget the last tokens, as if they had never been drawn. The prompt stays."""
+        self._chain.rewind(count)
+
+    def sample(
+        self,
+        logits: Any,
+        *,
+        mask: Any = None,
+        logit_bias: Mapping[int, float] | None = None,
+        allowed: constraint.Allowed | None = None,
+        draw: float | None = None,
+        errors: Errors = "raise",
+    ) -> int:
+        """Draw a token from one row, and record it. Nothing is recorded for a refused row.
+
+        `mask` and `logit_bias` add to the sampler's own for this draw. `allowed` stands for a mask
+        that is costly to make: given token ids it returns a boolean for each, and given None the
+        whole mask.
+        """
+        if self._is_native and allowed is None:
+            return self._chain.sample(logits, mask, logit_bias, draw, errors, False)
+        if errors not in ("raise", "mark"):
+            raise ValueError(f'errors must be "raise" or "mark", got {errors!r}')
+        if mask is not None and allowed is not None:
+            raise ValueError("allowed takes the place of mask: pass one of them")
+        rows = logits if isinstance(logits, Rows) else Rows(logits)
+        row = constraint.Row(self._chain, rows, rows.shape[-1], logit_bias, adjusted=False)
+        try:
+            if self._processors:
+                row = row._replace(logits=self._process(row, mask), logit_bias=None, adjusted=True)
+            if allowed is None:
+                token = row.sample(mask, draw)
+            else:
+                token = constraint.sample_allowed(row, allowed, draw)
+        except LogitsError:
+            if errors == "raise":
+                raise
+            self._chain.rewind(0)  # drops the last token's report
+            return -1
+        if self._reports_raw:
+            report_raw([self._chain], rows)
         return token
+
+    def _process(self, row: constraint.Row, mask: Any) -> Rows:
+        scores = self._chain.adjust(row.logits, mask, row.logit_bias)
+        history = np.concatenate(self._chain.history()[:2])
+        history.flags.writeable = False
+        for processor in self._processors:
+            if (result := processor(history, scores)) is not None:
+                scores = result
+            if np.shape(scores) != (row.width,):
+                raise ValueError(
+                    f"the processor {processor!r} must return None or shape ({row.width},), "
+                    f"got shape {np.shape(scores)}"
+                )
+        return Rows(scores, vocab_size=row.logits.vocab_size)
+
+    def copy(self) -> Sampler:
+        """A sampler that goes on exactly as this one would. Processors are shared."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _chain=self._chain.copy())
+        return twin
+
+    __copy__ = copy
+
+    def state(self) -> dict[str, Any]:
+        """All that `from_state` needs to resume exactly, fit for `json.dumps`."""
+        prompt, tokens, controls = self._chain.history()
+        return state.to_json(
+            state.Saved(
+                self._seed,
+                self._seeded,
+                self._settings,
+                len(self._processors),
+                prompt.tolist(),
+                tokens.tolist(),
+                controls or None,
+            )
+        )
+
+    @classmethod
+    def from_state(
+        cls, saved_state: Mapping[str, Any], processors: Iterable[Processor] | None = None
+    ) -> Sampler:
+        """Resume a sampler. Processors are not saved, so give the same ones again."""
+        saved = state.from_json(saved_state)
+        sampler = cls(saved.seed, None, processors=processors, **saved.settings)
+        if len(sampler._processors) != saved.processors:
+            raise ValueError(
+                f"the state was saved with {saved.processors!r} processors, "
+                f"got {len(sampler._processors)}"
+            )
+        sampler.reset(saved.prompt)
+        sampler._seeded = bool(saved.seeded)
+        for place, token in enumerate(saved.tokens):
+            sampler._chain.accept(token, saved.controls[place] if saved.controls else None)
+        return sampler
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_state, (self.state(), self._processors)
+
+
+def _check_processors(processors: Iterable[Processor] | None) -> tuple[Processor, ...]:
+    if processors is None:
+        return ()
+    checked = tuple(processors) if isinstance(processors, Iterable) else None
+    if checked is None or not all(map(callable, checked)):
+        raise TypeError(f"processors must be a list of callables, got {processors!r}")
+    return checked
+
+
+def sample_batch(
+    samplers: Sequence[Sampler], logits: Any, *, mask: Any = None, errors: Errors = "raise"
+) -> Any:
+    """Draw and record a token for each sampler from its row, in one threaded call.
+
+    Each gets the token that its own `sample` would. If the call raises, no sampler has changed.
+    """
+    try:
+        chains = [sampler._chain for sampler in samplers]
+    except (AttributeError, TypeError):
+        raise TypeError(f"samplers must be a list of Sampler, got {samplers!r:.80}") from None
+    special = [sampler for sampler in samplers if not sampler._is_native]
+    if any(sampler._processors for sampler in special):
+        return _sample_in_turn(samplers, logits, mask, errors)
+    tokens = sample_chains(chains, logits, mask, None, errors)
+    if special:
+        drawn = zip(chains, tokens.tolist(), strict=True)
+        report_raw([chain if token >= 0 else None for chain, token in drawn], logits)
+    return tokens
+
+
+def _sample_in_turn(samplers: Sequence[Sampler], logits: Any, mask: Any, errors: Errors) -> Any:
+    """Python processors need the GIL, so these rows are drawn one by one."""
+    rows = logits if isinstance(logits, Rows) else Rows(logits)
+    count, width = len(samplers), rows.shape[-1]
+    masks = None if mask is None else np.atleast_2d(np.asarray(mask))
+    if len(set(samplers)) != count:
+        raise RuntimeError("a Sampler is twice in one batch")
+    if rows.shape != (count, width) or (masks is not None and len(masks) not in (1, count)):
+        raise ValueError(f"logits and mask must have one row per sampler ({count})")
+    tokens = np.full(count, -1, np.int64)
+    try:
+        for row, sampler in enumerate(samplers):
+            own_mask = None if masks is None else masks[row % len(masks)]
+            tokens[row] = sampler.sample(rows[row], mask=own_mask, errors=errors)
+    except BaseException as error:
+        for sampler, token in zip(samplers, tokens, strict=True):
+            sampler.rewind(int(token >= 0))
+        if isinstance(error, LogitsError):
+            raise LogitsError(row, error.cause) from None
+        raise
+    return like(logits, tokens)

@@ -1,8 +1,14 @@
-"""The scalar settings, as the C table lists them."""
+"""A sampler's settings: the scalars of the C table, and those that are lists."""
 
-from typing import NamedTuple
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from logitkit.kernels import setting_table
+
+Settings = dict[str, Any]
 
 
 class Setting(NamedTuple):
@@ -13,3 +19,37 @@ class Setting(NamedTuple):
 
 
 SETTINGS = tuple(Setting(*entry) for entry in setting_table())
+ID_LISTS = ("penalty_exempt", "xtc_exempt", "end_tokens")
+PHRASE_LISTS = ("banned_sequences", "dry_breakers")
+NAMES = (*(each.name for each in SETTINGS), *ID_LISTS, *PHRASE_LISTS, "order", "logit_bias", "mask")
+
+
+def own_copy(given: Mapping[str, Any]) -> Settings:
+    """The settings that are not None, in containers that the caller can no longer change."""
+    for name in given.keys() - NAMES:
+        guess = "".join(
+            f"; did you mean {near}?" for near in difflib.get_close_matches(name, NAMES, 1)
+        )
+        raise TypeError(f"unknown setting {name!r}{guess}")
+    settings = {name: value for name, value in given.items() if value is not None}
+    for name in settings.keys() & {*ID_LISTS, *PHRASE_LISTS, "order"}:
+        settings[name] = _as_list(name, settings[name])
+    for name in settings.keys() & PHRASE_LISTS:
+        settings[name] = [
+            _as_list(name, phrase, lone=name == "dry_breakers") for phrase in settings[name]
+        ]
+    if isinstance(settings.get("logit_bias"), Mapping):
+        settings["logit_bias"] = dict(settings["logit_bias"])
+    if "mask" in settings:
+        settings["mask"] = np.asarray(settings["mask"]).copy()
+    return settings
+
+
+def _as_list(name: str, values: Any, *, lone: bool = False) -> list[Any]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if lone and isinstance(values, int):
+        return [values]
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        items = {"order": "stage names", "banned_sequences": "lists of ids"}.get(name, "token ids")
+        raise TypeError(f"{name} takes a list of {items}, got {values!r}")
+    return list(values)

@@ -1,0 +1,167 @@
+#include "sampler.h"
+
+#include "cpu/float_mode.h"
+
+#define LK_SAMPLER_ARRAYS(X)                                                                       \
+    X(tokens) X(controls) X(marks) LK_TALLY_ARRAYS(X, tally) LK_REPEATS_ARRAYS(X, repeats)
+
+static bool has_marks(const lk_plan *plan) { return plan->has_dry || plan->tracks_repeats; }
+
+static void free_history(lk_sampler *sampler) {
+#define LK_FREE(array) free(sampler->array.items);
+    LK_SAMPLER_ARRAYS(LK_FREE)
+}
+
+lk_status lk_sampler_new(const lk_sampler_config *config, lk_sampler **out,
+                         char error[LK_ERROR_SIZE]) {
+    if (!out || !error) return LK_BAD_ARGUMENT;
+    lk_sampler *sampler = calloc(1, sizeof *sampler);
+    if (!sampler) return LK_NO_MEMORY;
+    lk_float_mode mode = lk_enter_float_mode();
+    lk_status status = lk_plan_new(config, &sampler->plan, error);
+    lk_leave_float_mode(mode);
+    if (status == LK_OK)
+        *out = sampler;
+    else
+        free(sampler);
+    return status;
+}
+
+void lk_sampler_free(lk_sampler *sampler) {
+    if (!sampler) return;
+    lk_plan_release(sampler->plan);
+    free_history(sampler);
+    free(sampler);
+}
+
+lk_sampler *lk_sampler_copy(const lk_sampler *sampler) {
+    lk_sampler *copy = sampler ? calloc(1, sizeof *copy) : NULL;
+    if (!copy) return NULL;
+    copy->plan = sampler->plan;
+    copy->plan->users++;
+    copy->text_seed = sampler->text_seed;
+    copy->prompt_length = sampler->prompt_length;
+#define LK_COPIED(array) &&LK_COPY(copy->array, sampler->array)
+    /* Rewinding brings tokens back into the tally, so it needs room for all that it knows. */
+    if (LK_RESERVE(copy->tally.seen, sampler->tally.places.count) LK_SAMPLER_ARRAYS(LK_COPIED))
+        return copy;
+    lk_sampler_free(copy);
+    return NULL;
+}
+
+static lk_status reserve(lk_sampler *sampler, size_t count) {
+    const lk_plan *plan = sampler->plan;
+    if (count > LK_MAX_HISTORY) return LK_BAD_ARGUMENT;
+    bool ok = LK_RESERVE(sampler->tokens, count) &&
+              (!plan->has_control || LK_RESERVE(sampler->controls, sampler->controls.count + 1)) &&
+              (!has_marks(plan) || LK_RESERVE(sampler->marks, count)) &&
+              (!plan->has_penalties || lk_tally_reserve(&sampler->tally, 1)) &&
+              (!plan->tracks_repeats || lk_repeats_reserve(&sampler->repeats, count));
+    return ok ? LK_OK : LK_NO_MEMORY;
+}
+
+lk_status lk_sampler_make_room(lk_sampler *sampler) {
+    return reserve(sampler, sampler->tokens.count + 1);
+}
+
+/* With 1, the last token enters the penalty window and the oldest leaves; with -1, the reverse. */
+static void slide_window(lk_sampler *sampler, int change) {
+    const lk_sampler_config *config = &sampler->plan->config;
+    int64_t last = (int64_t)sampler->tokens.count - 1, prompt = (int64_t)sampler->prompt_length;
+    int64_t places[] = {last, config->penalty_window < 0 ? -1 : last - config->penalty_window};
+    for (int i = 0; i < 2; i++, change = -change)
+        if (places[i] >= (config->penalize_prompt ? 0 : prompt))
+            lk_tally_change(&sampler->tally, sampler->tokens.items[places[i]], change,
+                            places[i] >= prompt || !config->prompt_repetition_only);
+}
+
+static lk_mark next_mark(const lk_sampler *sampler, uint32_t token) {
+    const lk_plan *plan = sampler->plan;
+    const lk_repeats *repeats = &sampler->repeats;
+    lk_mark mark = lk_sampler_mark(sampler);
+    if (plan->tracks_repeats && plan->has_dry)
+        mark.dry_state = lk_repeats_follow(repeats, mark.dry_state, token, plan->dry_reach);
+    if (plan->config.no_repeat_ngram_size)
+        mark.ngram_state = lk_repeats_follow(repeats, mark.ngram_state, token,
+                                             plan->config.no_repeat_ngram_size - 1);
+    const lk_phrase_book *book = &plan->breakers;
+    int32_t end = (int32_t)sampler->tokens.count;
+    for (size_t i = lk_first_phrase(book, token); i < book->phrases.count; i++) {
+        lk_phrase phrase = book->phrases.items[i];
+        if (phrase.key != token) break;
+        if (end - (int32_t)phrase.length >= mark.breaker_start &&
+            lk_history_ends_with(sampler, 0, book->ids.items + phrase.start, phrase.length)) {
+            mark.breaker_start = end - (int32_t)phrase.length;
+            mark.breaker_end = end;
+        }
+    }
+    return mark;
+}
+
+static void append(lk_sampler *sampler, uint32_t token) {
+    const lk_plan *plan = sampler->plan;
+    LK_PUSH(sampler->tokens) = token;
+    if (plan->has_penalties) slide_window(sampler, 1);
+    if (plan->tracks_repeats) lk_repeats_append(&sampler->repeats, token);
+    if (has_marks(plan)) {
+        lk_mark mark = next_mark(sampler, token);
+        LK_PUSH(sampler->marks) = mark;
+    }
+}
+
+void lk_sampler_record(lk_sampler *sampler, uint32_t token, double control) {
+    append(sampler, token);
+    if (sampler->plan->has_control) LK_PUSH(sampler->controls) = control;
+}
+
+double lk_sampler_control(const lk_sampler *sampler) {
+    const lk_sampler_config *config = &sampler->plan->config;
+    if (sampler->controls.count) return LK_LAST(sampler->controls);
+    return config->mirostat ? 2 * config->mirostat_tau : config->adaptive_target;
+}
+
+lk_status lk_sampler_accept(lk_sampler *sampler, uint32_t token, const double *control) {
+    if (!sampler || token >= LK_MAX_VOCABULARY || (control && !isfinite(*control)))
+        return LK_BAD_ARGUMENT;
+    lk_status status = lk_sampler_make_room(sampler);
+    if (status == LK_OK)
+        lk_sampler_record(sampler, token, control ? *control : lk_sampler_control(sampler));
+    return status;
+}
+
+lk_status lk_sampler_rewind(lk_sampler *sampler, size_t count) {
+    if (!sampler || count > lk_sampler_step(sampler)) return LK_BAD_ARGUMENT;
+    const lk_plan *plan = sampler->plan;
+    for (; count; count--, sampler->tokens.count--) {
+        if (plan->has_penalties) slide_window(sampler, -1);
+        if (plan->tracks_repeats) lk_repeats_drop_last(&sampler->repeats, LK_LAST(sampler->tokens));
+        sampler->marks.count -= has_marks(plan);
+        sampler->controls.count -= plan->has_control;
+    }
+    return LK_OK;
+}
+
+lk_status lk_sampler_reset(lk_sampler *sampler, uint64_t seed, lk_ids prompt) {
+    if (!sampler || (prompt.count && !prompt.ids)) return LK_BAD_ARGUMENT;
+    lk_sampler fresh = {.plan = sampler->plan, .prompt_length = prompt.count};
+    lk_status status = reserve(&fresh, prompt.count);
+    for (size_t i = 0; status == LK_OK && i < prompt.count; i++) {
+        status = prompt.ids[i] < LK_MAX_VOCABULARY ? lk_sampler_make_room(&fresh) : LK_BAD_ARGUMENT;
+        if (status == LK_OK) append(&fresh, prompt.ids[i]);
+    }
+    if (status == LK_OK)
+        fresh.text_seed =
+            lk_fold_prompt(seed, prompt.ids, fresh.plan->config.shared_noise ? 0 : prompt.count);
+    free_history(status == LK_OK ? sampler : &fresh);
+    if (status == LK_OK) *sampler = fresh;
+    return status;
+}
+
+lk_history lk_sampler_history(const lk_sampler *sampler) {
+    const uint32_t *tokens = sampler->tokens.items;
+    return (lk_history){{tokens, sampler->prompt_length},
+                        {tokens ? tokens + sampler->prompt_length : NULL, lk_sampler_step(sampler)},
+                        sampler->controls.items};
+}
+
+lk_chain_kind lk_sampler_kind(const lk_sampler *sampler) { return sampler->plan->kind; }

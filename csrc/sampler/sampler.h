@@ -1,0 +1,52 @@
+/* A sampler: its plan, its history, and what is kept up to date with that history. */
+#pragma once
+
+#include "contract/noise.h"
+#include "plan.h"
+#include "repeats.h"
+#include "tally.h"
+
+/* What DRY and the n-gram ban need to know after each token. */
+typedef struct lk_mark {
+    int32_t dry_state, ngram_state;     /* of the endings that they look at */
+    int32_t breaker_start, breaker_end; /* of the breaker that starts last; -1 if none */
+} lk_mark;
+
+struct lk_sampler {
+    lk_plan *plan;
+    uint64_t text_seed; /* with the prompt folded in */
+    size_t prompt_length;
+    LK_ARRAY(uint32_t) tokens; /* the prompt too */
+    LK_ARRAY(double) controls; /* after each token past the prompt */
+    LK_ARRAY(lk_mark) marks;
+    lk_tally tally;
+    lk_repeats repeats;
+};
+
+/* After this, one lk_sampler_record cannot fail. */
+lk_status lk_sampler_make_room(lk_sampler *sampler);
+void lk_sampler_record(lk_sampler *sampler, uint32_t token, double control);
+
+/* Mirostat's mu, or adaptive-p's mean. */
+double lk_sampler_control(const lk_sampler *sampler);
+
+static inline size_t lk_sampler_step(const lk_sampler *sampler) {
+    return sampler->tokens.count - sampler->prompt_length;
+}
+
+static inline lk_noise lk_sampler_noise(const lk_sampler *sampler, lk_noise_use use) {
+    return (lk_noise){sampler->text_seed, (uint32_t)lk_sampler_step(sampler),
+                      (uint32_t)sampler->plan->config.sequence, use};
+}
+
+static inline lk_mark lk_sampler_mark(const lk_sampler *sampler) {
+    return sampler->marks.count ? LK_LAST(sampler->marks) : (lk_mark){0, 0, -1, -1};
+}
+
+/* Whether the history, from `start` on, ends with these tokens. */
+static inline bool lk_history_ends_with(const lk_sampler *sampler, size_t start,
+                                        const uint32_t *ids, size_t count) {
+    size_t end = sampler->tokens.count;
+    return end - start >= count &&
+           !memcmp(sampler->tokens.items + end - count, ids, count * sizeof *ids);
+}

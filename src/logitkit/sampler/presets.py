@@ -1,0 +1,97 @@
+"""Other engines' order of stages, penalty scope and spellings of "off"."""
+
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+from logitkit.kernels import STAGES
+from logitkit.sampler.settings import Settings
+
+
+class Preset(NamedTuple):
+    # Stages that the host lacks stand where other hosts have them.
+    order: str
+    scope: Mapping[str, Any]
+    # For a setting, the host's values that mean "off" or "the default".
+    off: Mapping[str, Callable[[float], bool]]
+
+
+PRESETS = {
+    "llama.cpp": Preset(
+        "penalties dry top_n_sigma top_h top_k typical_p top_p min_p epsilon_cutoff eta_cutoff xtc "
+        "temperature",
+        {"penalty_window": 64, "dry_window": 64},
+        {
+            "seed": lambda seed: seed in (-1, 0xFFFFFFFF),
+            "top_k": lambda k: k <= 0,
+            "top_p": lambda p: p >= 1,
+            "min_p": lambda p: p <= 0,
+            "typical_p": lambda p: p >= 1,
+            "top_n_sigma": lambda n: n <= 0,
+            "xtc_probability": lambda p: p <= 0,
+            "dynatemp_range": lambda delta: delta <= 0,
+            "adaptive_target": lambda target: target < 0,
+        },
+    ),
+    "transformers": Preset(
+        " ".join(STAGES),
+        {},
+        {
+            "top_p": lambda p: p >= 1,
+            "typical_p": lambda p: p >= 1,
+            "epsilon_cutoff": lambda cutoff: cutoff >= 1,
+            "eta_cutoff": lambda cutoff: cutoff >= 1,
+        },
+    ),
+    "vllm": Preset(
+        "penalties dry temperature top_n_sigma top_h min_p top_k top_p typical_p epsilon_cutoff "
+        "eta_cutoff xtc",
+        {"prompt_repetition_only": True, "ban_in_prompt": False},
+        {"seed": lambda seed: seed == -1},
+    ),
+    "mlx": Preset(
+        "penalties dry top_n_sigma top_h typical_p top_p min_p epsilon_cutoff eta_cutoff xtc top_k "
+        "temperature",
+        {"penalty_window": 20},
+        {
+            "top_k": lambda k: k <= 0,
+            "top_p": lambda p: p == 0 or p >= 1,
+            "repetition_penalty": lambda penalty: penalty == 0,
+            "penalty_window": lambda size: size == 0,
+        },
+    ),
+}
+
+
+def apply_preset(name: str, seed: int | None, given: Settings) -> tuple[int | None, Settings]:
+    """The seed and the settings in logitkit's own spelling."""
+    if name not in PRESETS:
+        raise ValueError(f"preset must be one of {', '.join(PRESETS)}, got {name!r}")
+    preset = PRESETS[name]
+    settings: Settings = {**preset.scope, **given, "seed": seed}
+    for setting, is_off in preset.off.items():
+        if isinstance(settings.get(setting), Real) and is_off(settings[setting]):
+            del settings[setting]
+    if name == "llama.cpp":
+        _respell_llama_cpp(settings)
+    if name == "transformers" and _is_in(settings, "top_k", 1, settings.get("min_keep", 1)):
+        settings["top_k"] = settings["min_keep"]
+    if "order" not in settings:
+        order = settings["order"] = preset.order.split()
+        if (last := settings.get("temperature_last")) is not None:
+            order.remove("temperature")
+            order.insert(len(order) if last else STAGES.index("temperature"), "temperature")
+    return settings.pop("seed", None), settings
+
+
+def _respell_llama_cpp(settings: Settings) -> None:
+    if _is_in(settings, "temperature", float("-inf"), 0):
+        settings["temperature"] = 0.0
+    if _is_in(settings, "dry_base", float("-inf"), 1):
+        settings.update(dry_base=1.0, dry_multiplier=0.0)
+
+
+def _is_in(settings: Settings, name: str, low: float, high: Any) -> bool:
+    """A value of the wrong type is left for the sampler to name."""
+    value: Any = settings.get(name)
+    return all(isinstance(each, Real) for each in (value, high)) and bool(low <= value < high)

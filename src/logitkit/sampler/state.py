@@ -1,0 +1,74 @@
+"""The saved form of a sampler, version 1. Every later release must open it.
+
+It is strict JSON. The seed is a string, since many JSON readers round large integers, and a ban in
+`logit_bias` is null.
+"""
+
+import base64
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from logitkit.sampler.settings import ID_LISTS, PHRASE_LISTS, SETTINGS, Settings
+
+VERSION = 1
+_MASK_TYPES = {"bool": "?", "bitmask": "<i4"}
+
+
+class Saved(NamedTuple):
+    seed: int
+    seeded: bool
+    settings: Settings
+    processors: int
+    prompt: list[int]
+    tokens: list[int]
+    controls: list[float] | None
+
+
+def to_json(saved: Saved) -> dict[str, Any]:
+    given = saved.settings
+    # Defaults are written out, so that a state does not depend on those of the release.
+    values = ((each, given.get(each.name, each.default)) for each in SETTINGS)
+    settings: Settings = {each.name: v if v is None else each.type(v) for each, v in values}
+    for name in given.keys() & ID_LISTS:
+        settings[name] = list(map(int, given[name]))
+    for name in given.keys() & PHRASE_LISTS:
+        settings[name] = [list(map(int, phrase)) for phrase in given[name]]
+    if "order" in given:
+        settings["order"] = list(given["order"])
+    if "logit_bias" in given:
+        settings["logit_bias"] = [
+            [int(token), None if offset == -np.inf else float(offset)]
+            for token, offset in given["logit_bias"].items()
+        ]
+    if "mask" in given:
+        kind = "bool" if given["mask"].dtype == bool else "bitmask"
+        data = given["mask"].astype(_MASK_TYPES[kind]).tobytes()
+        settings["mask"] = {"kind": kind, "base64": base64.b64encode(data).decode()}
+    fields = saved._replace(settings=dict(sorted(settings.items())))._asdict()
+    return {"version": VERSION, **fields, "seed": str(saved.seed)}
+
+
+def from_json(state: Mapping[str, Any]) -> Saved:
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise ValueError("state must be what Sampler.state returned: it has no version")
+    if state["version"] != VERSION:
+        raise ValueError(
+            f"state has version {state['version']!r}; this logitkit opens version {VERSION}"
+        )
+    try:
+        saved = Saved(**{name: value for name, value in state.items() if name != "version"})
+        settings = dict(saved.settings)
+        if "logit_bias" in settings:
+            pairs = settings["logit_bias"]
+            settings["logit_bias"] = {token: -np.inf if v is None else v for token, v in pairs}
+        if "mask" in settings:
+            data = base64.b64decode(settings["mask"]["base64"], validate=True)
+            settings["mask"] = np.frombuffer(data, _MASK_TYPES[settings["mask"]["kind"]])
+        steered = settings["mirostat"] or settings["adaptive_target"] is not None
+        if len(saved.controls or ()) != len(saved.tokens) * bool(steered):
+            raise ValueError("its controls do not match its tokens")
+        return saved._replace(seed=int(str(saved.seed)), settings=settings)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"state is damaged: {error}") from error
