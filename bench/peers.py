@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import subprocess
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ import llama_cpp
 import numpy as np
 import torch
 import transformers
-from rows import CACHE
+from rows import CACHE, CAUSAL_MODEL
+
+from logitkit.hosts.llama_cpp.source import SourceOptions, find_gguf
 
 Call = Callable[[], Any]
 
@@ -40,15 +43,36 @@ def tensor_of(x: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(x)
 
 
-def llama_stages(temperature: float = 1.0, top_k: int = 0, top_p: float = 1, min_p: float = 0, **_):
+@functools.cache
+def any_vocabulary() -> Any:
+    """DRY wants one, though with no breakers it does not read it."""
+    path = find_gguf(CAUSAL_MODEL, SourceOptions(None, None, None, None))
+    return llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+
+
+def llama_stages(width: int, **settings: Any) -> list[Any]:
+    """The stages that are on, in llama.cpp's order."""
+    s, lc = defaultdict(int, settings), llama_cpp
+    temperature, keep = settings.get("temperature", 1), s["min_keep"] or 1
     if temperature == 0:
-        return [llama_cpp.llama_sampler_init_greedy()]
+        return [lc.llama_sampler_init_greedy()]
+    penalties = s["repetition_penalty"], s["frequency_penalty"], s["presence_penalty"]
+    dry = s["dry_multiplier"], 1.75, 2, 64, None, 0
     stages = [
-        top_k and llama_cpp.llama_sampler_init_top_k(top_k),
-        top_p < 1 and llama_cpp.llama_sampler_init_top_p(top_p, 1),
-        min_p and llama_cpp.llama_sampler_init_min_p(min_p, 1),
-        temperature != 1 and llama_cpp.llama_sampler_init_temp(temperature),
-        llama_cpp.llama_sampler_init_dist(1),
+        penalties[0] and lc.llama_sampler_init_penalties(width, 64, *penalties),
+        dry[0] and lc.llama_sampler_init_dry(any_vocabulary()._model.vocab, *dry),
+        s["top_n_sigma"] and lc.llama_sampler_init_top_n_sigma(s["top_n_sigma"]),
+        s["top_k"] and lc.llama_sampler_init_top_k(s["top_k"]),
+        s["typical_p"] and lc.llama_sampler_init_typical(s["typical_p"], keep),
+        s["top_p"] and lc.llama_sampler_init_top_p(s["top_p"], keep),
+        s["min_p"] and lc.llama_sampler_init_min_p(s["min_p"], keep),
+        s["xtc_probability"] and lc.llama_sampler_init_xtc(s["xtc_probability"], 0.1, keep, 1),
+        (temperature != 1 or s["dynatemp_range"])
+        and lc.llama_sampler_init_temp_ext(temperature, s["dynatemp_range"], 1),
+        (s["mirostat"] == 1 and lc.llama_sampler_init_mirostat(width, 1, 5, 0.1, 100))
+        or (s["mirostat"] == 2 and lc.llama_sampler_init_mirostat_v2(1, 5, 0.1))
+        or (s["adaptive_target"] and lc.llama_sampler_init_adaptive_p(s["adaptive_target"], 0.9, 1))
+        or lc.llama_sampler_init_dist(1),
     ]
     return [stage for stage in stages if stage]
 
@@ -77,16 +101,20 @@ class LlamaChain:
         return self.sample(self.fields)
 
 
-def transformers_chain(
-    x: np.ndarray, temperature: float = 1.0, top_k: int = 0, top_p: float = 1, min_p: float = 0, **_
-) -> Call:
-    stages = [
-        temperature != 1 and transformers.TemperatureLogitsWarper(temperature),
-        top_k and transformers.TopKLogitsWarper(top_k),
-        top_p < 1 and transformers.TopPLogitsWarper(top_p),
-        min_p and transformers.MinPLogitsWarper(min_p),
-    ]
-    stages, row = [stage for stage in stages if stage], tensor_of(x)[None]
+WARPERS = {
+    "temperature": transformers.TemperatureLogitsWarper,
+    "top_h": transformers.TopHLogitsWarper,
+    "top_k": transformers.TopKLogitsWarper,
+    "top_p": transformers.TopPLogitsWarper,
+    "min_p": transformers.MinPLogitsWarper,
+    "epsilon_cutoff": transformers.EpsilonLogitsWarper,
+    "eta_cutoff": transformers.EtaLogitsWarper,
+}
+
+
+def transformers_chain(x: np.ndarray, **settings: Any) -> Call:
+    stages = [warper(settings[name]) for name, warper in WARPERS.items() if name in settings]
+    row = tensor_of(x)[None]
 
     def draw() -> torch.Tensor:
         scores = row.float()

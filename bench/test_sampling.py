@@ -7,11 +7,10 @@ import numpy as np
 import peers
 import pytest
 from rows import rows_of
-from workbench import WIDTHS, fresh, wide_goals
+from workbench import DEFAULT, WIDTHS, fresh, wide_goals
 
 import logitkit as lk
 
-DEFAULT = {"top_k": 40, "top_p": 0.95, "min_p": 0.05, "temperature": 0.8, "temperature_last": True}
 CHAINS = {
     "default": (DEFAULT, 12),
     "temperature": ({"temperature": 0.8}, 80),
@@ -37,7 +36,7 @@ def draws(x, settings):
 
 
 def llama_draws(x, settings):
-    return peers.LlamaChain(x, peers.llama_stages(**settings))
+    return peers.LlamaChain(x, peers.llama_stages(len(x), **settings))
 
 
 @pytest.mark.parametrize("width", WIDTHS)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from rows import rows_of
 
+# llama.cpp's own.
+DEFAULT = {"top_k": 40, "top_p": 0.95, "min_p": 0.05, "temperature": 0.8, "temperature_last": True}
 WIDTHS = [32_000, 49_152, 128_256, 151_936, 250_002]
 
 

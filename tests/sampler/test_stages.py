@@ -1,0 +1,155 @@
+"""Every stage, in any order and on every instruction set, against the reference."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import strategies
+from support.isas import each_isa
+from support.stages import (
+    ALL_STAGES,
+    ALPHABET,
+    HISTORY_STAGES,
+    histories,
+    logit_rows,
+    settings_with,
+)
+from support.strategies import seeded
+from support.tolerance import TOLERANCE
+
+import logitkit as lk
+from logitkit import reference
+from logitkit.reference import stages
+
+# Where a token may lie on a cut, the contract lets the cut's setting move by the tolerance.
+NUDGED = ["top_p", "min_p", "typical_p", "top_n_sigma", "top_h", "epsilon_cutoff", "eta_cutoff"]
+NUDGED += ["xtc_threshold"]
+
+
+def outcome(spec, logits):
+    with np.errstate(all="ignore"):
+        row, temperature, _ = spec.distribution(logits)
+        return dict(
+            zip(row.ranked.tolist(), stages.log_probabilities(row, temperature), strict=True)
+        )
+
+
+def is_on_an_edge(spec, logits, wanted):
+    """Whether a nudge within the tolerance changes the reference's survivors."""
+    for name in NUDGED:
+        value = getattr(spec.settings, name)
+        for factor in (1 - TOLERANCE, 1 + TOLERANCE) if value and value != 1 else ():
+            setattr(spec.settings, name, value * factor)
+            changed = outcome(spec, logits).keys() != wanted.keys()
+            setattr(spec.settings, name, value)
+            if changed:
+                return True
+    return False
+
+
+def check_text(settings, logits, prompt, forced, seed, steps):
+    spec = reference.Sampler(seed, **settings)
+    reporting = lk.Sampler(seed, logprobs=len(logits), final_logprobs=True, **settings)
+    samplers = [lk.Sampler(seed, **settings), reporting]
+    for each in spec, *samplers:
+        each.reset(prompt)
+        for token in forced:
+            each.accept(token)
+    for _ in range(steps):
+        try:
+            wanted = outcome(spec, logits)
+        except lk.LogitsError:
+            assert [each.sample(logits, errors="mark") for each in samplers] == [-1, -1]
+            return
+        twin = reporting.copy()
+        twin.sample(logits)
+        if set(twin.logprobs.top_ids) != wanted.keys() and is_on_an_edge(spec, logits, wanted):
+            return
+        token = spec.sample(logits)
+        for isa in each_isa():
+            assert [each.sample(logits) for each in samplers] == [token, token], isa
+            report = reporting.logprobs
+            assert set(report.top_ids) == wanted.keys(), isa
+            expected = [wanted[each] for each in report.top_ids]
+            np.testing.assert_allclose(report.top_logprobs, expected, rtol=1e-6, atol=1e-5)
+            assert report.top_logprobs[report.rank - 1] == report.logprob
+            assert report.top_ids[report.rank - 1] == token
+            for each in samplers:
+                each.rewind(1)
+        for each in samplers:
+            each.sample(logits)
+        if spec.settings.mirostat or spec.settings.adaptive_target is not None:
+            assert samplers[0].state()["controls"][-1] == pytest.approx(spec.control, abs=1e-9)
+
+
+@pytest.mark.parametrize("stage", ALL_STAGES)
+@strategies.settings(seeded, max_examples=seeded.max_examples // 8)
+@given(data=st.data())
+def test_stage(stage, data):
+    logits = data.draw(logit_rows())
+    settings = data.draw(settings_with(stage))
+    if data.draw(st.integers(0, 3)) == 3:
+        settings |= data.draw(strategies.adjustments(len(logits)))
+        if not 1 <= settings.get("softcap", 1) <= 50:
+            del settings["softcap"]
+    prompt, forced = data.draw(histories), data.draw(histories)
+    check_text(settings, logits, prompt, forced, data.draw(st.integers(0, 99)), steps=3)
+
+
+@seeded
+@given(
+    st.sampled_from(list(HISTORY_STAGES)).flatmap(lambda name: settings_with(name, HISTORY_STAGES)),
+    st.data(),
+)
+def test_any_mix_of_accepting_rewinding_and_copying(settings, data):
+    logits, prompt, text = np.linspace(-1, 1, ALPHABET + 1), data.draw(histories), []
+    sampler = lk.Sampler(1, logprobs=len(logits), final_logprobs=True, **settings)
+    sampler.reset(prompt)
+    for _ in range(4):
+        for token in (more := data.draw(histories)):
+            sampler.accept(token)
+        text += more
+        sampler = sampler.copy() if data.draw(st.booleans()) else sampler
+        sampler.rewind(back := data.draw(st.integers(0, len(text))))
+        del text[len(text) - back :]
+        spec = reference.Sampler(1, **settings)
+        spec.reset(prompt)
+        spec.tokens = list(text)
+        try:
+            wanted = outcome(spec, logits)
+        except lk.LogitsError:
+            assert sampler.sample(logits, errors="mark") == -1
+            continue
+        text.append(sampler.sample(logits))
+        found = dict(zip(sampler.logprobs.top_ids, sampler.logprobs.top_logprobs, strict=True))
+        assert found == pytest.approx(wanted)
+        assert sampler.tokens == text
+
+
+@pytest.mark.parametrize("window", [-1, 513, 700])
+def test_dry_as_the_history_outgrows_a_long_window(window):
+    text = np.random.default_rng(0).integers(0, 3, 900).tolist()
+    settings = {"dry_multiplier": 0.01, "dry_window": window, "no_repeat_ngram_size": 9}
+    for length in 512, 513, 514, 699, 700, 701, 900:
+        check_text(settings, np.zeros(5, np.float32), text[:300], text[300:length], 1, steps=1)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"typical_p": 0.9},
+        {"top_n_sigma": 3},
+        {"eta_cutoff": 3e-4},
+        {"top_p": 0.5, "min_keep": 30},
+        {"xtc_probability": 1, "xtc_threshold": 0.02, "top_p": 0.9, "order": ["xtc", "top_p"]},
+        {"mirostat": 1},
+        {"mirostat": 2},
+        {"adaptive_target": 0.3},
+        {"dynatemp_range": 0.5, "frequency_penalty": 0.3},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_rows_of_real_size(settings):
+    rng = np.random.default_rng(0)
+    logits = strategies.SHAPES["zipf"](rng, 128_256).astype(np.float32)
+    check_text(settings, logits, rng.integers(0, 9000, 1000).tolist(), [], 1, steps=1)
