@@ -2,11 +2,15 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol, SupportsIndex, runtime_checkable
+from typing import Any, NamedTuple, Protocol, SupportsIndex, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
 
 from logitkit.kernels import Rows
 
 Message = Mapping[str, str]
+JsonSchema = Mapping[str, Any] | str
 
 
 class Feed(NamedTuple):
@@ -17,8 +21,35 @@ class Feed(NamedTuple):
     outputs: int = 1
 
 
+class Grammar(Protocol):
+    """Where one text stands in a grammar."""
+
+    def allowed(self, tokens: NDArray[np.int64] | None, /) -> NDArray[np.bool_]:
+        """Which of these tokens may come next; None asks about the whole vocabulary."""
+
+    def accept(self, token: int) -> None:
+        """Move past a token. One that is not allowed raises, and changes nothing."""
+
+
+class Tokenizer(Protocol):
+    """The part of an engine that knows its tokens."""
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of real tokens; rows may be padded beyond it."""
+
+    @property
+    def end_tokens(self) -> frozenset[int]: ...
+
+    def tokenize(self, text: str, *, start: bool = True, special: bool = False) -> list[int]:
+        """`start` adds what the model expects before a text; `special` reads control tokens."""
+
+    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
+        """What the token adds to a text. Control tokens add nothing unless `special`."""
+
+
 @runtime_checkable
-class Engine(Protocol):
+class Engine(Tokenizer, Protocol):
     """A model with a cache of numbered token sequences. One thread uses it at a time.
 
     Bad arguments raise before anything changes. However a call ends, Ctrl-C included, `tokens`
@@ -27,13 +58,6 @@ class Engine(Protocol):
 
     @property
     def name(self) -> str: ...
-
-    @property
-    def vocab_size(self) -> int:
-        """The number of real tokens; rows may be padded beyond it."""
-
-    @property
-    def end_tokens(self) -> frozenset[int]: ...
 
     @property
     def context_length(self) -> int:
@@ -51,14 +75,11 @@ class Engine(Protocol):
     def version(self) -> int:
         """Grows whenever the cache changes, so that a paused loop can tell that it has."""
 
-    def tokenize(self, text: str, *, start: bool = True, special: bool = False) -> list[int]:
-        """`start` adds what the model expects before a text; `special` reads control tokens."""
-
     def tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
         """The prompt for the assistant's next turn. The messages' text stays text."""
 
-    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
-        """What the token adds to a text. Control tokens add nothing unless `special`."""
+    def grammar(self, gbnf: str | None = None, *, json_schema: JsonSchema | None = None) -> Grammar:
+        """The start of a text that follows one of the two."""
 
     def tokens(self, sequence: int) -> Sequence[int]:
         """A copy of what the cache holds for this sequence."""

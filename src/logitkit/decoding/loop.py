@@ -4,27 +4,33 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from time import perf_counter
 
+from logitkit.decoding.drawing import draw
 from logitkit.decoding.request import Request
 from logitkit.decoding.result import FinishReason, Generation, Timings
-from logitkit.engine import Feed
-from logitkit.sampler import Sampler
+from logitkit.engine import Feed, Grammar
+from logitkit.kernels import Rows
+from logitkit.sampler import Logprobs, Sampler
 
 
 class Continuation:
     """One sequence in the making."""
 
-    def __init__(self, request: Request, sampler: Sampler) -> None:
+    def __init__(self, request: Request, sampler: Sampler, grammar: Grammar | None = None) -> None:
         self.sampler = sampler
+        self._grammar = grammar
         self.finish_reason: FinishReason | None = "length" if request.max_tokens == 0 else None
         self._request = request
         self._text = request.text_stream()
-        self._steps: list[tuple[int, bytes]] = []
+        self._steps: list[tuple[int, bytes, Logprobs | None]] = []
         sampler.reset(request.prompt)
+
+    def draw(self, row: Rows) -> int:
+        return draw(self.sampler, row, self._grammar)
 
     def append(self, token: int) -> str:
         """Record a token, and return the text that it makes final."""
         piece = self._request.piece(token)
-        self._steps.append((token, piece))
+        self._steps.append((token, piece, self.sampler.logprobs))
         reason = self._request.finish_reason(token, len(self._steps))
         chunk = self._text.push(piece, last=reason is not None)
         self.finish_reason = "stop" if self._text.stopped else reason
@@ -32,14 +38,15 @@ class Continuation:
 
     def result(self, timings: Timings) -> Generation:
         """Rebuilt from the steps, so that text and tokens agree wherever Ctrl-C struck."""
-        data = b"".join(piece for _, piece in self._steps)
+        data = b"".join(piece for _, piece, _ in self._steps)
         return Generation(
             text=self._request.text_stream().push(data, last=True),
-            tokens=[token for token, _ in self._steps],
+            tokens=[token for token, _, _ in self._steps],
             finish_reason=self.finish_reason or "interrupted",
             seed=self.sampler.seed,
             prompt_tokens=list(self._request.prompt),
             timings=replace(timings),
+            logprobs=[entry for _, _, entry in self._steps if entry is not None],
         )
 
 
@@ -65,9 +72,7 @@ def decode(
     while True:
         started = perf_counter()
         version = engine.version
-        tokens = {
-            i: continuations[i].sampler.sample(row) for i, row in zip(live, rows, strict=True)
-        }
+        tokens = {i: continuations[i].draw(row) for i, row in zip(live, rows, strict=True)}
         timings.sampling += perf_counter() - started
 
         for i, token in tokens.items():

@@ -14,7 +14,14 @@ Stop = str | Iterable[str] | None
 class Request:
     """What all continuations of one prompt have in common."""
 
-    def __init__(self, engine: Engine, prompt: Prompt, max_tokens: int | None, stop: Stop) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        prompt: Prompt,
+        max_tokens: int | None,
+        stop: Stop,
+        end_tokens: Iterable[int] = (),
+    ) -> None:
         if not isinstance(engine, Engine):
             raise TypeError(f"expected an engine from logitkit.load, got {type(engine).__name__}")
         self.engine = engine
@@ -29,19 +36,25 @@ class Request:
             )
         self.max_tokens = None if max_tokens is None else check_integer("max_tokens", max_tokens, 0)
         self._stop_strings, self._stop_tokens = _read_stops(engine, stop)
+        self._end_tokens = engine.end_tokens.union(check_tokens(end_tokens, engine.vocab_size))
         starts_a_text = is_chat or not any(map(engine.token_bytes, self.prompt))
         self._strip_space = starts_a_text and _puts_space_before_texts(engine)
+
+    @property
+    def final_tokens(self) -> list[int]:
+        """The tokens after which none comes."""
+        return sorted(self._end_tokens | self._stop_tokens)
 
     def text_stream(self) -> TextStream:
         return TextStream(self._stop_strings, strip_space=self._strip_space)
 
     def piece(self, token: int) -> bytes:
         """What the token adds to the text."""
-        return b"" if token in self.engine.end_tokens else self.engine.token_bytes(token)
+        return b"" if token in self._end_tokens else self.engine.token_bytes(token)
 
     def finish_reason(self, token: int, count: int) -> FinishReason | None:
         """Why a continuation ends with `token` as its `count`-th, stop strings aside."""
-        if token in self.engine.end_tokens:
+        if token in self._end_tokens:
             return "end"
         if token in self._stop_tokens:
             return "stop"

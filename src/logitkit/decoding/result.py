@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from logitkit.sampler import Logprobs
+
 FinishReason = Literal["end", "stop", "length", "context", "interrupted", "error"]
 
 
@@ -17,7 +19,10 @@ class Timings:
 
 @dataclass(frozen=True)
 class Generation:
-    """A continuation. `tokens` has every token drawn; `text` omits the end token or stop string."""
+    """A continuation. `tokens` has every token drawn; `text` omits the end token or stop string.
+
+    With the setting `logprobs`, that field has an entry for each token; else it is empty.
+    """
 
     text: str
     tokens: list[int]
@@ -25,6 +30,7 @@ class Generation:
     seed: int
     prompt_tokens: list[int] = field(repr=False)
     timings: Timings = field(compare=False)
+    logprobs: list[Logprobs] = field(repr=False, compare=False)
 
     @property
     def tokens_per_second(self) -> float:

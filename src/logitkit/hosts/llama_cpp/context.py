@@ -64,7 +64,7 @@ class Context:
 
     def __init__(self, model: Model, options: ContextOptions) -> None:
         self._model = model
-        self._params, self.length = _choose_settings(model, options)
+        self._params, self.length = choose_settings(model, options)
         self._handle = self._open()
         self.max_sequences: int = self._params.n_seq_max
         self.batch_size = llama_cpp.llama_n_batch(self._handle.pointer)
@@ -168,7 +168,7 @@ class _Batch:
         return self._struct
 
 
-def _choose_settings(
+def choose_settings(
     model: Model, options: ContextOptions
 ) -> tuple[llama_cpp.llama_context_params, int]:
     """llama.cpp's parameters, and the most tokens that one sequence may hold."""

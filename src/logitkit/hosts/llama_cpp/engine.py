@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import llama_cpp
 
-from logitkit.engine import Feed, Message, check_integer, check_tokens
+from logitkit.engine import Feed, JsonSchema, Message, check_integer, check_tokens
 from logitkit.hosts.llama_cpp.chat import ChatTemplate
 from logitkit.hosts.llama_cpp.context import Context, ContextOptions, Entry
+from logitkit.hosts.llama_cpp.grammar import Grammar
+from logitkit.hosts.llama_cpp.json_schema import schema_to_gbnf
 from logitkit.hosts.llama_cpp.model import Model
 from logitkit.hosts.llama_cpp.native import native_call
 from logitkit.hosts.llama_cpp.vocabulary import Vocabulary
@@ -31,7 +33,8 @@ class LlamaEngine:
         template = llama_cpp.llama_model_chat_template(model.handle.pointer, None)
         chat = ChatTemplate(template.decode(errors="replace"), vocabulary) if template else None
         self.name = model.name
-        self.vocab_size = vocabulary.size
+        self.path = model.path
+        self.vocab_size = vocabulary.vocab_size
         self.end_tokens = vocabulary.end_tokens
         self.context_length = context.length
         self.max_sequences = context.max_sequences
@@ -59,7 +62,14 @@ class LlamaEngine:
 
     def token_bytes(self, token: int, *, special: bool = False) -> bytes:
         token = check_integer("a token id", token, 0, self.vocab_size - 1)
-        return self._parts.vocabulary.piece(token, special=special)
+        return self._parts.vocabulary.token_bytes(token, special=special)
+
+    def grammar(self, gbnf: str | None = None, *, json_schema: JsonSchema | None = None) -> Grammar:
+        if json_schema is not None:
+            if gbnf is not None:
+                raise ValueError("give a grammar or a json_schema, not both")
+            gbnf = schema_to_gbnf(json_schema)
+        return Grammar(self._parts.vocabulary, gbnf)
 
     def tokens(self, sequence: int) -> list[int]:
         return list(self._cached[self._check_sequence(sequence)])

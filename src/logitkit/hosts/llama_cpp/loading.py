@@ -7,7 +7,7 @@ import llama_cpp
 from logitkit.engine import Engine, check_integer
 from logitkit.hosts.llama_cpp.context import ContextOptions
 from logitkit.hosts.llama_cpp.engine import LlamaEngine
-from logitkit.hosts.llama_cpp.model import has_gpu, load_model, share_model
+from logitkit.hosts.llama_cpp.model import Model, has_gpu, load_model, share_model
 from logitkit.hosts.llama_cpp.source import SourceOptions, find_gguf
 
 
@@ -27,6 +27,12 @@ def load_engine(
             "model must be a path, a Hugging Face repo or a llama_cpp.Llama, "
             f"got {type(model).__name__}"
         )
+    return LlamaEngine(open_model(model, source, n_gpu_layers), context)
+
+
+def open_model(
+    model: str | os.PathLike[str], source: SourceOptions, n_gpu_layers: int | None
+) -> Model:
     layers = (
         -1 if n_gpu_layers is None else check_integer("n_gpu_layers", n_gpu_layers, -1, 2**31 - 1)
     )
@@ -35,4 +41,4 @@ def load_engine(
             f"n_gpu_layers is {layers}, but this build of llama-cpp-python finds no GPU"
         )
     name = f"{os.fspath(model)}/{source.file}" if source.file else os.fspath(model)
-    return LlamaEngine(load_model(name, find_gguf(model, source), layers), context)
+    return load_model(name, find_gguf(model, source), layers)

@@ -12,6 +12,7 @@ from logitkit.hosts.llama_cpp.native import Handle, borrow_model, first_cause, n
 @dataclass(frozen=True)
 class Model:
     name: str
+    path: Path
     handle: Handle
     owner: llama_cpp.Llama | None = None
 
@@ -46,14 +47,14 @@ def load_model(name: str, path: Path, n_gpu_layers: int) -> Model:
             raise ValueError(
                 f"cannot load {path}, which may be truncated or damaged: {first_cause(errors)}"
             )
-        return Model(name, Handle(pointer).own(llama_cpp.llama_model_free))
+        return Model(name, path, Handle(pointer).own(llama_cpp.llama_model_free))
 
 
 def share_model(llm: llama_cpp.Llama) -> Model:
     handle = borrow_model(llm)
     if llm.model_params.vocab_only:
         raise ValueError("this Llama has no weights: it was made with vocab_only=True")
-    return Model(llm.model_path, handle, llm)
+    return Model(llm.model_path, Path(llm.model_path), handle, llm)
 
 
 def has_gpu() -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import signal
+import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,6 +15,8 @@ from typing import Any, Protocol
 import llama_cpp
 
 _ERROR_LEVEL = 4
+_STANDARD_ERROR = 2
+_standard_error_lock = threading.Lock()
 _this_thread = threading.local()
 _earlier_log, _earlier_data = llama_cpp.llama_log_callback(), ctypes.c_void_p()
 
@@ -52,6 +56,31 @@ def native_call() -> Iterator[list[str]]:
             signal.signal(signal.SIGINT, handler)
         if held and callable(handler):
             handler(signal.SIGINT, held[0])
+
+
+@contextmanager
+def printed_errors() -> Iterator[Callable[[], str]]:
+    """Hold back standard error, where some of llama.cpp bypasses its log.
+
+    The block is given a function that takes what was printed. The rest is passed on at its end.
+    """
+    with _standard_error_lock, tempfile.TemporaryFile(buffering=0) as held:
+
+        def take() -> bytes:
+            held.seek(0)
+            data = held.readall()
+            held.truncate(held.seek(0))
+            return data
+
+        original = os.dup(_STANDARD_ERROR)
+        try:
+            os.dup2(held.fileno(), _STANDARD_ERROR)
+            yield lambda: take().decode(errors="replace")
+        finally:
+            os.dup2(original, _STANDARD_ERROR)
+            os.close(original)
+            if rest := take():
+                os.write(_STANDARD_ERROR, rest)
 
 
 def first_cause(errors: list[str]) -> str:
@@ -108,7 +137,11 @@ def _take_over(reference: weakref.ref[Any], attribute: str, free: Callable[[Any]
         user.close()
 
 
-def borrow_model(llm: llama_cpp.Llama) -> Handle:
+def require_open(llm: llama_cpp.Llama) -> None:
     if llm._model.model is None:
         raise ValueError("this Llama is closed")
+
+
+def borrow_model(llm: llama_cpp.Llama) -> Handle:
+    require_open(llm)
     return borrow(llm._model, "model", llama_cpp.llama_model_free, llm)

@@ -15,13 +15,13 @@ class Vocabulary:
 
     def __init__(self, model: Handle) -> None:
         self._model = model
-        self._pointer = vocab = llama_cpp.llama_model_get_vocab(model.pointer)
+        self.pointer = vocab = llama_cpp.llama_model_get_vocab(model.pointer)
         assert vocab is not None
-        self.size = llama_cpp.llama_vocab_n_tokens(vocab)
+        self.vocab_size = llama_cpp.llama_vocab_n_tokens(vocab)
         self.bos: int = llama_cpp.llama_vocab_bos(vocab)
         self.eos: int = llama_cpp.llama_vocab_eos(vocab)
         self.end_tokens = frozenset(
-            token for token in range(self.size) if llama_cpp.llama_vocab_is_eog(vocab, token)
+            token for token in range(self.vocab_size) if llama_cpp.llama_vocab_is_eog(vocab, token)
         )
         self._adds_bos = self.bos >= 0 and llama_cpp.llama_vocab_get_add_bos(vocab)
 
@@ -36,7 +36,7 @@ class Vocabulary:
             while count < 0:  # Minus the room that it takes.
                 buffer = (llama_cpp.llama_token * -count)()
                 count = llama_cpp.llama_tokenize(
-                    self._pointer, data, len(data), buffer, len(buffer), False, special
+                    self.pointer, data, len(data), buffer, len(buffer), False, special
                 )
         tokens: list[int] = buffer[:count]
         # Left to llama.cpp, a BOS in the text would be doubled, and some models would get an EOS.
@@ -44,18 +44,18 @@ class Vocabulary:
             tokens.insert(0, self.bos)
         return tokens
 
-    def piece(self, token: int, *, special: bool = False) -> bytes:
+    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
         count = -64
         while count < 0:
             buffer = ctypes.create_string_buffer(-count)
             count = llama_cpp.llama_token_to_piece(
-                self._pointer, token, buffer, len(buffer), 0, special
+                self.pointer, token, buffer, len(buffer), 0, special
             )
         return buffer.raw[:count]
 
     def spelling(self, token: int) -> str:
         """How a text or a template writes a control token; empty for -1, which stands for none."""
-        return self.piece(token, special=True).decode(errors="replace") if token >= 0 else ""
+        return self.token_bytes(token, special=True).decode(errors="replace") if token >= 0 else ""
 
     def controls_in(self, text: str) -> dict[str, int]:
         """The control tokens that the text spells."""
@@ -77,4 +77,4 @@ class Vocabulary:
         )
 
     def _attributes(self, token: int) -> int:
-        return int(llama_cpp.llama_vocab_get_attr(self._pointer, token))
+        return int(llama_cpp.llama_vocab_get_attr(self.pointer, token))

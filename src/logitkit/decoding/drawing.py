@@ -1,0 +1,49 @@
+"""A Sampler for one model's tokens, and its draws under a grammar."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from logitkit.decoding.spelling import breaker_sequences, word_sequences
+from logitkit.engine import Grammar, Tokenizer
+from logitkit.sampler import Sampler
+
+DRY_BREAKERS = ("\n", ":", '"', "*")  # llama.cpp's
+
+_TOKENS_OF_STRING: dict[str, Callable[[Tokenizer, str], list[list[int]]]] = {
+    "banned_sequences": word_sequences,
+    "dry_breakers": breaker_sequences,
+}
+
+
+def make_sampler(tokenizer: Tokenizer, seed: int | None, settings: Mapping[str, Any]) -> Sampler:
+    return Sampler(seed, **settings_in_tokens(tokenizer, settings))
+
+
+def settings_in_tokens(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings with ids in place of strings, and the defaults that need a vocabulary."""
+    result = {name: value for name, value in settings.items() if value is not None}
+    result.setdefault("end_tokens", sorted(tokenizer.end_tokens))
+    if result.get("dry_multiplier"):
+        result.setdefault("dry_breakers", DRY_BREAKERS)
+    for name, tokens_of in _TOKENS_OF_STRING.items():
+        if not isinstance(entries := result.get(name), Iterable):
+            continue
+        result[name] = []
+        for entry in [entries] if isinstance(entries, str) else entries:
+            if isinstance(entry, str) and not entry:
+                raise ValueError(f"a string in {name} must not be empty")
+            result[name] += tokens_of(tokenizer, entry) if isinstance(entry, str) else [entry]
+    return result
+
+
+def check_settings(seed: int | None, settings: Mapping[str, Any]) -> None:
+    """Raise for whatever is wrong with any vocabulary."""
+    Sampler(seed, **{**settings, **dict.fromkeys(_TOKENS_OF_STRING), "end_tokens": [0]})
+
+
+def draw(sampler: Sampler, row: Any, grammar: Grammar | None) -> int:
+    if grammar is None:
+        return sampler.sample(row)
+    token = sampler.sample(row, allowed=grammar.allowed)
+    grammar.accept(token)
+    return token

@@ -1,0 +1,52 @@
+"""The token sequences that spell a string."""
+
+import weakref
+
+from logitkit.engine import Tokenizer
+
+_pieces: weakref.WeakKeyDictionary[Tokenizer, list[bytes]] = weakref.WeakKeyDictionary()
+_breakers: weakref.WeakKeyDictionary[Tokenizer, dict[str, list[list[int]]]]
+_breakers = weakref.WeakKeyDictionary()
+
+
+def word_sequences(tokenizer: Tokenizer, text: str) -> list[list[int]]:
+    """The tokenizer's own spellings: as it stands, and after a space, which most words take in."""
+    forms = [text] if text[0].isspace() else [text, f" {text}"]
+    return [_spell(tokenizer, form, special=True) for form in forms]
+
+
+def breaker_sequences(tokenizer: Tokenizer, text: str) -> list[list[int]]:
+    """As llama.cpp reads a DRY breaker: each token that holds or starts it, and then its rest."""
+    known = _breakers.setdefault(tokenizer, {})
+    if text not in known:
+        known[text] = _find_breaker(tokenizer, text)
+    return known[text]
+
+
+def _find_breaker(tokenizer: Tokenizer, text: str) -> list[list[int]]:
+    if tokenizer not in _pieces:
+        tokens = range(tokenizer.vocab_size)
+        _pieces[tokenizer] = [tokenizer.token_bytes(token, special=True) for token in tokens]
+    pieces, whole = _pieces[tokenizer], text.encode()
+    found = [[token] for token, piece in enumerate(pieces) if whole in piece]
+    longest = max(map(len, pieces))
+    for split in range(1, min(len(text), longest + 1)):
+        start, rest = text[:split].encode(), _spell(tokenizer, text[split:], special=False)
+        found += [
+            [token, *rest]
+            for token, piece in enumerate(pieces)
+            if piece.endswith(start) and whole not in piece
+        ]
+    # Its own spelling may split a character.
+    own = _spell(tokenizer, text, special=False)
+    return found if own in found else [*found, own]
+
+
+def _spell(tokenizer: Tokenizer, text: str, *, special: bool) -> list[int]:
+    """Its tokens in the middle of a text: at the start, SentencePiece adds a space."""
+    tokens = tokenizer.tokenize(text, start=False, special=special)
+    if b"".join(tokenizer.token_bytes(token, special=True) for token in tokens) == text.encode():
+        return tokens
+    lead = tokenizer.tokenize("\n", start=False)
+    joined = tokenizer.tokenize(f"\n{text}", start=False, special=special)
+    return joined[len(lead) :] if joined[: len(lead)] == lead else tokens
