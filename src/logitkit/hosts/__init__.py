@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+import sys
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from logitkit.hosts.extras import needs_extra
 
@@ -13,7 +14,9 @@ if TYPE_CHECKING:
     from logitkit.engine import Engine
     from logitkit.hosts.llama_cpp.view import Logits
 
-__all__ = ["load", "logits_view"]
+__all__ = ["attach", "detach", "load", "logits_view"]
+
+_Model = TypeVar("_Model")
 
 
 def load(
@@ -72,3 +75,34 @@ def logits_view(llm: Llama, row: int | None = -1) -> Logits:
 
     rows = llama_logits(llm)
     return rows if row is None else rows[row]
+
+
+def attach(model: _Model, **settings: Any) -> _Model:
+    """Make a `llama_cpp.Llama` draw its tokens with logitkit's kernels, and return it.
+
+    Its methods keep their arguments. `settings` are those of `Sampler` that the host lacks, such as
+    `dry_multiplier`. They hold for every call, until another `attach` replaces them.
+    """
+    _adapter_for(model).attach(model, settings)
+    return model
+
+
+def detach(model: _Model) -> _Model:
+    """Give a model its own sampler back, if it was attached, and return it."""
+    _adapter_for(model).detach(model)
+    return model
+
+
+class _Adapter(Protocol):
+    def attach(self, model: Any, settings: dict[str, Any], /) -> None: ...
+
+    def detach(self, model: Any, /) -> None: ...
+
+
+def _adapter_for(model: object) -> _Adapter:
+    """A host that has not been imported has made no model, so none is imported to find out."""
+    if (host := sys.modules.get("llama_cpp")) and isinstance(model, host.Llama):
+        from logitkit.hosts.llama_cpp import attachment
+
+        return attachment
+    raise TypeError(f"expected a llama_cpp.Llama, got {type(model).__name__}")
