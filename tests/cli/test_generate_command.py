@@ -1,6 +1,7 @@
 """`logitkit generate`, as a process where that matters."""
 
 import io
+import json
 import re
 import signal
 import subprocess
@@ -13,6 +14,8 @@ from logitkit.cli import main
 from logitkit.sampler import SETTINGS
 
 COUNTING = ["1, 2, 3, 4,", "--raw", "--temperature", "0"]
+CUTS = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
+ORDER = ["min_p", "temperature", "top_p", "top_k"]
 ENDLESS = [*COUNTING, *(f"--logit-bias={token}=-inf" for token in (0, 2, 4))]
 
 
@@ -55,7 +58,7 @@ def test_defaults_are_llama_cpps_and_the_reported_seed_repeats(run, engine):
         {"role": "system", "content": "Be odd."},
         {"role": "user", "content": "Tell a story."},
     ]
-    cuts = {"top_k": 40, "top_p": 0.95, "min_p": 0.05, "temperature_last": True}
+    cuts = CUTS | {"temperature_last": True}
     seed = int(re.match(r"seed (\d+);", err)[1])
     text = lk.generate(engine, messages, seed=seed, max_tokens=20, temperature=0.8, **cuts).text
     assert out == text.removesuffix("\n") + "\n"
@@ -65,6 +68,55 @@ def test_stops_and_bias(run, engine):
     assert run(*COUNTING, "--stop", "x", "--stop", ", 7") == (0, " 5, 6\n", "")
     (token,) = engine.tokenize("é")
     assert run(*COUNTING, "--max-tokens", 2, "--logit-bias", f"{token}=99") == (0, "éé\n", "")
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ("--mirostat 2", {"mirostat": 2, "temperature_last": True}),
+        ("--mirostat 1 --top-k 5", {"mirostat": 1, "top_k": 5, "temperature_last": True}),
+        ("--preset vllm", {"preset": "vllm", **CUTS}),
+        ("--order min_p,temperature,top_p,top_k", {"order": ORDER, **CUTS}),
+        (
+            "--preset mlx --dry-multiplier 2 --dry-breaker x --ban the --penalty-exempt 5 "
+            "--xtc-exempt 6 --xtc-exempt 7 --end-token 8 --no-penalize-prompt",
+            {"preset": "mlx", "dry_multiplier": 2, "dry_breakers": ["x"], **CUTS}
+            | {"banned_sequences": ["the"], "penalty_exempt": [5], "xtc_exempt": [6, 7]}
+            | {"end_tokens": [8], "penalize_prompt": False},
+        ),
+        ("--no-dry-breakers", {"dry_breakers": [], "temperature_last": True, **CUTS}),
+    ],
+)
+def test_flags_reach_the_sampler(run, monkeypatch, tiny_gguf, flags, settings):
+    calls = []
+
+    def stream(*arguments, **keywords):
+        calls.append({name: value for name, value in keywords.items() if value is not None})
+        return lk.stream(*arguments, **keywords)
+
+    monkeypatch.setattr("logitkit.cli.generate.stream", stream)
+    assert run("hi", "-m", tiny_gguf, "--max-tokens", 2, *flags.split())[0] == 0
+    assert calls == [{"max_tokens": 2, "temperature": 0.8, **settings}]
+
+
+def test_json_with_logprobs(run, engine):
+    status, out, err = run(*COUNTING, "--max-tokens", 2, "--json", "--logprobs", 2)
+    result = json.loads(out)
+    assert (status, err, result["text"], result["finish_reason"]) == (0, "", " 5", "length")
+    expected = lk.generate(engine, COUNTING[0], temperature=0, max_tokens=2, logprobs=2).logprobs[1]
+    last = result["logprobs"][1]
+    assert (last["token"], last["text"], last["rank"]) == (result["tokens"][1], "5", 1)
+    assert [each["token"] for each in last["top"]] == list(expected.top_ids)
+    assert last["logprob"] == last["top"][0]["logprob"] == pytest.approx(expected.logprob)
+    _, out, _ = run(*COUNTING, "--max-tokens=1", "--json", "--logprobs=2", "--final-logprobs")
+    assert "Infinity" not in out
+
+
+def test_grammars_and_schemas(run, tmp_path):
+    for flag, source in {"--grammar": 'root ::= "12"', "--json-schema": '{"const": 12}'}.items():
+        (tmp_path / "form").write_bytes(f"\ufeff{source}\r\n\r\n".encode())
+        assert run(*COUNTING, flag, source) == (0, "12\n", "")
+        assert run(*COUNTING, f"{flag}-file", tmp_path / "form") == (0, "12\n", "")
 
 
 def test_standard_input_with_bom_and_crlf(run):
@@ -96,6 +148,11 @@ def test_full_context_is_reported(run):
         (["hi", "-m", "absent.gguf"], 1, "absent.gguf"),
         (["hi", "-m", __file__], 1, "not a GGUF"),
         (["hi", "-m", "a.gguf", "-m", "b.gguf"], 1, "more than once"),
+        (["hi", "--logprobs", "1", "-m", "absent.gguf"], 1, "--json"),
+        (["hi", "--order", "top-k", "-m", "absent.gguf"], 1, "top-k"),
+        (["hi", "--grammar-file", "absent.gbnf"], 1, "absent.gbnf"),
+        (["hi", "--grammar", "root ::= ("], 1, "invalid grammar: expecting"),
+        (["hi", "--grammar", "x", "--json-schema", "{}"], 2, "--grammar"),
         (["hi", "--n-ctx", "8"], 1, "no room"),
     ],
 )
@@ -123,5 +180,5 @@ def test_help_lists_every_setting_and_imports_no_host(python):
     assert result.returncode == 0
     for setting in SETTINGS:
         assert f"--{setting.name.replace('_', '-')}" in result.stdout.decode()
-    assert b"logitkit.cli.options" in result.stderr
-    assert not re.search(rb"llama_cpp|gguf|huggingface_hub|torch", result.stderr)
+    assert b"logitkit.cli.models" in result.stderr
+    assert not re.search(rb" (llama_cpp|gguf|huggingface_hub|torch|fastapi)", result.stderr)

@@ -1,18 +1,23 @@
 """`logitkit generate`."""
 
 import argparse
-import io
+import json
+import math
 import sys
 from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
-from logitkit.cli import options
+from logitkit.cli import models, sampling
+from logitkit.cli.inputs import read_file, read_text
 from logitkit.decoding import Generation, Stream, stream
+from logitkit.decoding.drawing import check_settings
 from logitkit.decoding.request import Prompt
-from logitkit.engine import check_integer
-from logitkit.sampler import Sampler
+from logitkit.engine import Tokenizer, check_integer
+from logitkit.sampler import Logprobs
 
 SUMMARY = "stream a model's answer to standard output"
-_MAX_INPUT_CHARACTERS = 2**24
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,18 +35,35 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stats", action="store_true", help="report the seed and the speed on standard error"
     )
-    options.add_sampling_flags(parser)
-    options.add_model_flags(parser)
+    parser.add_argument(
+        "--json", action="store_true", help="print the whole result as JSON, when it is complete"
+    )
+    shape = parser.add_argument_group("the answer's form").add_mutually_exclusive_group()
+    shape.add_argument("--grammar", metavar="GBNF", help="a grammar that the answer follows")
+    shape.add_argument("--grammar-file", type=Path, metavar="FILE", help="the same, from a file")
+    shape.add_argument("--json-schema", metavar="JSON", help="a schema that the answer follows")
+    shape.add_argument(
+        "--json-schema-file", type=Path, metavar="FILE", help="the same, from a file"
+    )
+    group = parser.add_argument_group("sampling")
+    group.add_argument("--seed", type=int, metavar="N", help="repeat a run (default: a fresh seed)")
+    sampling.add_flags(group, sampling.DEFAULTS)
+    models.add_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     # Mistakes that need no model are reported before one is downloaded.
-    settings = options.sampling_settings(arguments)
-    Sampler(arguments.seed, **settings)
+    settings = sampling.with_defaults(sampling.given_settings(arguments))
+    check_settings(arguments.seed, settings)
+    if "logprobs" in settings and not arguments.json:
+        raise ValueError("--logprobs needs --json, which prints them")
+    for name in ("grammar", "json_schema"):
+        file = getattr(arguments, f"{name}_file")
+        settings[name] = read_file(file) if file else getattr(arguments, name)
     check_integer("--max-tokens", arguments.max_tokens or 0, 0)
     prompt = _read_prompt(arguments)
 
-    with closing(options.load_engine(arguments)) as engine:
+    with closing(models.load_engine(arguments)) as engine:
         chunks = stream(
             engine,
             prompt,
@@ -51,7 +73,10 @@ def run(arguments: argparse.Namespace) -> None:
             **settings,
         )
         try:
-            _print(chunks)
+            if arguments.json:
+                _print_json(chunks, engine)
+            else:
+                _print(chunks)
         finally:
             if arguments.stats:
                 print(_describe(chunks.generation), file=sys.stderr)
@@ -65,12 +90,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _read_prompt(arguments: argparse.Namespace) -> Prompt:
     text: str = arguments.prompt
     if text == "-":
-        try:
-            text = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read(_MAX_INPUT_CHARACTERS + 1)
-        except UnicodeDecodeError as error:
-            raise ValueError(f"standard input is not UTF-8: {error}") from error
-        if len(text) > _MAX_INPUT_CHARACTERS:
-            raise ValueError(f"standard input has over {_MAX_INPUT_CHARACTERS} characters")
+        text = read_text(sys.stdin.buffer, "standard input")
         # The newline that ends a file is no part of a question.
         text = text if arguments.raw else text.strip("\n")
     if arguments.raw:
@@ -91,6 +111,31 @@ def _print(chunks: Stream) -> None:
     finally:
         text = chunks.generation.text
         _write(text[written:] + ("\n" if text and not text.endswith("\n") else ""))
+
+
+def _print_json(chunks: Stream, tokenizer: Tokenizer) -> None:
+    """However the stream ends, the result so far is written."""
+    try:
+        for _ in chunks:
+            pass
+    finally:
+        result = chunks.generation
+        fields = vars(result) | {
+            "timings": asdict(result.timings),
+            "logprobs": [_describe_logprobs(entry, tokenizer) for entry in result.logprobs],
+        }
+        _write(json.dumps(fields, ensure_ascii=False) + "\n")
+
+
+def _describe_logprobs(entry: Logprobs, tokenizer: Tokenizer) -> dict[str, Any]:
+    def describe(token: int, logprob: float) -> dict[str, Any]:
+        text = tokenizer.token_bytes(token, special=True).decode(errors="replace")
+        # JSON has no infinity.
+        number = float(logprob) if math.isfinite(logprob) else None
+        return {"token": int(token), "text": text, "logprob": number}
+
+    top = list(map(describe, entry.top_ids, entry.top_logprobs))
+    return describe(entry.token, entry.logprob) | {"rank": entry.rank, "top": top}
 
 
 def _write(text: str) -> None:

@@ -3,7 +3,7 @@
 import argparse
 from typing import NoReturn
 
-from logitkit.cli import generate
+from logitkit.cli import generate, serve
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,9 +18,9 @@ def build_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    generate.configure(
-        commands.add_parser(
-            "generate", help=generate.SUMMARY, description=generate.SUMMARY, allow_abbrev=False
+    for name, command in {"generate": generate, "serve": serve}.items():
+        summary = command.SUMMARY
+        command.configure(
+            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         )
-    )
     return parser

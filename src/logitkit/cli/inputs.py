@@ -1,0 +1,22 @@
+"""Text from files and standard input."""
+
+import io
+from pathlib import Path
+from typing import BinaryIO
+
+_MAX_CHARACTERS = 2**24
+
+
+def read_text(source: BinaryIO, name: str) -> str:
+    try:
+        text = io.TextIOWrapper(source, "utf-8-sig").read(_MAX_CHARACTERS + 1)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{name} is not UTF-8: {error}") from error
+    if len(text) > _MAX_CHARACTERS:
+        raise ValueError(f"{name} has over {_MAX_CHARACTERS} characters")
+    return text
+
+
+def read_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return read_text(file, str(path))

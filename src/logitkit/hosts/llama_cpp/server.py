@@ -1,0 +1,121 @@
+"""llama-cpp-python's own OpenAI-compatible server, with its models attached."""
+
+import json
+import os
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import llama_cpp
+import uvicorn
+from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
+from llama_cpp.server import app as host
+from llama_cpp.server.errors import ErrorResponse, RouteErrorHandler
+from llama_cpp.server.model import LlamaProxy
+from llama_cpp.server.settings import ModelSettings, ServerSettings
+
+from logitkit.hosts.llama_cpp import hooks
+from logitkit.hosts.llama_cpp.attachment import attach
+from logitkit.hosts.llama_cpp.context import ContextOptions, choose_settings
+from logitkit.hosts.llama_cpp.loading import open_model
+from logitkit.hosts.llama_cpp.source import SourceOptions
+from logitkit.kernels import LogitsError
+
+
+def serve(
+    models: Sequence[ModelSettings],
+    settings: Mapping[str, Any],
+    listener: socket.socket,
+    origins: Sequence[str],
+    on_ready: Callable[[], None],
+) -> None:
+    """Run until a signal ends it. This changes the host's modules, so it needs its own process."""
+    if "CONFIG_FILE" in os.environ:
+        raise ValueError("unset CONFIG_FILE: the server would load its models in place of these")
+    hooks.require(LlamaProxy, "load_llama_from_model_settings")
+    hooks.require(RouteErrorHandler, "error_message_wrapper", "pattern_and_formatters")
+    hooks.require(host, "get_event_publisher")
+    _attach_on_load(settings)
+    _report_errors()
+    # By default, a new request silently cuts off the stream before it. Here it waits.
+    app = host.create_app(None, ServerSettings(interrupt_requests=False), list(models))
+    _allow_only(app, origins)
+    on_ready()
+    uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+
+
+def describe_model(
+    name: str,
+    *,
+    file: str | None,
+    revision: str | None,
+    weight_type: str | None,
+    cache_dir: str | None,
+    n_gpu_layers: int | None,
+    **context: Any,
+) -> ModelSettings:
+    """What makes the server load a model as `load` would. One that cannot be loaded raises now."""
+    options = ContextOptions(max_sequences=1, **context)
+    model = open_model(name, SourceOptions(file, revision, weight_type, cache_dir), n_gpu_layers)
+    params, length = choose_settings(model, options)
+    return ModelSettings(
+        model=str(model.path),
+        model_alias=name,
+        n_gpu_layers=-1 if n_gpu_layers is None else n_gpu_layers,
+        n_ctx=length,
+        flash_attn=params.flash_attn_type == llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+        verbose=False,
+        **{
+            field: getattr(params, field)
+            for field in ("n_batch", "n_ubatch", "n_threads", "n_threads_batch", "type_k", "type_v")
+        },
+    )
+
+
+def _attach_on_load(settings: Mapping[str, Any]) -> None:
+    load = LlamaProxy.load_llama_from_model_settings
+
+    def load_attached(model: ModelSettings) -> llama_cpp.Llama:
+        attach(llm := load(model), dict(settings))
+        return llm
+
+    setattr(LlamaProxy, load.__name__, staticmethod(load_attached))
+
+
+def _report_errors() -> None:
+    """The host answers a bad argument with 500, and in a stream with a dropped connection."""
+    describe, publish = RouteErrorHandler.error_message_wrapper, host.get_event_publisher
+
+    def describe_error(route: Any, error: Exception, body: Any = None) -> tuple[int, ErrorResponse]:
+        known = RouteErrorHandler.pattern_and_formatters
+        if not _is_the_clients(error) or any(pattern.search(str(error)) for pattern in known):
+            return describe(route, error, body)
+        return 400, {
+            "message": str(error),
+            "type": "invalid_request_error",
+            "param": None,
+            "code": None,
+        }
+
+    async def publish_with_errors(*, inner_send_chan: Any, **request: Any) -> None:
+        async with inner_send_chan.clone() as channel:  # The host closes its end.
+            try:
+                await publish(inner_send_chan=inner_send_chan, **request)
+            except Exception as error:
+                _, message = describe_error(RouteErrorHandler, error, request["body"])
+                await channel.send({"data": json.dumps({"error": message})})
+
+    setattr(RouteErrorHandler, describe.__name__, describe_error)
+    setattr(host, publish.__name__, publish_with_errors)
+
+
+def _is_the_clients(error: Exception) -> bool:
+    return isinstance(error, ValueError) and not isinstance(error, LogitsError)
+
+
+def _allow_only(app: FastAPI, origins: Sequence[str]) -> None:
+    """The host lets every web page that the user visits call the server."""
+    for middleware in app.user_middleware:
+        if middleware.cls is CORSMiddleware:  # type: ignore[comparison-overlap]
+            middleware.kwargs["allow_origins"] = list(origins)
