@@ -50,10 +50,14 @@ lk_interval lk_estimate_maxima(const lk_row *row, const lk_curve *curve, float b
     return (lk_interval){sum - error, sum + error};
 }
 
-lk_mass lk_weigh_sparse(const lk_row *row, double temperature) {
+static lk_mass weigh_sparse(const lk_row *row, lk_weighing by) {
     if (!row->sparse_count) return (lk_mass){0};
-    return row->vector->weigh(row->scratch.sparse_y, row->sparse_count, row->best, temperature,
+    return row->vector->weigh(row->scratch.sparse_y, row->sparse_count, by,
                               row->scratch.sparse_weights);
+}
+
+lk_mass lk_weigh_sparse(const lk_row *row, double temperature) {
+    return weigh_sparse(row, (lk_weighing){row->best, temperature, -INFINITY});
 }
 
 static void add_mass(lk_mass *sum, lk_mass part) {
@@ -74,13 +78,14 @@ static size_t next_tile(const lk_row *row, int32_t *block, float floor, double y
     return count;
 }
 
-static lk_mass weigh_dense(const lk_row *row, double temperature) {
+lk_mass lk_exact_mass(const lk_row *row, double temperature, double floor) {
     _Alignas(64) double y[TILE];
-    float floor = lk_row_key_floor(row, row->best - LK_WEIGHT_REACH * temperature);
-    lk_mass sum = {0};
+    lk_weighing by = {row->best, temperature, floor};
+    float least =
+        lk_row_key_floor(row, lk_greater(row->best - LK_WEIGHT_REACH * temperature, floor));
+    lk_mass sum = weigh_sparse(row, by);
     for (int32_t block = 0; block < row->blocks;)
-        add_mass(&sum, row->vector->weigh(y, next_tile(row, &block, floor, y), row->best,
-                                          temperature, y));
+        add_mass(&sum, row->vector->weigh(y, next_tile(row, &block, least, y), by, y));
     return sum;
 }
 
@@ -96,16 +101,14 @@ lk_moments lk_row_moments(const lk_row *row) {
 }
 
 lk_estimate lk_row_mass(const lk_row *row, double temperature, double tolerance) {
-    lk_mass sparse = lk_weigh_sparse(row, temperature);
     lk_curve curve;
     if (tolerance > 0 && lk_fit_curve(row, temperature, &curve) && curve.absolute < tolerance) {
         lk_mass_query all = {row->least_key, INFINITY, INFINITY, INFINITY, -1};
         lk_estimate estimate = lk_estimate_dense(row, &curve, &all);
-        add_mass(&estimate.mass, sparse);
+        add_mass(&estimate.mass, lk_weigh_sparse(row, temperature));
         if (estimate.error <= tolerance * estimate.mass.total) return estimate;
     }
-    add_mass(&sparse, weigh_dense(row, temperature));
-    return (lk_estimate){sparse, 0};
+    return (lk_estimate){lk_exact_mass(row, temperature, -INFINITY), 0};
 }
 
 lk_mass lk_reported_mass(const lk_row *row, double temperature) {

@@ -23,6 +23,8 @@ lk_mass lk_weigh_sparse(const lk_row *row, double temperature);
 /* The whole row, within `tolerance` of its total; with 0, exactly. */
 lk_estimate lk_row_mass(const lk_row *row, double temperature, double tolerance);
 
+/* Of the tokens from `floor` up. */
+lk_mass lk_exact_mass(const lk_row *row, double temperature, double floor);
 lk_moments lk_row_moments(const lk_row *row);
 
 /* For values that users see: the total's log is within 1e-5, and exact for a row of float64. */

@@ -52,7 +52,8 @@ static void keep_through(lk_pool *pool, lk_token last) {
 
 static lk_mass weigh_list(const lk_pool *pool, double temperature) {
     const lk_scratch *scratch = &pool->row->scratch;
-    return pool->row->vector->weigh(scratch->y, pool->count, pool->best, temperature,
+    return pool->row->vector->weigh(scratch->y, pool->count,
+                                    (lk_weighing){pool->best, temperature, -INFINITY},
                                     scratch->weights);
 }
 
@@ -149,7 +150,8 @@ void lk_pool_find_best(lk_pool *pool) {
 }
 
 lk_mass lk_pool_mass(lk_pool *pool) {
-    if (lk_pool_is_whole(pool)) return lk_row_mass(pool->row, pool->temperature, 0).mass;
+    if (!pool->listed && pool->top_p == 1)
+        return lk_exact_mass(pool->row, pool->temperature, pool->floor);
     lk_pool_list(pool);
     return weigh_list(pool, pool->temperature);
 }

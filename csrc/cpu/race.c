@@ -54,24 +54,28 @@ static void enter(race *state, const double *y, const int32_t *ids, size_t count
     }
 }
 
-/* How far under the best a token of this block may be and still take the lead. */
-LK_INLINE double reach_in(const race *state, int32_t block) {
+/* The least y with which a token of this block could take the lead. */
+LK_INLINE double least_contender(const race *state, int32_t block) {
     const lk_pool *pool = state->pool;
-    return (state->score - pool->row->scratch.ceilings[block]) * pool->temperature;
+    return pool->best + (state->score - pool->row->scratch.ceilings[block]) * pool->temperature;
 }
 
 /* For long lists: their blocks' ceilings rule out most tokens before any noise of their own. */
 static void enter_many(race *state, const double *y, const int32_t *ids, size_t count) {
-    double kept_y[LK_BLOCK + 8] = {0};
-    int32_t kept_ids[LK_BLOCK + 8] = {0};
+    double kept_y[2 * LK_BLOCK];
+    int32_t kept_ids[2 * LK_BLOCK];
+    size_t kept = 0;
     for (size_t i = 0; i < count;) {
-        size_t kept = 0;
-        for (; i < count && kept < LK_BLOCK; i++) {
-            if (y[i] - state->pool->best < reach_in(state, ids[i] >> 6)) continue;
+        int32_t block = ids[i] >> 6;
+        double least = least_contender(state, block);
+        for (; i < count && ids[i] >> 6 == block; i++) {
+            if (__builtin_expect(y[i] < least, 1)) continue;
             kept_y[kept] = y[i];
             kept_ids[kept++] = ids[i];
         }
+        if (kept < LK_BLOCK / 2 && i < count) continue;
         enter(state, kept_y, kept_ids, kept);
+        kept = 0;
     }
 }
 
@@ -82,8 +86,8 @@ static void open_blocks(race *state, const int32_t *blocks, size_t count, double
     size_t waiting = 0;
     for (size_t i = 0; i < count; i++) {
         if (scratch->bounds[blocks[i]] + slack >= state->score) {
-            float floor = lk_row_key_floor(
-                row, lk_greater(state->pool->best + reach_in(state, blocks[i]), state->floor));
+            float floor =
+                lk_row_key_floor(row, lk_greater(least_contender(state, blocks[i]), state->floor));
             waiting += row->vector->collect_block(row, blocks[i], floor, scratch->keys + waiting,
                                                   scratch->ids + waiting);
         }

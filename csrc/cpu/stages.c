@@ -96,7 +96,8 @@ void lk_cut_min_p(lk_pool *pool, double share, size_t min_keep) {
 static double least_with_probability(lk_pool *pool, double cutoff, bool eta) {
     /* Covers the float32 total and entropy. */
     const double doubt = 3e-4;
-    for (bool exact = !lk_pool_is_whole(pool);; exact = true) {
+    /* Under so low a cutoff, some token nearly always lies within the doubt. */
+    for (bool exact = !lk_pool_is_whole(pool) || cutoff < 1e-6;; exact = true) {
         lk_mass mass = exact ? lk_pool_mass(pool) : lk_reported_mass(pool->row, pool->temperature);
         double weight =
             mass.total *
@@ -121,6 +122,7 @@ void lk_cut_eta(lk_pool *pool, double eta, size_t min_keep) {
 
 void lk_cut_xtc(lk_pool *pool, double threshold, const lk_id_set *exempt, size_t min_keep) {
     lk_row *row = pool->row;
+    if (!lk_pool_is_whole(pool)) lk_pool_list(pool);
     double floor = least_with_probability(pool, threshold, false), *y = row->scratch.y;
     const int32_t *ids = row->scratch.ids;
     double survivors = min_keep > 1 ? lk_pool_moments(pool).count : INFINITY;
@@ -156,6 +158,7 @@ static void list_typical(lk_pool *pool, double centre, double wanted, size_t min
     for (size_t step = 0; step < sizeof reaches / sizeof *reaches; step++) {
         lk_pool trial = *pool;
         lk_pool_floor(&trial, pool->best + (centre - reaches[step] - 0.1) * pool->temperature);
+        lk_pool_list(&trial);
         lk_pool_mass(&trial);
         double held = 0;
         size_t count = 0;
@@ -164,7 +167,7 @@ static void list_typical(lk_pool *pool, double centre, double wanted, size_t min
             held += near ? scratch->weights[i] : 0;
             count += near;
         }
-        if (trial.listed && held > wanted * (1 + 1e-9) && count >= min_keep) {
+        if (held > wanted * (1 + 1e-9) && count >= min_keep) {
             *pool = trial;
             return;
         }
@@ -219,11 +222,14 @@ void lk_cut_mirostat_1(lk_pool *pool, double mu) {
 }
 
 void lk_favour_probability(lk_pool *pool, double total, double target) {
-    const lk_scratch *scratch = &pool->row->scratch;
-    memcpy(scratch->saved_y, scratch->y, pool->count * sizeof *scratch->y);
+    lk_scratch *scratch = &pool->row->scratch;
+    double *restrict y = scratch->saved_y;
+    const double *restrict weights = scratch->weights;
+    scratch->saved_y = scratch->y;
+    scratch->y = y;
     for (size_t i = 0, count = pool->count; i < count; i++) {
-        double distance = (scratch->weights[i] * (1 / total) - target) * (1 / 0.3);
-        scratch->y[i] = 5 - 10 * distance * distance / (1 + fabs(distance));
+        double distance = (weights[i] * (1 / total) - target) * (1 / 0.3);
+        y[i] = 5 - 10 * distance * distance / (1 + fabs(distance));
     }
     pool->temperature = 1;
     lk_pool_find_best(pool);

@@ -266,7 +266,8 @@ lk_status lk_sampler_sample(lk_call *call, const double *uniforms, int64_t *toke
 typedef enum lk_chain_kind {
     LK_CHAIN_GREEDY,  /* the best token wins */
     LK_CHAIN_UNCUT,   /* a winner stays the winner if other tokens are banned */
-    LK_CHAIN_LEADING, /* it has a leading top-k, top-p or min-p */
+    LK_CHAIN_PLAIN,   /* it has a leading top-k, top-p or min-p, and then only the draw */
+    LK_CHAIN_LEADING, /* it has one, and more stages or a report on the survivors */
     LK_CHAIN_OTHER
 } lk_chain_kind;
 lk_chain_kind lk_sampler_kind(const lk_sampler *sampler);

@@ -86,10 +86,9 @@ lk_status lk_plan_order(lk_plan *plan, char error[LK_ERROR_SIZE]) {
     for (; at < plan->stage_count && may_lead(plan, plan->stages[at]); at++)
         cuts += plan->stages[at] != LK_STAGE_temperature;
     plan->leading_count = at;
-    bool uncut = at == plan->stage_count && !plan->has_control && !plan->config.final_logprobs;
+    bool plain = at == plan->stage_count && !plan->has_control && !plan->config.final_logprobs;
     plan->kind = greedy  ? LK_CHAIN_GREEDY
-                 : cuts  ? LK_CHAIN_LEADING
-                 : uncut ? LK_CHAIN_UNCUT
-                         : LK_CHAIN_OTHER;
+                 : plain ? (cuts ? LK_CHAIN_PLAIN : LK_CHAIN_UNCUT)
+                         : (cuts ? LK_CHAIN_LEADING : LK_CHAIN_OTHER);
     return LK_OK;
 }

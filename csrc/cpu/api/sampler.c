@@ -50,7 +50,7 @@ static lk_pool steer(lk_pool *pool, double *total) {
     double control = lk_sampler_control(sampler);
     if (config->mirostat == 1) lk_cut_mirostat_1(pool, control);
     if (config->mirostat == 2) lk_cut_epsilon(pool, exp2(-control), 1);
-    lk_pool_list(pool);
+    if (!config->mirostat) lk_pool_list(pool);
     *total = lk_pool_mass(pool).total;
     lk_pool before = *pool;
     if (!config->mirostat)

@@ -77,21 +77,35 @@ LK_INLINE double sum_runs(const vd sums[PARTS]) {
     return sum;
 }
 
-static lk_mass weigh(const double *y, size_t count, double best, double temperature,
-                     double *weights) {
-    vd total[PARTS] = {{0}}, moment[PARTS] = {{0}}, run[PARTS];
-    for (size_t first = 0; first < count; first += RUNS) {
-        load_run(y + first, count - first, run);
-        UNROLL for (int part = 0; part < PARTS; part++) {
-            vd z = (run[part] - best) / temperature;
-            vq counts = (vq)(z >= LEAST_LOG_WEIGHT);
-            z = (vd)((vq)z & counts);
-            vd w = (vd)((vq)exact_exp(z) & counts);
-            d_store(weights + first + WIDE_LANES * part, w);
-            total[part] += w;
-            moment[part] -= w * z;
-        }
+LK_INLINE void weigh_runs(const double *y, size_t left, int runs, lk_weighing by, double *weights,
+                          vd total[PARTS], vd moment[PARTS]) {
+    const double lift = by.temperature < 1e-290 ? 0x1p100 : 1; /* keeps the reciprocal finite */
+    vd z[4 * PARTS], w[4 * PARTS];
+    vq counts[4 * PARTS];
+    UNROLL for (int run = 0; run < runs; run++) load_run(y + RUNS * run, left, z + PARTS * run);
+    UNROLL for (int i = 0; i < runs * PARTS; i++) {
+        counts[i] = (vq)(z[i] >= by.floor);
+        z[i] = (z[i] - by.best) * lift * (1 / (by.temperature * lift));
+        counts[i] &= (vq)(z[i] >= LEAST_LOG_WEIGHT);
+        z[i] = (vd)((vq)z[i] & counts[i]);
     }
+    UNROLL for (int i = 0; i < runs * PARTS; i++) w[i] = (vd)((vq)exact_exp(z[i]) & counts[i]);
+    UNROLL for (int i = 0; i < runs * PARTS; i++) {
+        d_store(weights + WIDE_LANES * i, w[i]);
+        total[i % PARTS] += w[i];
+        moment[i % PARTS] -= w[i] * z[i];
+    }
+}
+
+static lk_mass weigh(const double *y, size_t count, lk_weighing by, double *weights) {
+    /* One exp is a long chain, so several go at once. */
+    enum { TOGETHER = PARTS < 4 ? 4 / PARTS : 1 };
+    vd total[PARTS] = {{0}}, moment[PARTS] = {{0}};
+    size_t i = 0;
+    ROLLED for (; i + TOGETHER * RUNS <= count; i += TOGETHER * RUNS)
+        weigh_runs(y + i, RUNS, TOGETHER, by, weights + i, total, moment);
+    ROLLED for (; i < count; i += RUNS)
+        weigh_runs(y + i, count - i, 1, by, weights + i, total, moment);
     return (lk_mass){.total = sum_runs(total), .moment = sum_runs(moment)};
 }
 

@@ -130,16 +130,24 @@ static void group_maxima(const lk_row *row, size_t groups, float *maxima) {
 }
 
 static lk_interval range(const double *values, size_t count) {
-    vd low = d_splat(INFINITY), high = -low;
-    size_t i = 0;
-    for (; i + WIDE_LANES <= count; i += WIDE_LANES) {
-        vd v = d_load(values + i);
-        low = d_select(v < low, v, low);
-        high = d_select(v > high, v, high);
-    }
+    enum { CHAINS = 4 };
     lk_interval found = {INFINITY, -INFINITY};
-    for (int lane = 0; lane < WIDE_LANES; lane++)
-        found = (lk_interval){lk_lesser(low[lane], found.low), lk_greater(high[lane], found.high)};
+    size_t i = 0;
+    if (count >= 4 * CHAINS * WIDE_LANES) {
+        vd low[CHAINS], high[CHAINS];
+        UNROLL for (int c = 0; c < CHAINS; c++) high[c] = -(low[c] = d_splat(INFINITY));
+        ROLLED for (; i + CHAINS * WIDE_LANES <= count; i += CHAINS * WIDE_LANES) {
+            UNROLL for (int c = 0; c < CHAINS; c++) {
+                vd v = d_load(values + i + WIDE_LANES * c);
+                low[c] = d_select(v < low[c], v, low[c]);
+                high[c] = d_select(v > high[c], v, high[c]);
+            }
+        }
+        for (int at = 0; at < CHAINS * WIDE_LANES; at++) {
+            found.low = lk_lesser(low[at / WIDE_LANES][at % WIDE_LANES], found.low);
+            found.high = lk_greater(high[at / WIDE_LANES][at % WIDE_LANES], found.high);
+        }
+    }
     for (; i < count; i++)
         found = (lk_interval){lk_lesser(values[i], found.low), lk_greater(values[i], found.high)};
     return found;

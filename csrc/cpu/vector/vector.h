@@ -29,6 +29,11 @@ typedef struct lk_mass {
     double sure, maybe;
 } lk_mass;
 
+/* A token weighs exp((y - best) / temperature), or 0 under the floor. */
+typedef struct lk_weighing {
+    double best, temperature, floor;
+} lk_weighing;
+
 /* Of y - best, over the finite tokens. */
 typedef struct lk_moments {
     double count, sum, squares;
@@ -81,8 +86,7 @@ typedef struct lk_vector {
     /* mass.h: sums of 2^gap, then of exact weights (which are stored too). */
     lk_mass (*mass)(const lk_row *row, const lk_curve *curve, const lk_mass_query *query);
     double (*mass_of_maxima)(const lk_row *row, const lk_curve *curve, float below);
-    lk_mass (*weigh)(const double *y, size_t count, double best, double temperature,
-                     double *weights);
+    lk_mass (*weigh)(const double *y, size_t count, lk_weighing by, double *weights);
     lk_moments (*moments)(const double *y, size_t count, double best);
 
     /* map.h: writes the dense tokens, from out[0] for the row's first id. Returns NaN or

@@ -9,7 +9,7 @@ from logitkit.kernels cimport _c as c
 
 
 STAGES = tuple([c.lk_stage_names[stage].decode() for stage in range(c.LK_STAGE_COUNT)])
-cdef tuple CHAIN_KINDS = ("greedy", "uncut", "leading", "other")
+cdef tuple CHAIN_KINDS = ("greedy", "uncut", "plain", "leading", "other")
 
 
 @cython.final

@@ -16,7 +16,7 @@ Allowed = Callable[[NDArray[np.int64] | None], Any]
 # After this many illegal picks, the legal tokens are too unlikely to be found by redrawing.
 MOST_PICKS = 4
 # How many of the best tokens have been tested after each round.
-ROUNDS = (16, 64, 256, 1024)
+ROUNDS = (16, 64, 256, 1024, 4096)
 
 
 class Row(NamedTuple):
@@ -31,6 +31,11 @@ class Row(NamedTuple):
     def sample(self, mask: Any, draw: float | None) -> int:
         return self.chain.sample(self.logits, mask, self.logit_bias, draw, "raise", self.adjusted)
 
+    def peek(self, mask: Any) -> int:
+        token = self.sample(mask, None)
+        self.chain.rewind(1)
+        return token
+
     def count_leaders(self, mask: NDArray[np.bool_]) -> int:
         return self.chain.count_leaders(self.logits, mask, self.logit_bias, self.adjusted)
 
@@ -42,8 +47,10 @@ def sample_allowed(row: Row, allowed: Allowed, draw: float | None) -> int:
             token = _redraw_until_legal(row, allowed, draw)
             if token is not None:
                 return token
-        if kind in ("greedy", "leading") and (mask := _legal_leaders(row, allowed)) is not None:
-            return row.sample(mask, draw)
+        if kind in ("greedy", "plain", "leading"):
+            mask = _legal_leaders(row, allowed, by_winner=kind == "plain" and draw is None)
+            if mask is not None:
+                return row.sample(mask, draw)
     except LogitsError:
         pass  # The bad logit may belong to a token that the full mask forbids.
     if (mask := allowed(None)) is None:
@@ -79,21 +86,25 @@ def _redraw_until_legal(row: Row, allowed: Allowed, draw: float | None) -> int |
     return None
 
 
-def _legal_leaders(row: Row, allowed: Allowed) -> NDArray[np.bool_] | None:
-    """A mask that leaves the same survivors as the full one, from the best tokens alone.
+def _legal_leaders(row: Row, allowed: Allowed, *, by_winner: bool) -> NDArray[np.bool_] | None:
+    """A mask that gives the same token as the full one, from the best tokens alone.
 
-    The leading cuts keep no fewer of the tested tokens when more untested ones are legal. So if
-    they keep as many with all of those legal as with none, the truth lies between and is the same.
+    The leading cuts keep no fewer of the tested tokens when more untested ones are legal. Once they
+    keep no untested token even with all of those legal, the true survivors lie between the two
+    extremes. So it is enough that both keep the same tokens or, `by_winner`, draw the same.
     """
     fewest, most = np.zeros(row.width, bool), np.ones(row.width, bool)
-    tested, found = 0, False
+    tested = legal = 0
     for count in ROUNDS:
         ids = row.chain.top_ids(row.logits, count, row.logit_bias, row.adjusted)
-        new = ids[tested:]
-        if len(new):
+        if len(new := ids[tested:]):
             fewest[new] = most[new] = verdicts = _ask(allowed, new)
-            found = found or bool(verdicts.any())
-        if len(ids) < count or (found and row.count_leaders(fewest) == row.count_leaders(most)):
+            legal += int(verdicts.sum())
+        tested = len(ids)
+        if tested < count:
             return fewest
-        tested = count
+        if not legal or (kept := row.count_leaders(most)) > legal:
+            continue
+        if kept == row.count_leaders(fewest) or (by_winner and row.peek(most) == row.peek(fewest)):
+            return fewest
     return None
