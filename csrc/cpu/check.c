@@ -47,13 +47,15 @@ static lk_status check_buffers(lk_call *call) {
                          rows->first_id, rows->buffer_count);
     if (rows->device != LK_CPU) return lk_refuse(call, -1, "device must be LK_CPU");
     if (!rows->buffers) return lk_refuse(call, -1, "buffers is NULL");
+    if (!(rows->plausibility >= 0 && rows->plausibility <= 1))
+        return lk_refuse(call, -1, "plausibility must be in [0, 1], got %g", rows->plausibility);
     bool any_weight = false;
     for (int64_t i = 0; i < rows->buffer_count; i++) {
         const lk_buffer *buffer = &rows->buffers[i];
         if (!isfinite(buffer->weight))
             return lk_refuse(call, -1, "weights must be finite, got %g", buffer->weight);
-        if (buffer->weight == 0) continue;
-        any_weight = true;
+        if (buffer->weight == 0 && (i || rows->plausibility == 0)) continue;
+        any_weight |= buffer->weight != 0;
         if ((unsigned)buffer->dtype > LK_FLOAT64) return lk_refuse(call, -1, "dtype is unknown");
         if (lk_check_pointer(call, buffer->layout.data, "a buffer's data")) return LK_BAD_ARGUMENT;
     }

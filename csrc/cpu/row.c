@@ -56,6 +56,10 @@ static void open_members(lk_row *row) {
                          : -FLT_MAX;
     row->live = NULL;
     row->sparse_count = 0;
+}
+
+static void adjust(lk_row *row) {
+    const lk_rows *rows = row->rows;
     bool use_sampler = row->sampler && !row->adjusted;
     apply_mask(row, &rows->mask);
     if (use_sampler) apply_mask(row, &row->sampler->plan->config.mask);
@@ -65,19 +69,41 @@ static void open_members(lk_row *row) {
     if (use_sampler) lk_apply_history(row);
 }
 
+static void open_alone(lk_row *row, int64_t buffer) {
+    row->member_count = 0;
+    add_member(row, &row->rows->buffers[buffer], 1);
+    open_members(row);
+}
+
+/* Sets the scratch's live bits. False if the first buffer is a bad row. */
+static bool mark_plausible(lk_row *row) {
+    open_alone(row, 0);
+    if (lk_row_scan(row) != LK_OK) return false;
+    lk_pool pool = lk_pool_of(row);
+    lk_pool_floor(&pool, lk_least_with_weight(row->rows->plausibility, row->best, 1));
+    lk_pool_list(&pool);
+    uint64_t *live = memset(row->scratch.live, 0, (size_t)row->blocks * sizeof *live);
+    for (const int32_t *id = row->scratch.ids; id < row->scratch.ids + pool.count; id++)
+        live[*id >> 6] |= (uint64_t)1 << (*id & 63);
+    return true;
+}
+
 void lk_row_open(lk_row *row) {
+    bool narrowed = row->rows->plausibility > 0;
+    if (narrowed && !mark_plausible(row)) return; /* left open alone, for the scan to refuse */
     row->member_count = 0;
     for (int64_t i = 0; i < row->rows->buffer_count; i++) {
         const lk_buffer *buffer = &row->rows->buffers[i];
         if (buffer->weight != 0) add_member(row, buffer, buffer->weight);
     }
     open_members(row);
+    if (narrowed) row->live = row->scratch.live;
+    adjust(row);
 }
 
 void lk_row_open_buffer(lk_row *row, int64_t buffer) {
-    row->member_count = 0;
-    add_member(row, &row->rows->buffers[buffer], 1);
-    open_members(row);
+    open_alone(row, buffer);
+    adjust(row);
 }
 
 double lk_row_wide_x(const lk_row *row, int32_t id) {

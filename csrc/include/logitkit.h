@@ -80,6 +80,9 @@ typedef struct lk_rows {
     int64_t count, width, first_id;
     int64_t full_width; /* of all shards together; 0 means first_id + width */
     int64_t vocab_size; /* ids from this one on are padding, whatever the settings say; 0 if none */
+    /* In [0, 1]. Keeps only tokens with at least this share of the top probability in the first
+     * buffer alone, which is then read whatever its weight. */
+    double plausibility;
     lk_mask mask;
     const lk_bias *biases;
     int64_t bias_count;

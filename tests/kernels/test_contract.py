@@ -11,6 +11,7 @@ from support.tolerance import allowed_quantiles, allowed_winners, assert_close, 
 
 import logitkit as lk
 from logitkit import reference
+from logitkit.kernels import report_tokens
 from logitkit.reference import contract
 
 
@@ -138,6 +139,20 @@ def test_merge(fused, mode):
             assert (found[wanted <= -1e8] < -9e7).all()
 
 
+@seeded
+@given(fused_rows(), st.sampled_from([1e-6, 0.1, 0.7]), st.booleans())
+def test_plausibility(fused, share, weightless):
+    _, members, weights = fused
+    weights[0] *= not weightless
+    plausible = reference.filter_logits(members[0], min_p=share) > -np.inf
+    masked = [np.where(plausible, member.astype(np.float64), -np.inf) for member in members]
+    wanted = reference.merge(masked, weights, errors="mark")
+    rows = lk.Rows.merged(members, weights, plausibility=share)
+    for _ in each_isa():
+        assert lk.argmax(rows, errors="mark") == reference.argmax(wanted, errors="mark")
+        assert_close(lk.merge([rows], errors="mark"), wanted, 1e-45, 6e-8)
+
+
 LARGE_CUTS = [
     {},
     {"top_p": 0.95},
@@ -187,6 +202,17 @@ def test_logsumexp_holds_at_any_width(width):
         wanted = np.log(np.exp(logits.astype(np.float64) / 0.9).sum())
         for _ in each_isa():
             assert abs(lk.logsumexp(logits, temperature=0.9) - wanted) <= 1e-5
+
+
+@seeded
+@given(strategies.rows(), st.data())
+def test_a_tokens_report(logits, data):
+    target, row = data.draw(st.integers(0, len(logits) - 1)), contract.read(logits)
+    rank = [*np.flatnonzero(row.ranked == target) + 1, -1][0]
+    for _ in each_isa():
+        logprob, found_rank, top_ids, _ = report_tokens(logits, target, 1)
+        assert (found_rank, top_ids[0]) == (rank, row.ranked[0])
+        assert_close(logprob, -reference.nll(logits, target), 1e-5, 1e-6)
 
 
 def test_float64_gives_float64_precision():

@@ -20,6 +20,8 @@ static lk_status check_warm_output(lk_call *call, const void *out) {
 }
 
 static lk_status check_mixture(lk_call *call, const void *out) {
+    if (call->rows.plausibility > 0)
+        return lk_refuse(call, -1, "plausibility does not apply to a merge of probabilities");
     for (int64_t i = 0; i < call->rows.buffer_count; i++)
         if (call->rows.buffers[i].weight < 0)
             return lk_refuse(call, -1, "weights must be >= 0 to merge probabilities, got %g",

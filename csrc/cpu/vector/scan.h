@@ -29,6 +29,10 @@ LK_INLINE vf scan_group_in_place(reader from, int32_t first, v_nans nans[4]) {
 }
 
 static __attribute__((noinline)) vf scan_any_group(const lk_row *row, int32_t first, bool *nan) {
+    uint64_t any_live = !row->live;
+    for (int32_t block = first; row->live && block < first + LANES && block < row->blocks; block++)
+        any_live |= row->live[block];
+    if (!any_live) return v_splat(-INFINITY);
     vf keys[LANES * VECTORS], most[LANES], folded[PAIRS];
     v_nans nans[2] = {NO_NANS, NO_NANS};
     const reader from = reader_of(row);

@@ -50,6 +50,7 @@ cdef extern from "logitkit.h" nogil:
         size_t size
         const lk_buffer *buffers
         int64_t buffer_count, count, width, vocab_size
+        double plausibility
         lk_mask mask
         const lk_bias *biases
         int64_t bias_count

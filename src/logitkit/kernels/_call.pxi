@@ -60,7 +60,7 @@ cdef class Call:
     cdef int read_rows(self, Rows rows) except -1:
         rows.check()
         self.arrays, self.logits = rows.arrays, rows.arrays[0]
-        self.native.rows.vocab_size = rows.limit
+        self.native.rows.vocab_size, self.native.rows.plausibility = rows.limit, rows.plausibility
         cdef Py_ssize_t i, count = len(rows.arrays)
         cdef c.lk_buffer *buffers = &self.buffer
         if count > 1:

@@ -17,7 +17,15 @@ _Errors: TypeAlias = Literal["raise", "mark"]
 class Rows:
     def __init__(self, logits: _Logits, *, vocab_size: int | None = None) -> None: ...
     @staticmethod
-    def merged(rows: Sequence[_Logits], weights: _Weights = None) -> Rows: ...
+    def merged(
+        rows: Sequence[_Logits],
+        weights: _Weights = None,
+        *,
+        vocab_size: int | None = None,
+        plausibility: float = 0.0,
+    ) -> Rows: ...
+    @property
+    def plausibility(self) -> float: ...
     @property
     def buffers(self) -> tuple[NDArray[Any], ...]: ...
     @property
@@ -198,3 +206,13 @@ def sample_chains(
 ) -> Any: ...
 def report_raw(chains: list[Chain | None], logits: _Logits) -> None: ...
 def like(source: Any, result: NDArray[Any]) -> Any: ...
+def report_tokens(
+    logits: _Logits,
+    targets: Any,
+    n: SupportsIndex = 0,
+    *,
+    temperature: _Real = 1.0,
+    softcap: _Real = None,
+    vocab_size: _Integer = None,
+    errors: _Errors = "raise",
+) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any], NDArray[Any]]: ...

@@ -72,3 +72,28 @@ def nll(logits, targets, *, temperature=1.0, softcap=None, logit_bias=None, mask
         call.start(), <int64_t *>cnp.PyArray_DATA(ids), ignored, <double *>cnp.PyArray_DATA(values)
     ))
     return call.deliver(values)
+
+
+def report_tokens(logits, targets, n=0, *, temperature=1.0, softcap=None, vocab_size=None,
+                  errors="raise"):
+    """(log-probabilities, ranks, top ids, top log-probabilities) for each row's target.
+
+    Ranks start at 1; a target at -inf has rank -1. All four are NumPy arrays.
+    """
+    cdef Call call = open_tempered(logits, temperature, softcap, None, None, vocab_size, errors)
+    cdef int64_t row, count = call.native.rows.count, k = integer(n, "n", 0, call.native.rows.width)
+    cdef cnp.ndarray ids = target_ids(call, targets)
+    cdef cnp.ndarray logprobs = call.new_result(cnp.NPY_FLOAT64)
+    cdef cnp.ndarray ranks = call.new_result(cnp.NPY_INT64)
+    cdef cnp.ndarray top_ids = call.new_result(cnp.NPY_INT64, k)
+    cdef cnp.ndarray top_values = call.new_result(cnp.NPY_FLOAT64, k)
+    cdef c.lk_report *reports = <c.lk_report *>call.allocate(count, sizeof(c.lk_report))
+    for row in range(count):
+        reports[row].k = k
+        reports[row].ids = <int64_t *>cnp.PyArray_DATA(top_ids) + row * k
+        reports[row].values = <double *>cnp.PyArray_DATA(top_values) + row * k
+    call.finish(c.lk_report_tokens(call.start(), <int64_t *>cnp.PyArray_DATA(ids), reports))
+    for row in range(count):
+        (<double *>cnp.PyArray_DATA(logprobs))[row] = reports[row].logprob
+        (<int64_t *>cnp.PyArray_DATA(ranks))[row] = reports[row].rank
+    return logprobs, ranks, top_ids, top_values

@@ -23,6 +23,7 @@ cdef class Rows:
     cdef tuple arrays, dtypes
     cdef tuple leases  # its own first, then those of what it was merged from
     cdef readonly tuple weights
+    cdef readonly double plausibility
     cdef int64_t limit
 
     def __init__(self, logits, *, vocab_size=None):
@@ -34,9 +35,21 @@ cdef class Rows:
             self.limit = integer(vocab_size, "vocab_size", 1, array.shape[array.ndim - 1])
 
     @staticmethod
-    def merged(rows, weights=None):
-        """The weighted sum of arrays or Rows of one shape, by the rules of `merge`."""
-        return merge_lazily(list_of_rows(rows), weights)
+    def merged(rows, weights=None, *, vocab_size=None, plausibility=0.0):
+        """The weighted sum of arrays or Rows, by the rules of `merge`.
+
+        Their widths may differ if `vocab_size` says where all end. `plausibility` keeps the tokens
+        with at least that share of the top probability in the first of them.
+        """
+        cdef list members = list_of_rows(rows)
+        cdef double share = real(plausibility, "plausibility")
+        if not 0 <= share <= 1:
+            raise ValueError(f"plausibility must be in [0, 1], got {plausibility}")
+        if share and is_merged(members[0]):
+            raise ValueError("plausibility needs first Rows that are not merged already")
+        cdef Rows whole = merge_lazily(members, weights, vocab_size)
+        whole.plausibility = share or whole.plausibility
+        return whole
 
     @property
     def buffers(self):
@@ -74,7 +87,7 @@ cdef class Rows:
             (array if array.ndim > 1 else array[None])[index] for array in self.arrays
         ])
         part.dtypes, part.weights, part.leases = self.dtypes, self.weights, self.leases
-        part.limit = self.limit
+        part.limit, part.plausibility = self.limit, self.plausibility
         return part
 
     cdef int check(self) except -1:
@@ -122,7 +135,11 @@ cdef list merge_weights(object weights, Py_ssize_t count):
     return [weight / total for weight in values]
 
 
-cdef Rows merge_lazily(list members, object weights):
+cdef bint is_merged(object rows) except -1:
+    return type(rows) is Rows and ((<Rows>rows).weights != (1.0,) or (<Rows>rows).plausibility)
+
+
+cdef Rows merge_lazily(list members, object weights, object width=None):
     cdef Rows part, whole = Rows.__new__(Rows)
     cdef c.lk_dtype dtype
     cdef list arrays = [], dtypes = [], factors = [], leases = []
@@ -130,6 +147,9 @@ cdef Rows merge_lazily(list members, object weights):
         if type(member) is Rows:
             part = member
             part.check()
+            if part.plausibility and len(members) > 1:
+                raise ValueError("Rows with a plausibility cut merge with no others")
+            whole.plausibility = part.plausibility
             arrays += part.arrays
             dtypes += part.dtypes
             factors += [weight * inner for inner in part.weights]
@@ -140,6 +160,10 @@ cdef Rows merge_lazily(list members, object weights):
             arrays.append(borrow_logits(member, "rows", &dtype))
             dtypes.append(<int>dtype)
             factors.append(weight)
+    if width is not None:
+        narrowest = min([array.shape[array.ndim - 1] for array in arrays])
+        width = integer(width, "vocab_size", 1, narrowest)
+        arrays, whole.limit = [array[..., :width] for array in arrays], min(whole.limit, width)
     for array in arrays:
         if not cnp.PyArray_SAMESHAPE(array, arrays[0]):
             raise ValueError(f"rows must have one shape, got {arrays[0].shape} and {array.shape}")

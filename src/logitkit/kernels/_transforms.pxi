@@ -143,7 +143,7 @@ def merge(rows, weights=None, mode="logits", *, vocab_size=None, out=None, error
     cdef list members = list_of_rows(rows)
     if mode == "probs":
         for member in members:
-            if type(member) is Rows and (<Rows>member).weights != (1.0,):
+            if is_merged(member):
                 raise ValueError('mode="probs" takes no Rows that are merged already')
     cdef Call call = open_call(merge_lazily(members, weights), errors)
     call.torch = torch_if_tensor(members[0])
