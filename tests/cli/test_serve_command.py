@@ -82,6 +82,55 @@ def test_a_schema_and_a_grammar(client):
     assert complete(client, extra_body={"grammar": 'root ::= "é!"'}) == "é!"
 
 
+def test_a_prompt_is_scored_as_harnesses_ask(client, engine):
+    text = "The capital of France is Paris"
+    ids = engine.tokenize(text)
+    wanted = -lk.nll(engine.feed([lk.Feed(0, ids, len(ids))]).buffers[0][:-1], ids[1:])
+    for prompt, count in ((text, 0), ([text], 1), (ids, 0), ([ids], 1)):
+        result = client.completions.create(
+            model="", prompt=prompt, echo=True, logprobs=2, max_tokens=count, temperature=0
+        )
+        (choice,) = result.choices
+        assert choice.text == "".join(choice.logprobs.tokens) == text + "." * count
+        found = choice.logprobs.token_logprobs[: len(ids)]
+        assert found == pytest.approx([None, *wanted], abs=1e-4)
+        assert max((top := choice.logprobs.top_logprobs[len(ids) - 1]), key=top.get) == " Paris"
+
+
+@pytest.mark.parametrize("count", [openai.NOT_GIVEN, 3], ids=["alone", "top"])
+def test_chat_logprobs_streamed_and_not(client, count):
+    arguments = {"model": "", "messages": CHAT, "max_tokens": 3, "temperature": 0}
+    arguments |= {"logprobs": True, "top_logprobs": count}
+    (whole,) = client.chat.completions.create(**arguments).choices
+    chunks = [each.choices[0] for each in client.chat.completions.create(**arguments, stream=True)]
+    streamed = [entry for chunk in chunks if chunk.logprobs for entry in chunk.logprobs.content]
+    for entries in (whole.logprobs.content, streamed):
+        assert "".join(entry.token for entry in entries) == whole.message.content
+        assert [len(entry.top_logprobs) for entry in entries] == [count or 1] * 3
+        assert all(-1 < entry.logprob == entry.top_logprobs[0].logprob < 0 for entry in entries)
+
+
+def test_models_keep_no_logits(tiny_gguf):
+    from logitkit.hosts.llama_cpp.server import describe_model
+
+    unset = dict.fromkeys(["file", "revision", "weight_type", "cache_dir", "n_gpu_layers"])
+    unset |= dict.fromkeys(["n_ctx", "n_batch", "n_threads", "flash_attn", "kv_type"])
+    assert describe_model(str(tiny_gguf), **unset).logits_all is False
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"logprobs": -1}, "logprobs"),
+        ({"prompt": ["a", "b"]}, "one prompt"),
+        ({"prompt": [5, 2**32 + 5], "echo": True}, "the id 4294967301"),
+    ],
+)
+def test_a_bad_field_is_named(client, arguments, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        complete(client, **arguments)
+
+
 def test_a_bad_request_is_answered_and_the_server_lives(client):
     for stream, error in ((False, openai.BadRequestError), (True, openai.APIError)):
         with pytest.raises(error, match="invalid grammar: expecting"):

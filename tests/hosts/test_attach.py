@@ -391,7 +391,7 @@ def test_a_subclass_and_a_pickle(tiny, tiny_gguf):
     [
         (lambda patch, llm: patch.delattr(Llama, "_init_sampler"), "Llama._init_sampler"),
         (lambda patch, llm: patch.setattr(Llama, "_init_sampler", lambda self, a: 0), "'a'"),
-        (lambda patch, llm: patch.setattr(Llama, "_create_completion", lambda self: 0), "bias"),
+        (lambda patch, llm: patch.setattr(Llama, "_create_completion", lambda self: 0), "echo"),
         (lambda patch, llm: patch.delattr(llm, "_seed"), "Llama._seed"),
     ],
 )

@@ -12,6 +12,11 @@ SAMPLER_ARGUMENTS = frozenset(
     }
 )
 
+# The parameters of `Llama._create_completion` that an attached one reads.
+COMPLETION_ARGUMENTS = frozenset(
+    {"prompt", "max_tokens", "stream", "logprobs", "echo", "logit_bias", "logits_processor"}
+)
+
 # Settings that come with each call, and the host's name for each.
 PER_CALL = {
     **{

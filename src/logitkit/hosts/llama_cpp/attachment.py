@@ -4,6 +4,7 @@ An attached `Llama` changes to a subclass of its class. Wrappers stored on the o
 to it, and `del llm` would no longer free the model.
 """
 
+import contextlib
 import functools
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
@@ -14,8 +15,10 @@ from llama_cpp import Llama, LogitsProcessorList
 from logitkit.decoding.drawing import settings_in_tokens
 from logitkit.hosts.llama_cpp import arguments, hooks
 from logitkit.hosts.llama_cpp.attached_sampler import AttachedSampler, Bias
+from logitkit.hosts.llama_cpp.completion import Completion, check_prompt
 from logitkit.hosts.llama_cpp.grammar import Grammar, gbnf_of
 from logitkit.hosts.llama_cpp.native import Handle, require_open
+from logitkit.hosts.llama_cpp.reports import every_row, has_room_in_scores
 from logitkit.hosts.llama_cpp.vocabulary import Vocabulary
 from logitkit.sampler import Sampler
 from logitkit.sampler.settings import own_copy
@@ -65,12 +68,32 @@ class _Attached(Llama):
     def generate(self, *positional: Any, **given: Any) -> _Tokens:
         return _with_own_sampler(self, super().generate(*positional, **given))
 
-    def _create_completion(self, *positional: Any, **given: Any) -> Any:
+    @functools.wraps(Llama.eval)
+    def eval(self, tokens: Sequence[int]) -> None:
+        # Under `draft_model` the host stores every row, but makes room only given `logits_all`.
+        overflows = self._logits_all and not has_room_in_scores(self, len(tokens))
+        with every_row(self, len(tokens)) if overflows else contextlib.nullcontext():
+            super().eval(tokens)
+
+    @functools.wraps(Llama.create_chat_completion)
+    def create_chat_completion(self, *positional: Any, **given: Any) -> Any:
+        # Without a count, the host ignores `logprobs`.
+        if given.get("logprobs") and given.get("top_logprobs") is None:
+            given["top_logprobs"] = 0
+        return super().create_chat_completion(*positional, **given)
+
+    def _create_completion(self, prompt: str | list[int], *positional: Any, **given: Any) -> Any:
+        require_open(self)
+        check_prompt(self, prompt)
         # Given a bias and processors, the host drops both.
         if (bias := given.pop("logit_bias", None)) is not None:
             processors = _listed(given.get("logits_processor"))
             given["logits_processor"] = LogitsProcessorList([*processors, Bias(bias)])
-        return _while_open(self, super()._create_completion(*positional, **given))
+        plain: Any = given | {"logprobs": None, "echo": False}
+        chunks: Any = super()._create_completion(prompt, *positional, **plain)
+        if given.get("logprobs") is not None or given.get("echo"):
+            chunks = Completion(self, self._logitkit.vocabulary, prompt, given).added_to(chunks)
+        return _while_open(self, chunks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _revive, (self._logitkit.stock_class, self.__getstate__(), self._logitkit.settings)  # type: ignore[no-untyped-call]
@@ -99,9 +122,11 @@ def detach(llm: Llama, /) -> None:
 def _require_hooks(llm: Llama) -> None:
     hooks.require_parameters(Llama, "_init_sampler", arguments.SAMPLER_ARGUMENTS, only=True)
     hooks.require_parameters(
-        Llama, "_create_completion", ["logit_bias", "logits_processor"], only=False
+        Llama, "_create_completion", arguments.COMPLETION_ARGUMENTS, only=False
     )
     hooks.require(llm, "_sampler", "_seed", "_requires_eval", "_n_vocab", "_model", "_ctx")
+    hooks.require(llm, "_logits_all", "_batch")
+    hooks.require_parameters(type(llm._batch), "set_batch", ["logits_all"], only=False)
     hooks.require(llm._model, "model")
     hooks.require(llm._ctx, "ctx")
 

@@ -9,11 +9,14 @@ from typing import Any
 import llama_cpp
 import uvicorn
 from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from llama_cpp.server import app as host
 from llama_cpp.server.errors import ErrorResponse, RouteErrorHandler
 from llama_cpp.server.model import LlamaProxy
 from llama_cpp.server.settings import ModelSettings, ServerSettings
+from llama_cpp.server.types import CreateCompletionRequest
+from pydantic import BeforeValidator
 
 from logitkit.hosts.llama_cpp import hooks
 from logitkit.hosts.llama_cpp.attachment import attach
@@ -38,6 +41,8 @@ def serve(
     hooks.require(host, "get_event_publisher")
     _attach_on_load(settings)
     _report_errors()
+    _stream_through_overrides()
+    _accept_token_prompts()
     # By default, a new request silently cuts off the stream before it. Here it waits.
     app = host.create_app(None, ServerSettings(interrupt_requests=False), list(models))
     _allow_only(app, origins)
@@ -65,6 +70,7 @@ def describe_model(
         n_gpu_layers=-1 if n_gpu_layers is None else n_gpu_layers,
         n_ctx=length,
         flash_attn=params.flash_attn_type == llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+        logits_all=False,
         verbose=False,
         **{
             field: getattr(params, field)
@@ -83,12 +89,46 @@ def _attach_on_load(settings: Mapping[str, Any]) -> None:
     setattr(LlamaProxy, load.__name__, staticmethod(load_attached))
 
 
+def _stream_through_overrides() -> None:
+    """For a stream, the host calls the method of `Llama` itself, and not the model's own."""
+    publish = host.get_event_publisher
+
+    async def publish_attached(*, llama_call: Any, **request: Any) -> None:
+        def call(llm: llama_cpp.Llama, **given: Any) -> Any:
+            return getattr(llm, llama_call.__name__)(**given)
+
+        await publish(llama_call=call, **request)
+
+    host.get_event_publisher = publish_attached  # type: ignore[assignment]
+
+
+def _accept_token_prompts() -> None:
+    """Evaluation harnesses send ids. The host takes a list for a batch, of one prompt at most."""
+
+    def batched(prompt: Any) -> Any:
+        if not isinstance(prompt, list) or not prompt:
+            return prompt
+        if isinstance(prompt[0], int):
+            return [prompt]
+        if len(prompt) > 1:
+            raise ValueError(f"send one prompt in a request, not {len(prompt)}")
+        return prompt
+
+    field: Any = CreateCompletionRequest.model_fields["prompt"]
+    field.annotation = str | list[int] | list[str] | list[list[int]]
+    field.metadata.append(BeforeValidator(batched))
+    CreateCompletionRequest.model_rebuild(force=True)
+
+
 def _report_errors() -> None:
     """The host answers a bad argument with 500, and in a stream with a dropped connection."""
     describe, publish = RouteErrorHandler.error_message_wrapper, host.get_event_publisher
 
     def describe_error(route: Any, error: Exception, body: Any = None) -> tuple[int, ErrorResponse]:
         known = RouteErrorHandler.pattern_and_formatters
+        if isinstance(error, RequestValidationError):
+            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            error = ValueError("; ".join(faults))
         if not _is_the_clients(error) or any(pattern.search(str(error)) for pattern in known):
             return describe(route, error, body)
         return 400, {
