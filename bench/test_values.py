@@ -5,7 +5,7 @@ import numpy as np
 import peers
 import pytest
 import torch
-from workbench import WIDTHS, fresh, wide_goals
+from workbench import WIDTHS, fresh, fresh_rows, wide_goals
 
 import logitkit as lk
 
@@ -80,9 +80,8 @@ def test_other_types(race, work, dtype):
 
 @pytest.mark.parametrize("width", WIDTHS)
 def test_merge_of_3(race, width):
-    rows, writes = zip(*(fresh("real", width) for _ in range(3)), strict=True)
+    rows, refreshes = fresh_rows(3, width)
     tensors, weights = [peers.tensor_of(row) for row in rows], [0.5, 0.3, 0.2]
-    refreshes = [lambda i=i: [write[i + n]() for n, write in enumerate(writes)] for i in range(16)]
     contenders = {
         "logitkit": lambda: lk.merge(rows, weights),
         "torch": lambda: peers.torch_merge(tensors, weights),

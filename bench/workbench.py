@@ -22,3 +22,11 @@ def fresh(
     rows = rows_of(kind, width).astype(dtype)
     x = rows[0].copy()
     return x, [functools.partial(np.copyto, x, row) for row in rows]
+
+
+def fresh_rows(count: int, width: int) -> tuple[list[np.ndarray], list[Callable[[], object]]]:
+    """Several buffers of real rows, as from several models."""
+    rows, writes = zip(*(fresh("real", width) for _ in range(count)), strict=True)
+    return list(rows), [
+        lambda i=i: [own[i + n]() for n, own in enumerate(writes)] for i in range(16)
+    ]

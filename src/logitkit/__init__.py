@@ -24,6 +24,8 @@ from logitkit.kernels import (
 
 if TYPE_CHECKING:
     from logitkit.decoding import Generation, generate, stream
+    from logitkit.decoding.fusion import fuse, incompatibility
+    from logitkit.decoding.scoring import Score, score
     from logitkit.engine import Engine, Feed
     from logitkit.hosts import attach, detach, load, logits_view
     from logitkit.sampler import Logprobs, Sampler, sample_batch
@@ -35,12 +37,16 @@ _MODULE_OF = {
     "Generation": "decoding",
     "Logprobs": "sampler",
     "Sampler": "sampler",
+    "Score": "decoding.scoring",
     "attach": "hosts",
     "detach": "hosts",
+    "fuse": "decoding",
     "generate": "decoding",
+    "incompatibility": "decoding",
     "load": "hosts",
     "logits_view": "hosts",
     "sample_batch": "sampler",
+    "score": "decoding.scoring",
     "stream": "decoding",
 }
 
@@ -52,13 +58,16 @@ __all__ = [
     "Logprobs",
     "Rows",
     "Sampler",
+    "Score",
     "argmax",
     "attach",
     "detach",
     "entropy",
     "filter_logits",
+    "fuse",
     "generate",
     "get_num_threads",
+    "incompatibility",
     "isa",
     "load",
     "log_softmax",
@@ -68,6 +77,7 @@ __all__ = [
     "nll",
     "sample",
     "sample_batch",
+    "score",
     "set_num_threads",
     "softcap",
     "stream",

@@ -119,3 +119,29 @@ def check_tokens(tokens: Iterable[SupportsIndex], vocab_size: int) -> list[int]:
     if isinstance(tokens, str | bytes | bytearray):
         raise TypeError(f"expected token ids, got {type(tokens).__name__}")
     return [check_integer("a token id", token, 0, vocab_size - 1) for token in tokens]
+
+
+def check_feeds(engine: Engine, feeds: Sequence[Feed], lengths: Sequence[int]) -> list[Feed]:
+    """`feeds` as new ones that fit the engine, whose sequences hold `lengths` tokens."""
+    checked: dict[int, Feed] = {}
+    for feed in feeds:
+        if not isinstance(feed, Feed):
+            raise TypeError(f"feeds must be a list of Feed, got {feed!r} in it")
+        sequence = check_integer("sequence", feed.sequence, 0, engine.max_sequences - 1)
+        tokens = check_tokens(feed.tokens, engine.vocab_size)
+        if sequence in checked:
+            raise ValueError(f"sequence {sequence} is fed twice in one call")
+        if not tokens:
+            raise ValueError(f"the feed for sequence {sequence} has no tokens")
+        if (length := lengths[sequence] + len(tokens)) > engine.context_length:
+            raise ValueError(
+                f"sequence {sequence} would have {length} tokens, "
+                f"but the context holds {engine.context_length}"
+            )
+        outputs = check_integer("outputs", feed.outputs, 0, len(tokens))
+        checked[sequence] = Feed(sequence, tokens, outputs)
+    if not checked:
+        raise ValueError("there is nothing to feed")
+    total = sum(feed.outputs for feed in checked.values())
+    check_integer("the outputs of one feed call", total, 0, engine.max_outputs)
+    return list(checked.values())

@@ -131,6 +131,75 @@ static void threads(void) {
     CHECK(memcmp(values[0], values[1], sizeof values[0]) == 0);
 }
 
+static int64_t next_token(lk_sampler *sampler, int64_t shift) {
+    lk_buffer buffer = floats(row + shift, 0);
+    lk_call call = new_call(&buffer, 1, 1, 3000, 0, NULL);
+    int64_t token, ids[2];
+    lk_report report = {.k = 2, .ids = ids};
+    call.samplers = &sampler;
+    CHECK(lk_sampler_sample(&call, NULL, &token, &report) == LK_OK);
+    CHECK(report.rank > 2 || ids[report.rank - 1] == token);
+    free(call.scratch);
+    return token;
+}
+
+/* Every stage at once. A copy that is rewound must repeat the text, whose digest is the same on
+ * every machine. */
+static uint64_t sampler_text(int64_t mirostat, int64_t dry_window, int late) {
+    enum { LENGTH = 300 };
+    const uint32_t prompt[] = {765, 521, 765, 521, 33};
+    const lk_stage order[] = {LK_STAGE_xtc,   LK_STAGE_top_n_sigma, LK_STAGE_eta_cutoff,
+                              LK_STAGE_top_p, LK_STAGE_typical_p,   LK_STAGE_temperature,
+                              LK_STAGE_top_h, LK_STAGE_dry,         LK_STAGE_penalties};
+    lk_sampler_config config = lk_default_sampler_config();
+    config.settings.top_p = 0.9901;
+    config.frequency_penalty = 0.01;
+    config.penalty_window = 50;
+    config.dry_multiplier = 0.3;
+    config.dry_allowed_length = 1;
+    config.dry_window = dry_window;
+    config.no_repeat_ngram_size = 4;
+    config.top_n_sigma = 0.7;
+    config.typical_p = 0.9501;
+    config.eta_cutoff = 1e-4;
+    config.top_h = 0.4;
+    config.xtc_probability = 0.3;
+    config.xtc_threshold = 0.005;
+    config.dynatemp_range = 0.5;
+    config.min_keep = 3;
+    config.mirostat = mirostat;
+    config.adaptive_target = mirostat ? -1 : 0.2;
+    config.order = order;
+    config.order_count = late ? 9 : 7;
+    config.banned_sequences = (lk_phrases){&(lk_ids){prompt + 1, 2}, 1};
+    config.dry_breakers = (lk_phrases){(lk_ids[]){{prompt + 4, 1}, {prompt, 2}}, 2};
+    char error[LK_ERROR_SIZE];
+    lk_sampler *sampler;
+    CHECK(lk_sampler_new(&config, &sampler, error) == LK_OK);
+    CHECK(lk_sampler_reset(sampler, 7, (lk_ids){prompt, 5}) == LK_OK);
+    for (int step = 0; step < LENGTH; step++) next_token(sampler, step % 3);
+
+    lk_sampler *copy = lk_sampler_copy(sampler);
+    lk_ids text = lk_sampler_history(sampler).tokens;
+    CHECK(lk_sampler_rewind(copy, LENGTH + 1) == LK_BAD_ARGUMENT);
+    CHECK(lk_sampler_rewind(copy, LENGTH - 10) == LK_OK);
+    for (int step = 10; step < LENGTH; step++) CHECK(next_token(copy, step % 3) == text.ids[step]);
+    uint64_t digest = lk_fold_prompt(0, text.ids, text.count);
+    lk_sampler_free(sampler);
+    lk_sampler_free(copy);
+
+    config.min_tokens = 1;
+    CHECK(lk_sampler_new(&config, &sampler, error) == LK_BAD_ARGUMENT &&
+          strstr(error, "end_tokens"));
+    return digest;
+}
+
+static void samplers(void) {
+    uint64_t digest = sampler_text(0, -1, 0) ^ sampler_text(1, 40, 1) ^ sampler_text(2, 600, 0);
+    printf("samplers: %llu\n", (unsigned long long)digest);
+    CHECK(digest == 18433706364955661876u);
+}
+
 int main(void) {
     for (int t = 0; t < WIDTH; t++) row[t] = (float)(t * 7919 % 1009) / 64 - 8;
     known_noise();
@@ -141,6 +210,7 @@ int main(void) {
         shards();
         refusals();
         threads();
+        samplers();
         printf("%s: passed\n", lk_isa());
     }
 }

@@ -7,6 +7,7 @@
 
 LK_INLINE vf v_max(vf a, vf b) { return _mm256_max_ps(a, b); }
 LK_INLINE vf v_min(vf a, vf b) { return _mm256_min_ps(a, b); }
+LK_INLINE vd d_max(vd a, vd b) { return _mm256_max_pd(a, b); }
 LK_INLINE vu u_max(vu a, vu b) { return (vu)_mm256_max_epu32((__m256i)a, (__m256i)b); }
 #define v_pin(v) __asm__("" : "+x"(v))
 LK_INLINE vf v_fma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }

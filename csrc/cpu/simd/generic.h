@@ -6,6 +6,7 @@
 
 LK_INLINE vf v_max(vf a, vf b) { return v_select(a > b, a, b); }
 LK_INLINE vf v_min(vf a, vf b) { return v_select(a < b, a, b); }
+LK_INLINE vd d_max(vd a, vd b) { return d_select(a > b, a, b); }
 LK_INLINE vu u_max(vu a, vu b) { return (vu)v_select(a > b, (vf)a, (vf)b); }
 LK_INLINE vf v_fma(vf a, vf b, vf c) { return a * b + c; }
 

@@ -1,7 +1,7 @@
 /* Vector types for the instruction set being compiled, and what GCC's operators lack.
  *
  * Each ISA header defines LANES, includes types.h, and then gives:
- *   v_max, v_min       b where either is NaN, or NaN; callers rely on neither
+ *   v_max, v_min, d_max    b where either is NaN, or NaN; callers rely on neither
  *   u_max              unsigned
  *   v_pin              keeps a loaded vector in its register, where GCC would load it again
  *   v_fma              a * b + c, fused or not

@@ -107,31 +107,53 @@ LK_INLINE void load_weighted(const lk_member *member, int64_t column, vd terms[W
     UNROLL for (int i = 0; i < WIDE_VECTORS; i++) terms[i] *= member->weight;
 }
 
+LK_INLINE bool is_finite(vf v) { return v_at_least(v_splat(FLT_MAX), v_abs(v)) == ALL_LANES; }
+
 /* The same sum as keys, for up to `count` blocks, with no care for infinities: it stops before the
- * first block where they matter, or that is partial. Returns how many it stored. */
-static __attribute__((noinline)) int32_t sum_blocks(const lk_row *row, int32_t first, int32_t count,
-                                                    float *keys) {
+ * first block where they matter, or that is partial. Returns how many it stored. Converting sets
+ * the pace, so `maxima_only` narrows just one vector a block, its lanewise maximum. */
+LK_INLINE int32_t sum_blocks_as(const lk_row *row, int32_t first, int32_t count, bool maxima_only,
+                                float *keys) {
     if (row->exact_keys || !row->contiguous || row->cap > 0 || !is_whole(row, first)) return 0;
     if (count > row->end / LK_BLOCK - first) count = row->end / LK_BLOCK - first;
     const lk_member *members = row->scratch.members, *end = members + row->member_count;
     const uint64_t *live = row->live;
     int64_t column = first * LK_BLOCK - row->begin;
-    ROLLED for (int32_t done = 0; done < count; done++, column += LK_BLOCK, keys += LK_BLOCK) {
+    ROLLED for (int32_t done = 0; done < count; done++, column += LK_BLOCK) {
         vd sum[WIDE_VECTORS], terms[WIDE_VECTORS];
-        vf v[VECTORS];
         load_weighted(members, column, sum);
         ROLLED for (const lk_member *member = members + 1; member < end; member++) {
             load_weighted(member, column, terms);
             UNROLL for (int i = 0; i < WIDE_VECTORS; i++) sum[i] += terms[i];
         }
-        UNROLL for (int i = 0; i < VECTORS; i++) v[i] = v_narrow(sum[2 * i], sum[2 * i + 1]);
-        vf total = v[0];
-        UNROLL for (int i = 1; i < VECTORS; i++) total += v[i];
-        if (v_at_least(v_splat(FLT_MAX), v_abs(total)) != ALL_LANES) return done;
-        if (live) keep_dense(v, live[first + done]);
-        UNROLL for (int i = 0; i < VECTORS; i++) v_store(keys + LANES * i, v[i]);
+        if (maxima_only) {
+            vd most[] = {sum[0], sum[1]}, total[] = {sum[0], sum[1]};
+            UNROLL for (int i = 2; i < WIDE_VECTORS; i++) {
+                most[i % 2] = d_max(most[i % 2], sum[i]);
+                total[i % 2] += sum[i];
+            }
+            vd all = total[0] + total[1];
+            vf v = v_narrow(most[0], most[1]);
+            if (!is_finite(v + (vf)(all - all)))
+                return done; /* all - all is 0, or NaN in both widths */
+            v_store(keys + done * LANES, v);
+        } else {
+            vf v[VECTORS];
+            UNROLL for (int i = 0; i < VECTORS; i++) v[i] = v_narrow(sum[2 * i], sum[2 * i + 1]);
+            vf total = v[0];
+            UNROLL for (int i = 1; i < VECTORS; i++) total += v[i];
+            if (!is_finite(total)) return done;
+            if (live) keep_dense(v, live[first + done]);
+            UNROLL for (int i = 0; i < VECTORS; i++)
+                v_store(keys + done * LK_BLOCK + LANES * i, v[i]);
+        }
     }
     return count;
+}
+
+static __attribute__((noinline)) int32_t sum_blocks(const lk_row *row, int32_t first, int32_t count,
+                                                    float *keys) {
+    return sum_blocks_as(row, first, count, false, keys);
 }
 
 LK_INLINE vd saturate(vd x) {

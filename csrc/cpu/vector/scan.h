@@ -8,8 +8,10 @@ enum { PAIRS = LANES / 2 };
 /* One vector of the maxima of LANES blocks, from the folded maxima of their pairs. */
 LK_INLINE vf fold_pairs(vf folded[PAIRS]) {
     UNROLL for (int level = 1; level < 4; level++) {
-        UNROLL for (int i = 0; i < PAIRS >> level; i++) folded[i] =
-            v_fold(folded[2 * i], folded[2 * i + 1], level);
+        const int count = PAIRS >> level;
+        UNROLL for (int i = 0; i < count; i++) {
+            folded[i] = v_fold(folded[2 * i], folded[2 * i + 1], level);
+        }
     }
     return folded[0];
 }
@@ -33,14 +35,13 @@ static __attribute__((noinline)) vf scan_any_group(const lk_row *row, int32_t fi
     for (int32_t block = first; row->live && block < first + LANES && block < row->blocks; block++)
         any_live |= row->live[block];
     if (!any_live) return v_splat(-INFINITY);
-    vf keys[LANES * VECTORS], most[LANES], folded[PAIRS];
+    vf most[LANES], folded[PAIRS];
     v_nans nans[2] = {NO_NANS, NO_NANS};
     const reader from = reader_of(row);
-    int32_t summed = sum_blocks(row, first, LANES, (float *)keys);
     UNROLL for (int i = 0; i < LANES; i++) most[i] = v_splat(-INFINITY);
-    for (int32_t i = 0; i < summed; i++) most[i] = block_maximum(keys + i * VECTORS, nans);
+    int32_t summed = row->live ? 0 : sum_blocks_as(row, first, LANES, true, (float *)most);
     for (int32_t block = first + summed; block < first + LANES && block < row->blocks; block++) {
-        if (block < row->begin / LK_BLOCK) continue;
+        if (!lk_row_dense_bits(row, block)) continue;
         vf v[VECTORS];
         load_keys(from, block, v);
         most[block - first] = block_maximum(v, nans);

@@ -139,8 +139,8 @@ static lk_interval range(const double *values, size_t count) {
         ROLLED for (; i + CHAINS * WIDE_LANES <= count; i += CHAINS * WIDE_LANES) {
             UNROLL for (int c = 0; c < CHAINS; c++) {
                 vd v = d_load(values + i + WIDE_LANES * c);
-                low[c] = d_select(v < low[c], v, low[c]);
-                high[c] = d_select(v > high[c], v, high[c]);
+                low[c] = -d_max(-v, -low[c]);
+                high[c] = d_max(v, high[c]);
             }
         }
         for (int at = 0; at < CHAINS * WIDE_LANES; at++) {

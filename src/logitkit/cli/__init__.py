@@ -22,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         _discard_output()
         return _PIPE_CLOSED
     except (ValueError, OSError, ImportError, RuntimeError, MemoryError) as error:
-        message = " ".join(str(error).split()) or type(error).__name__
+        words = " ".join([str(error), *getattr(error, "__notes__", ())]).split()
+        message = " ".join(words) or type(error).__name__
         print(f"logitkit: error: {message}", file=sys.stderr)
         return _FAILED
     return 0

@@ -11,13 +11,14 @@ from typing import Any
 
 from logitkit.cli import models, sampling
 from logitkit.cli.inputs import read_file, read_text
-from logitkit.decoding import Generation, Stream, stream
+from logitkit.decoding import Generation, Stream, fuse, stream
 from logitkit.decoding.drawing import check_settings
 from logitkit.decoding.request import Prompt
-from logitkit.engine import Tokenizer, check_integer
+from logitkit.engine import Engine, Tokenizer, check_integer
 from logitkit.sampler import Logprobs
 
 SUMMARY = "stream a model's answer to standard output"
+_DEFAULT_GUIDANCE = 1.5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +29,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--raw", action="store_true", help="continue the prompt, with no chat template"
     )
     form.add_argument("--system", metavar="TEXT", help="the chat's system message")
+    parser.add_argument(
+        "--negative-prompt", metavar="TEXT", help="steer away from the answer to TEXT"
+    )
+    parser.add_argument(
+        "--guidance",
+        type=float,
+        metavar="X",
+        help=f"how far; 1 is not at all (default: {_DEFAULT_GUIDANCE})",
+    )
     parser.add_argument("--max-tokens", type=int, metavar="N", help="end after N tokens")
     parser.add_argument(
         "--stop", action="append", metavar="TEXT", help="end before TEXT (repeatable)"
@@ -61,9 +71,12 @@ def run(arguments: argparse.Namespace) -> None:
         file = getattr(arguments, f"{name}_file")
         settings[name] = read_file(file) if file else getattr(arguments, name)
     check_integer("--max-tokens", arguments.max_tokens or 0, 0)
+    if arguments.guidance is not None and arguments.negative_prompt is None:
+        raise ValueError("--guidance needs --negative-prompt")
     prompt = _read_prompt(arguments)
 
-    with closing(models.load_engine(arguments)) as engine:
+    with closing(models.load_engine(arguments)) as loaded:
+        engine = _guided(loaded, arguments)
         chunks = stream(
             engine,
             prompt,
@@ -80,11 +93,25 @@ def run(arguments: argparse.Namespace) -> None:
         finally:
             if arguments.stats:
                 print(_describe(chunks.generation), file=sys.stderr)
+        for reason in chunks.generation.fallbacks:
+            print(f"logitkit: went on without a model: {reason}", file=sys.stderr)
         if chunks.generation.finish_reason == "context":
             print(
                 f"logitkit: cut short by the context of {engine.context_length} tokens (--n-ctx)",
                 file=sys.stderr,
             )
+
+
+def _guided(engine: Engine, arguments: argparse.Namespace) -> Engine:
+    if arguments.negative_prompt is None:
+        return engine
+    scale = _DEFAULT_GUIDANCE if arguments.guidance is None else arguments.guidance
+    return fuse(
+        [engine, engine],
+        [scale, 1 - scale],
+        plausibility=arguments.plausibility,
+        prompts=[None, _as_prompt(arguments.negative_prompt, arguments)],
+    )
 
 
 def _read_prompt(arguments: argparse.Namespace) -> Prompt:
@@ -93,10 +120,14 @@ def _read_prompt(arguments: argparse.Namespace) -> Prompt:
         text = read_text(sys.stdin.buffer, "standard input")
         # The newline that ends a file is no part of a question.
         text = text if arguments.raw else text.strip("\n")
+    if not arguments.raw and not text.strip():
+        raise ValueError("the prompt is empty")
+    return _as_prompt(text, arguments)
+
+
+def _as_prompt(text: str, arguments: argparse.Namespace) -> Prompt:
     if arguments.raw:
         return text
-    if not text.strip():
-        raise ValueError("the prompt is empty")
     system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     return [*system, {"role": "user", "content": text}]
 
@@ -148,5 +179,6 @@ def _describe(generation: Generation) -> str:
         f"seed {generation.seed}; "
         f"{len(generation.prompt_tokens)} prompt tokens in {generation.timings.prompt:.2f} s; "
         f"{len(generation.tokens)} tokens at {generation.tokens_per_second:.1f} a second; "
+        f"{' + '.join(generation.models)} ({generation.method}); "
         f"finish reason: {generation.finish_reason}"
     )

@@ -4,6 +4,8 @@ import argparse
 from typing import Any
 
 from logitkit.cli.flags import add_flag
+from logitkit.decoding import fuse
+from logitkit.decoding.fusion.merging import Merger
 from logitkit.engine import Engine
 from logitkit.hosts import load
 
@@ -23,7 +25,7 @@ _LOAD_OPTIONS: dict[str, tuple[type, str]] = {
 }
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, *, fusion: bool = True) -> None:
     group = parser.add_argument_group("model")
     group.add_argument(
         "-m",
@@ -33,6 +35,29 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     for name, (kind, text) in _LOAD_OPTIONS.items():
         add_flag(group, name, kind, text)
+    if fusion:
+        _add_fusion_flags(parser)
+
+
+def _add_fusion_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("fusion", "repeat --model to fuse several models into one")
+    group.add_argument(
+        "--weights",
+        type=_parse_weights,
+        metavar="W,W",
+        help="one for each model (default: equal); a negative one decodes by contrast",
+    )
+    group.add_argument(
+        "--fusion-mode", choices=["logits", "probs"], help="what is averaged (default: logits)"
+    )
+    group.add_argument(
+        "--plausibility",
+        type=float,
+        metavar="X",
+        help="keep tokens with X times the first model's top probability "
+        "(default: 0.1 with a negative weight or prompt, else off)",
+    )
+    group.add_argument("--fallback", action="store_true", help="go on without a model that fails")
 
 
 def names(arguments: argparse.Namespace) -> list[str]:
@@ -43,8 +68,35 @@ def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in _LOAD_OPTIONS}
 
 
-def load_engine(arguments: argparse.Namespace) -> Engine:
-    model, *others = names(arguments)
-    if others:
-        raise ValueError("--model was given more than once")
+def load_model(arguments: argparse.Namespace, model: str) -> Engine:
     return load(model, **load_options(arguments))
+
+
+def load_engine(arguments: argparse.Namespace) -> Engine:
+    """The model, or the fusion of several."""
+    models, weights, mode = names(arguments), arguments.weights, arguments.fusion_mode
+    guided = getattr(arguments, "negative_prompt", None) is not None
+    plausibility = arguments.plausibility
+    if len(models) == 1:
+        if weights or mode or arguments.fallback:
+            raise ValueError("--weights, --fusion-mode and --fallback need more than one --model")
+        if plausibility is not None and not guided:
+            raise ValueError("--plausibility needs more than one --model, or --negative-prompt")
+        return load_model(arguments, models[0])
+    Merger.checked(len(models), weights, mode or "logits", plausibility)  # before any download
+    return fuse(
+        [load_model(arguments, model) for model in models],
+        weights,
+        mode or "logits",
+        plausibility=plausibility,
+        fallback=arguments.fallback,
+    )
+
+
+def _parse_weights(text: str) -> list[float]:
+    try:
+        return [float(weight) for weight in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected numbers such as 0.7,0.3, got {text!r}"
+        ) from None

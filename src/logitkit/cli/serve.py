@@ -36,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("sampling", "for every request; the rest comes with each")
     sampling.add_flags(group, _HOST_DEFAULTS, without={*PER_CALL, *HOSTS_OWN})
-    models.add_flags(parser)
+    models.add_flags(parser, fusion=False)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from time import perf_counter
 
 from logitkit.decoding.drawing import draw
+from logitkit.decoding.fusion import provenance_of
 from logitkit.decoding.request import Request
 from logitkit.decoding.result import FinishReason, Generation, Timings
 from logitkit.engine import Feed, Grammar
@@ -22,9 +23,11 @@ class Continuation:
         self._request = request
         self._text = request.text_stream()
         self._steps: list[tuple[int, bytes, Logprobs | None]] = []
+        self._provenance = provenance_of(request.engine)._replace(fallbacks=())
         sampler.reset(request.prompt)
 
     def draw(self, row: Rows) -> int:
+        self._provenance = provenance_of(self._request.engine)
         return draw(self.sampler, row, self._grammar)
 
     def append(self, token: int) -> str:
@@ -47,6 +50,7 @@ class Continuation:
             prompt_tokens=list(self._request.prompt),
             timings=replace(timings),
             logprobs=[entry for _, _, entry in self._steps if entry is not None],
+            **self._provenance._asdict(),
         )
 
 

@@ -25,7 +25,7 @@ class Request:
         if not isinstance(engine, Engine):
             raise TypeError(f"expected an engine from logitkit.load, got {type(engine).__name__}")
         self.engine = engine
-        self.prompt, is_chat = _tokenize_prompt(engine, prompt)
+        self.prompt, is_chat = tokenize_prompt(engine, prompt)
         if not self.prompt:
             raise ValueError("the prompt is empty: the model needs a token to continue from")
         self._room = engine.context_length - len(self.prompt)
@@ -63,7 +63,7 @@ class Request:
         return "context" if count == self._room else None
 
 
-def _tokenize_prompt(engine: Engine, prompt: Prompt) -> tuple[list[int], bool]:
+def tokenize_prompt(engine: Engine, prompt: Prompt) -> tuple[list[int], bool]:
     """The prompt's tokens, and whether it is a chat."""
     if isinstance(prompt, str):
         return engine.tokenize(prompt, special=True), False

@@ -22,6 +22,7 @@ class Generation:
     """A continuation. `tokens` has every token drawn; `text` omits the end token or stop string.
 
     With the setting `logprobs`, that field has an entry for each token; else it is empty.
+    `method` is "single", or a fusion's mode; `fallbacks` says why any of its members dropped out.
     """
 
     text: str
@@ -31,6 +32,14 @@ class Generation:
     prompt_tokens: list[int] = field(repr=False)
     timings: Timings = field(compare=False)
     logprobs: list[Logprobs] = field(repr=False, compare=False)
+    models: tuple[str, ...] = field(compare=False)
+    method: str = field(compare=False)
+    fallbacks: tuple[str, ...]
+
+    @property
+    def latency(self) -> float:
+        """Seconds from the prompt to the last token."""
+        return self.timings.prompt + self.timings.decode + self.timings.sampling
 
     @property
     def tokens_per_second(self) -> float:

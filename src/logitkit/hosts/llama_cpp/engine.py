@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import llama_cpp
 
-from logitkit.engine import Feed, JsonSchema, Message, check_integer, check_tokens
+from logitkit.engine import Feed, JsonSchema, Message, check_feeds, check_integer
 from logitkit.hosts.llama_cpp.chat import ChatTemplate
 from logitkit.hosts.llama_cpp.context import Context, ContextOptions, Entry
 from logitkit.hosts.llama_cpp.grammar import Grammar
@@ -77,7 +77,7 @@ class LlamaEngine:
     def feed(self, feeds: Sequence[Feed]) -> Rows:
         with self._lock:
             context = self._parts.context
-            feeds = self._check_feeds(feeds)
+            feeds = check_feeds(self, feeds, [len(tokens) for tokens in self._cached])
             lengths = {feed.sequence: len(self._cached[feed.sequence]) for feed in feeds}
             *leading, last = self._batches(feeds)
             self._expire_rows()
@@ -137,30 +137,6 @@ class LlamaEngine:
 
     def _check_sequence(self, sequence: int) -> int:
         return check_integer("sequence", sequence, 0, self._parts.context.max_sequences - 1)
-
-    def _check_feeds(self, feeds: Sequence[Feed]) -> list[Feed]:
-        checked: dict[int, Feed] = {}
-        for feed in feeds:
-            if not isinstance(feed, Feed):
-                raise TypeError(f"feeds must be a list of Feed, got {feed!r} in it")
-            sequence = self._check_sequence(feed.sequence)
-            tokens = check_tokens(feed.tokens, self.vocab_size)
-            if sequence in checked:
-                raise ValueError(f"sequence {sequence} is fed twice in one call")
-            if not tokens:
-                raise ValueError(f"the feed for sequence {sequence} has no tokens")
-            if (length := len(self._cached[sequence]) + len(tokens)) > self.context_length:
-                raise ValueError(
-                    f"sequence {sequence} would have {length} tokens, "
-                    f"but the context holds {self.context_length}"
-                )
-            outputs = check_integer("outputs", feed.outputs, 0, len(tokens))
-            checked[sequence] = Feed(sequence, tokens, outputs)
-        if not checked:
-            raise ValueError("there is nothing to feed")
-        total = sum(feed.outputs for feed in checked.values())
-        check_integer("the outputs of one feed call", total, 0, self.max_outputs)
-        return list(checked.values())
 
     def _batches(self, feeds: Sequence[Feed]) -> list[list[Entry]]:
         """Every output goes at the end of the last batch, since each decode overwrites the rows."""

@@ -1,0 +1,41 @@
+"""Several models as one Engine."""
+
+from collections.abc import Iterable, Sequence
+
+from logitkit.decoding.fusion.engine import FusedEngine, Provenance, provenance_of
+from logitkit.decoding.fusion.members import seat_members
+from logitkit.decoding.fusion.merging import Merger
+from logitkit.decoding.fusion.vocabulary import incompatibility, list_engines
+from logitkit.decoding.request import Prompt
+from logitkit.engine import Engine
+
+__all__ = ["Provenance", "fuse", "incompatibility", "provenance_of"]
+
+
+def fuse(
+    engines: Iterable[Engine],
+    weights: Sequence[float] | None = None,
+    mode: str = "logits",
+    *,
+    plausibility: float | None = None,
+    prompts: Sequence[Prompt | None] | None = None,
+    fallback: bool = False,
+) -> Engine:
+    """An Engine that feeds every member the same tokens and merges their logits.
+
+    Args:
+        engines: Models with one vocabulary. One may come twice, with another prompt.
+        weights: Equal by default; as for `merge`. A member of weight 0 is not run.
+        mode: "logits" sums the weighted logits; "probs" averages the probabilities.
+        plausibility: Keep tokens with at least this share of the first member's top probability.
+            By default 0.1 if a weight is negative, and else 0, which is off.
+        prompts: For each member, None, or the prompt that it sees in place of the real one.
+        fallback: If a member fails, go on with the others instead of raising.
+    """
+    engines = list_engines(engines)
+    merger = Merger.checked(len(engines), weights, mode, plausibility)
+    if not isinstance(fallback, bool):
+        raise TypeError(f"fallback must be True or False, got {fallback!r}")
+    if reason := incompatibility(engines):
+        raise ValueError(f"these models cannot be fused: {reason}")
+    return FusedEngine(seat_members(engines, merger, prompts), merger, fallback)

@@ -1,0 +1,251 @@
+"""The Engine that a fusion is."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitkit.decoding.fusion.members import Member, context_length
+from logitkit.decoding.fusion.merging import Merger
+from logitkit.engine import (
+    Engine,
+    Feed,
+    Grammar,
+    JsonSchema,
+    Message,
+    check_feeds,
+    check_integer,
+)
+from logitkit.kernels import Rows, argmax
+
+
+class Provenance(NamedTuple):
+    """What made an engine's logits since its cache was last empty."""
+
+    models: tuple[str, ...]
+    method: str
+    fallbacks: tuple[str, ...]
+
+
+def provenance_of(engine: Engine) -> Provenance:
+    if isinstance(engine, FusedEngine):
+        return engine.provenance
+    return Provenance((engine.name,), "single", ())
+
+
+class FusedEngine:
+    """See `logitkit.Engine`. It borrows its members, so closing it leaves them open."""
+
+    def __init__(self, members: Sequence[Member], merger: Merger, fallback: bool) -> None:
+        self._members, self._working = list(members), list(members)
+        self._merger, self._fallback = merger, fallback
+        self.name = " + ".join(dict.fromkeys(member.engine.name for member in members))
+        self.vocab_size = min(member.engine.vocab_size for member in members)
+        favoured = [member.engine for member in members if merger.weights[member.place] > 0]
+        ends = frozenset().union(*(engine.end_tokens for engine in favoured or [members[0].engine]))
+        self.end_tokens = frozenset(token for token in ends if token < self.vocab_size)
+        self.context_length = context_length(members)
+        self.max_sequences = min(each.engine.max_sequences // each.seats for each in members)
+        self.max_outputs = min(each.engine.max_outputs // each.seats for each in members)
+        self.provenance = Provenance((), merger.mode, ())
+        self._cached: list[list[int]] = [[] for _ in range(self.max_sequences)]
+        self._prompt_lengths: list[int | None] = [None] * self.max_sequences
+        self._rows: Rows | None = None
+        self._changes = 0
+        self._member_versions: dict[Engine, int] = {}
+
+    def __repr__(self) -> str:
+        return f"<fusion of {self.name}>"
+
+    @property
+    def version(self) -> int:
+        return self._changes + sum(member.engine.version for member in self._members)
+
+    def tokenize(self, text: str, *, start: bool = True, special: bool = False) -> list[int]:
+        return self._lead.tokenize(text, start=start, special=special)
+
+    def tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
+        return self._lead.tokenize_chat(messages)
+
+    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
+        token = check_integer("a token id", token, 0, self.vocab_size - 1)
+        return self._lead.token_bytes(token, special=special)
+
+    def grammar(self, gbnf: str | None = None, *, json_schema: JsonSchema | None = None) -> Grammar:
+        return _Trimmed(self._lead.grammar(gbnf, json_schema=json_schema), self.vocab_size)
+
+    def tokens(self, sequence: int) -> list[int]:
+        return list(self._cached[self._check_sequence(sequence)])
+
+    def feed(self, feeds: Sequence[Feed]) -> Rows:
+        feeds = check_feeds(self, feeds, [len(tokens) for tokens in self._cached])
+        self._start_afresh_if_empty()
+        self._expire_rows()
+        parts: dict[int, Rows] = {}
+        try:
+            self._on_each_engine(
+                lambda engine, seated: parts.update(self._feed(engine, seated, feeds))
+            )
+            self._rows = rows = self._merge(parts)
+        except BaseException:
+            for feed in feeds:
+                self._undo(feed.sequence)
+            raise
+        for sequence, tokens, outputs in feeds:
+            self._cached[sequence] += tokens
+            if outputs and self._prompt_lengths[sequence] is None:
+                self._prompt_lengths[sequence] = len(self._cached[sequence]) - outputs + 1
+        return rows
+
+    def fork(self, source: int, target: int) -> None:
+        source, target = self._check_sequence(source), self._check_sequence(target)
+
+        def fork(engine: Engine, seated: list[Member]) -> None:
+            for member in seated:
+                engine.fork(member.sequence(source), member.sequence(target))
+
+        try:
+            self._on_each_engine(fork)
+        except BaseException:
+            self._cached[target].clear()
+            self._undo(target)
+            raise
+        self._cached[target] = list(self._cached[source])
+        self._prompt_lengths[target] = self._prompt_lengths[source]
+
+    def truncate(self, sequence: int, length: int) -> int:
+        cached = self._cached[sequence := self._check_sequence(sequence)]
+        length = check_integer("length", length, 0, len(cached))
+        short = []
+
+        def truncate(engine: Engine, seated: list[Member]) -> None:
+            for member in seated:
+                wanted = member.length(length, self._prompt_lengths[sequence])
+                short.append(engine.truncate(member.sequence(sequence), wanted) < wanted)
+
+        del cached[length:]
+        self._on_each_engine(truncate, clearing=not length)
+        if length < (self._prompt_lengths[sequence] or 0):
+            self._prompt_lengths[sequence] = None
+        return self.truncate(sequence, 0) if any(short) else length
+
+    def close(self) -> None:
+        self._expire_rows()
+        self._changes = self.version
+        self._members, self._working, self._member_versions = [], [], {}
+
+    @property
+    def _lead(self) -> Engine:
+        if not self._working:
+            raise ValueError(f"the fusion of {self.name} is closed")
+        return self._working[0].engine
+
+    def _check_sequence(self, sequence: int) -> int:
+        return check_integer("sequence", sequence, 0, self.max_sequences - 1)
+
+    def _expire_rows(self) -> None:
+        if self._rows is not None:
+            self._rows.expire()
+            self._rows = None
+
+    def _start_afresh_if_empty(self) -> None:
+        """A new text gives members that failed another try, and clears what others left in them."""
+        if any(self._cached):
+            return
+        self._working = list(self._members)
+        self.provenance = Provenance((), self._merger.mode, ())
+        for sequence in range(self.max_sequences):
+            self.truncate(sequence, 0)
+
+    def _on_each_engine(
+        self, action: Callable[[Engine, list[Member]], None], *, clearing: bool = False
+    ) -> None:
+        engines = dict.fromkeys([self._lead, *(member.engine for member in self._working)])
+        for engine in engines:
+            if engine.version != self._member_versions.get(engine) and any(self._cached):
+                self._forget_all()
+                if not clearing:
+                    raise RuntimeError(
+                        f"{engine.name} was used outside its fusion, which lost its cache"
+                    )
+        self._changes += 1
+        for engine in engines:
+            try:
+                action(engine, [member for member in self._working if member.engine is engine])
+            except Exception as error:
+                self._drop(engine, error)
+            finally:
+                self._member_versions[engine] = engine.version
+
+    def _forget_all(self) -> None:
+        for sequence, cached in enumerate(self._cached):
+            cached.clear()
+            self._prompt_lengths[sequence] = None
+
+    def _drop(self, engine: Engine, error: Exception) -> None:
+        others = [member for member in self._working if member.engine is not engine]
+        if not (self._fallback and self._merger.can_go_on_with([each.place for each in others])):
+            error.add_note(f"It came from the fusion's member {engine.name}.")
+            raise error
+        self._working = others
+        length = max(map(len, self._cached))
+        reason = f"{engine.name} failed after {length} tokens: {type(error).__name__}: {error}"
+        self.provenance = self.provenance._replace(fallbacks=(*self.provenance.fallbacks, reason))
+
+    def _undo(self, sequence: int) -> None:
+        """Takes back what some members were given. If one cannot, all start again."""
+        length = len(self._cached[sequence])
+        for member in self._working:
+            wanted = member.length(length, self._prompt_lengths[sequence])
+            try:
+                kept = member.engine.truncate(member.sequence(sequence), wanted)
+            except Exception:
+                kept = -1
+            self._member_versions[member.engine] = member.engine.version
+            if kept < wanted:
+                self._forget_all()
+                return
+        if not length:
+            self._prompt_lengths[sequence] = None
+
+    def _feed(self, engine: Engine, seated: list[Member], feeds: list[Feed]) -> dict[int, Rows]:
+        """One call for all members on an engine, which batches them."""
+        count = sum(feed.outputs for feed in feeds)
+        own = [
+            member.feed(feed, self._prompt_lengths[feed.sequence] is not None)
+            for member in seated
+            for feed in feeds
+        ]
+        if not any(own):
+            return {
+                member.place: Rows(np.empty((0, self.vocab_size), np.float32)) for member in seated
+            }
+        rows = engine.feed([feed for feed in own if feed])
+        if self._fallback:
+            argmax(rows)  # NaN is a failure too, and must be seen before it is merged.
+        return {member.place: rows[i * count : (i + 1) * count] for i, member in enumerate(seated)}
+
+    def _merge(self, parts: dict[int, Rows]) -> Rows:
+        models, method, fallbacks = self.provenance
+        for member in self._working:
+            inner = provenance_of(member.engine)
+            models, fallbacks = (*models, *inner.models), (*fallbacks, *inner.fallbacks)
+        self.provenance = Provenance(
+            tuple(dict.fromkeys(models)), method, tuple(dict.fromkeys(fallbacks))
+        )
+        return self._merger.merge(dict(sorted(parts.items())), self.vocab_size)
+
+
+class _Trimmed(NamedTuple):
+    """A member's grammar, without that member's extra padding."""
+
+    grammar: Grammar
+    vocab_size: int
+
+    def allowed(self, tokens: NDArray[np.int64] | None, /) -> NDArray[np.bool_]:
+        verdicts = self.grammar.allowed(tokens)
+        return verdicts[: self.vocab_size] if tokens is None else verdicts
+
+    def accept(self, token: int) -> None:
+        self.grammar.accept(token)
