@@ -94,7 +94,8 @@ def test_a_prompt_is_scored_as_harnesses_ask(client, engine):
         assert choice.text == "".join(choice.logprobs.tokens) == text + "." * count
         found = choice.logprobs.token_logprobs[: len(ids)]
         assert found == pytest.approx([None, *wanted], abs=1e-4)
-        assert max((top := choice.logprobs.top_logprobs[len(ids) - 1]), key=top.get) == " Paris"
+        top = choice.logprobs.top_logprobs[len(ids) - 1]
+        assert max(top, key=top.get) == " Paris"
 
 
 @pytest.mark.parametrize("count", [openai.NOT_GIVEN, 3], ids=["alone", "top"])
