@@ -10,6 +10,11 @@ LK_INLINE vf v_min(vf a, vf b) { return _mm512_min_ps(a, b); }
 LK_INLINE vd d_max(vd a, vd b) { return _mm512_max_pd(a, b); }
 LK_INLINE vu u_max(vu a, vu b) { return (vu)_mm512_max_epu32((__m512i)a, (__m512i)b); }
 #define v_pin(v) __asm__("" : "+v"(v))
+LK_INLINE vd d_add_aside(vd a, vd b) {
+    vd one = d_splat(1);
+    v_pin(one);
+    return _mm512_fmadd_pd(a, one, b);
+}
 LK_INLINE vf v_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 LK_INLINE uint32_t v_at_least(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
 

@@ -6,6 +6,8 @@
 
 #define v_pin(v) (void)(v)
 
+LK_INLINE vd d_add_aside(vd a, vd b) { return a + b; }
+
 LK_INLINE vf v_compress(vf v, uint32_t bits) {
     int32_t kept[LANES] = {0};
     UNROLL for (uint32_t lane = 0, count = 0; lane < LANES; count += bits >> lane++ & 1)

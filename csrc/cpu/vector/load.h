@@ -124,7 +124,7 @@ LK_INLINE int32_t sum_blocks_as(const lk_row *row, int32_t first, int32_t count,
         load_weighted(members, column, sum);
         ROLLED for (const lk_member *member = members + 1; member < end; member++) {
             load_weighted(member, column, terms);
-            UNROLL for (int i = 0; i < WIDE_VECTORS; i++) sum[i] += terms[i];
+            UNROLL for (int i = 0; i < WIDE_VECTORS; i++) sum[i] = d_add_aside(terms[i], sum[i]);
         }
         if (maxima_only) {
             vd most[] = {sum[0], sum[1]}, total[] = {sum[0], sum[1]};
