@@ -11,7 +11,7 @@ from logitkit.hosts.llama_cpp.source import SourceOptions, find_gguf
 
 STORY = "Once upon a time, in a village by the sea, there lived a girl who counted boats. "
 # Stock takes tens of milliseconds for each echoed token, and the race makes five calls.
-ECHOED = 64
+ECHOED = 48
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def completion(llm, prompt, count, **arguments):
     return complete
 
 
-def test_echo_of_64_tokens(race, benchmark, llama):
+def test_echo_of_48_tokens(race, benchmark, llama):
     ours, stock = lk.attach(llama()), llama(logits_all=True)
     tokens = ours.tokenize(STORY.encode() * 4)[: 2 if benchmark.disabled else ECHOED]
     echo = functools.partial(completion, prompt=ours.detokenize(tokens).decode(), count=1)
@@ -42,8 +42,8 @@ def test_echo_of_64_tokens(race, benchmark, llama):
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])
-def test_logprobs_of_32_tokens(race, benchmark, llama, stream):
-    count = 2 if benchmark.disabled else 32
+def test_logprobs_of_24_tokens(race, benchmark, llama, stream):
+    count = 2 if benchmark.disabled else 24
     generate = functools.partial(completion, lk.attach(llama()), "Once upon a", count)
     race(
         {"logitkit": generate(stream=stream, logprobs=5), "without": generate(stream=stream)},
