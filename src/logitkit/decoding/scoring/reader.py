@@ -1,0 +1,54 @@
+"""One engine's cache, while windows pass through it."""
+
+from collections.abc import Sequence
+
+from logitkit.decoding.scoring.windows import even_chunks
+from logitkit.engine import Engine, Feed
+from logitkit.kernels import Rows
+
+_WORKING, _SPARE = 0, 1
+
+
+class Reader:
+    """Feeds a window's unscored start once, however many windows in a row begin with it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._prefix: list[int] = []
+        self._has_spare = False
+        self._version: int | None = None
+
+    def start(self, prefix: list[int], *, shared: bool) -> None:
+        """Make the cache hold `prefix`. With `shared`, it is likely to be wanted again."""
+        engine = self.engine
+        if not (prefix and prefix == self._prefix and self._step_back()):
+            # Logits depend on how the cache was filled, so nothing of an earlier use may stay.
+            for sequence in range(engine.max_sequences):
+                engine.truncate(sequence, 0)
+            if prefix:
+                for low, high in even_chunks(0, len(prefix), engine.max_outputs):
+                    engine.feed([Feed(_WORKING, prefix[low:high], 0)])
+            self._prefix = prefix
+            self._has_spare = shared and bool(prefix) and engine.max_sequences > _SPARE
+            if self._has_spare:
+                engine.fork(_WORKING, _SPARE)
+        self._version = engine.version
+
+    def feed(self, tokens: Sequence[int], outputs: int) -> Rows:
+        if self.engine.version != self._version:
+            raise RuntimeError(
+                f"{self.engine.name} was used for something else while it was scoring: "
+                "load an engine for each use (a fusion uses those of its members)"
+            )
+        rows = self.engine.feed([Feed(_WORKING, tokens, outputs)])
+        self._version = self.engine.version
+        return rows
+
+    def _step_back(self) -> bool:
+        if self.engine.version != self._version:
+            return False
+        if self.engine.truncate(_WORKING, len(self._prefix)) == len(self._prefix):
+            return True
+        if self._has_spare:  # A recurrent model cannot step back.
+            self.engine.fork(_SPARE, _WORKING)
+        return self._has_spare

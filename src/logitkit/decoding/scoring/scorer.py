@@ -1,0 +1,200 @@
+"""`score`."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, overload
+
+from logitkit.decoding.fusion import incompatibility
+from logitkit.decoding.request import Prompt
+from logitkit.decoding.scoring.passage import Passage, Text, listed, tokenize_passages
+from logitkit.decoding.scoring.reader import Reader
+from logitkit.decoding.scoring.result import Score
+from logitkit.decoding.scoring.sheet import Sheet
+from logitkit.decoding.scoring.windows import Chunking, Window, Windowing, even_chunks
+from logitkit.engine import Engine, check_integer
+
+Progress = Callable[[int, int], object]
+
+
+class Scorer:
+    """Scores texts one after another. Those in a row with the same context share its cache."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        top: int,
+        window: int | None,
+        stride: int | None,
+        chunking: Chunking,
+        against: Engine | None,
+    ) -> None:
+        self.engine = engine
+        self._engines = engines = [engine] if against is None else [engine, against]
+        for each in engines:
+            if not isinstance(each, Engine):
+                raise TypeError(f"expected an engine from logitkit.load, got {type(each).__name__}")
+        if against is engine:
+            raise ValueError("against is the engine itself: load the model a second time")
+        if against is not None and (reason := incompatibility(engines)):
+            raise ValueError(f"the models cannot be compared: {reason}")
+        self._vocab_size = min(each.vocab_size for each in engines)
+        self._top = check_integer("top", top, 0, self._vocab_size)
+        longest = min(each.context_length for each in engines)
+        self.windowing = Windowing(chunking, window, stride, longest)
+        self._chunk_size = min(each.max_outputs for each in engines)
+        self._readers = [Reader(each) for each in engines]
+        self._bos = engine.tokenize("")
+
+    def prepare(self, texts: Sequence[Text], context: Prompt | None) -> list[Sheet]:
+        """A blank sheet for each text. All that is wrong with the input shows here."""
+        if context is not None and self.windowing.whole_chunks:
+            raise ValueError("llama.cpp's chunking takes no context")
+        passages = tokenize_passages(self.engine, texts, context)
+        for index, passage in enumerate(passages):
+            self._check(passage, f"text {index}" if len(texts) > 1 else "the text")
+        return [Sheet(each, self._engines, self._top, self.windowing) for each in passages]
+
+    def count(self, passage: Passage) -> int:
+        """How many of its tokens get a score."""
+        return sum(window.end - window.first for window in self._windows(passage))
+
+    def fill(self, sheet: Sheet) -> Iterator[int]:
+        """Run the model, and yield the number of tokens that each pass scores."""
+        passage = sheet.passage
+        has_bos = passage.cut(0, len(self._bos)) == self._bos
+        for start, first, end in self._windows(passage):
+            tokens = passage.cut(start, end)
+            if has_bos:  # A model that wants one is lost without it.
+                tokens[: len(self._bos)] = self._bos
+            unscored = first - start - 1
+            # Hosts round differently when a token is fed alone. So a prefix of one token goes with
+            # the next, and the last token is fed although its row predicts nothing in the window.
+            prefix = unscored if unscored > 1 else 0
+            for reader in self._readers:
+                reader.start(tokens[:prefix], shared=first == len(passage.context))
+            for low, high in even_chunks(prefix, len(tokens), self._chunk_size):
+                wanted = range(max(low, unscored), min(high, len(tokens) - 1))
+                position = start + wanted.start + 1 - len(passage.context)
+                self._pass(sheet, tokens[low:high], high - wanted.start, len(wanted), position)
+                if wanted:
+                    yield len(wanted)
+
+    def _pass(self, sheet: Sheet, tokens: list[int], outputs: int, used: int, first: int) -> None:
+        """No row outlives this call, so the host is free to reuse or grow its buffer."""
+        batches = [reader.feed(tokens, outputs) for reader in self._readers]
+        if used:
+            sheet.add(first, [rows[:used] for rows in batches])
+
+    def _windows(self, passage: Passage) -> Iterator[Window]:
+        return self.windowing.windows(passage.length, len(passage.context))
+
+    def _check(self, passage: Passage, name: str) -> None:
+        if not len(passage.text):
+            raise ValueError(f"{name} is empty")
+        highest = max(passage.text.max(), passage.context.max(initial=0))
+        check_integer("a token id", highest, 0, self._vocab_size - 1)
+        if any(self._windows(passage)):
+            return
+        if self.windowing.whole_chunks:
+            raise ValueError(
+                f"{name} has {passage.length} tokens, but llama.cpp's chunking scores only whole "
+                f"windows of {self.windowing.window}"
+            )
+        if passage.length == 1:
+            raise ValueError(
+                f"{name} is one token, and the first token has no score, since nothing comes "
+                "before it: give a longer text or a context"
+            )
+        raise ValueError(f"{name} is one token, which starts a window: use a smaller stride")
+
+
+@overload
+def score(  # type: ignore[overload-overlap]  # A str is a sequence of texts too.
+    engine: Engine,
+    text_or_tokens: Text,
+    context: Prompt | None = None,
+    top: int = 0,
+    *,
+    window: int | None = None,
+    stride: int | None = None,
+    chunking: Chunking = "sliding",
+    against: Engine | None = None,
+    progress: Progress | None = None,
+) -> Score: ...
+
+
+@overload
+def score(
+    engine: Engine,
+    text_or_tokens: Sequence[Text],
+    context: Prompt | None = None,
+    top: int = 0,
+    *,
+    window: int | None = None,
+    stride: int | None = None,
+    chunking: Chunking = "sliding",
+    against: Engine | None = None,
+    progress: Progress | None = None,
+) -> list[Score]: ...
+
+
+def score(
+    engine: Engine,
+    text_or_tokens: Text | Sequence[Text],
+    context: Prompt | None = None,
+    top: int = 0,
+    *,
+    window: int | None = None,
+    stride: int | None = None,
+    chunking: Chunking = "sliding",
+    against: Engine | None = None,
+    progress: Progress | None = None,
+) -> Score | list[Score]:
+    """Score a text or a list of token ids. A list of either gives a list of scores.
+
+    The engine's cache is cleared first. An exception on the way, Ctrl-C included, carries the
+    result so far as `.score`.
+
+    Args:
+        context: What comes before, unscored: a text, token ids or chat messages. It is read once
+            for all texts. With no context and no BOS, the first token has no score.
+        top: How many of the best tokens to keep at each position.
+        window: The most tokens read together; by default, the engine's context length.
+        stride: How far each window is from the last; by default, half a window.
+        chunking: "llama.cpp" scores the tokens that `llama-perplexity -c window` does.
+        against: A reference model, for `.comparison`.
+        progress: Called after each pass with the tokens scored so far, and their total.
+    """
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress must be a function, got {progress!r}")
+    scorer = Scorer(engine, top, window, stride, chunking, against)
+    texts, several = _read_texts(text_or_tokens)
+    sheets = scorer.prepare(texts, context)
+
+    def result() -> Score | list[Score]:
+        return [sheet.result() for sheet in sheets] if several else sheets[0].result()
+
+    done, total = 0, sum(scorer.count(sheet.passage) for sheet in sheets)
+    try:
+        for sheet in sheets:
+            for count in scorer.fill(sheet):
+                done += count
+                if progress is not None:
+                    progress(done, total)
+    except BaseException as error:
+        vars(error)["score"] = result()
+        raise
+    return result()
+
+
+def _read_texts(given: Text | Sequence[Text]) -> tuple[list[Any], bool]:
+    """The texts, and whether they came as a list."""
+    if isinstance(given, str):
+        return [given], False
+    forms = "a text or a list of token ids"
+    items = listed(given, "text_or_tokens", f"{forms}, or a list of those")
+    if not items or not isinstance(items[0], Iterable) or getattr(items[0], "ndim", None) == 0:
+        return [items], False
+    return [
+        item if isinstance(item, str) else listed(item, f"text {index}", forms)
+        for index, item in enumerate(items)
+    ], True

@@ -1,0 +1,91 @@
+"""A score in the making."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from logitkit.decoding.fusion import provenance_of
+from logitkit.decoding.scoring.divergence import kl_divergence
+from logitkit.decoding.scoring.passage import Passage
+from logitkit.decoding.scoring.result import Comparison, Ids, Score, Values
+from logitkit.decoding.scoring.windows import Windowing
+from logitkit.engine import Engine
+from logitkit.kernels import LogitsError, Rows, report_tokens
+
+
+class _Report(NamedTuple):
+    logprobs: Values
+    ranks: Ids
+    top_ids: Ids
+    top_logprobs: Values
+
+
+class _Stretch(NamedTuple):
+    positions: Ids
+    reports: list[_Report]
+    kl: Values
+
+
+class Sheet:
+    """What is kept of the rows of one passage: those of a model, and perhaps of its reference."""
+
+    def __init__(
+        self, passage: Passage, engines: list[Engine], top: int, windowing: Windowing
+    ) -> None:
+        self.passage = passage
+        self._engines, self._top, self._windowing = engines, top, windowing
+        self._fallbacks: list[dict[str, None]] = [{} for _ in engines]
+        self._kept = max(top, 1)  # The first is the greedy token.
+        ids, values = np.empty((0, self._kept), np.int64), np.empty((0, self._kept))
+        nothing = _Report(values[:, 0], ids[:, 0], ids, values)
+        self._stretches = [_Stretch(ids[:, 0], [nothing] * len(engines), values[:, 0])]
+
+    def add(self, first: int, batches: list[Rows]) -> None:
+        """Reduce each engine's rows, which predict the text's tokens from `first` on."""
+        positions = np.arange(first, first + len(batches[0]))
+        reports = [
+            self._report(engine, rows, positions)
+            for engine, rows in zip(self._engines, batches, strict=True)
+        ]
+        kl = np.empty(0)
+        if len(batches) > 1:
+            shared = min(engine.vocab_size for engine in self._engines)
+            kl = kl_divergence(batches[1], batches[0], shared)
+        for engine, seen in zip(self._engines, self._fallbacks, strict=True):
+            seen |= dict.fromkeys(provenance_of(engine).fallbacks)
+        # One append, so that all arrays agree wherever Ctrl-C strikes.
+        self._stretches.append(_Stretch(positions, reports, kl))
+
+    def result(self) -> Score:
+        own, *others = map(self._score, range(len(self._engines)))
+        if not others:
+            return own
+        kl = np.concatenate([stretch.kl for stretch in self._stretches])
+        return replace(own, comparison=Comparison(others[0], kl, own.greedy == others[0].greedy))
+
+    def _report(self, engine: Engine, rows: Rows, positions: Ids) -> _Report:
+        targets = self.passage.text[positions]
+        try:
+            return _Report(*report_tokens(rows, targets, self._kept, vocab_size=engine.vocab_size))
+        except LogitsError as error:
+            raise LogitsError(int(positions[error.row]), error.cause) from None
+
+    def _score(self, model: int) -> Score:
+        positions = np.concatenate([stretch.positions for stretch in self._stretches])
+        reports = (stretch.reports[model] for stretch in self._stretches)
+        logprobs, ranks, top_ids, top_logprobs = map(np.concatenate, zip(*reports, strict=True))
+        return Score(
+            tokens=self.passage.text[positions],
+            positions=positions,
+            nll=0.0 - logprobs,  # Negation would give a certain token -0.0.
+            ranks=ranks,
+            greedy=top_ids[:, 0].copy(),
+            top_ids=top_ids[:, : self._top],
+            top_logprobs=top_logprobs[:, : self._top],
+            text_tokens=self.passage.text,
+            byte_count=int(self.passage.sizes[positions].sum()),
+            window=self._windowing.window,
+            stride=self._windowing.stride,
+            fallbacks=tuple(self._fallbacks[model]),
+        )
