@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(logitkit LANGUAGES C)
+project(logitkit VERSION 0.1.0 LANGUAGES C)
 
 option(LOGITKIT_WERROR "Treat compiler warnings as errors" OFF)
 option(LOGITKIT_TESTS "Build the C tests" OFF)
@@ -13,10 +13,15 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 # The contract rounds every product before it is added.
 add_compile_options(-ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra)
+add_compile_options($<$<CONFIG:>:-O3>) # for a parent project with no build type
 if(LOGITKIT_WERROR)
   add_compile_options(-Werror)
 endif()
 
+if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_INSTALL_INCLUDEDIR logitkit/include)
+  set(CMAKE_INSTALL_LIBDIR logitkit/lib)
+endif()
 add_subdirectory(csrc)
 
 if(LOGITKIT_TESTS)
@@ -24,7 +29,7 @@ if(LOGITKIT_TESTS)
   add_subdirectory(tests/c)
 endif()
 
-if(SKBUILD)
+if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
   include(UseCython)
   cython_transpile(src/logitkit/kernels/_native.pyx LANGUAGE C OUTPUT_VARIABLE native_c

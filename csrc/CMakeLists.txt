@@ -3,7 +3,9 @@ add_compile_options(-Wshadow -Wconversion -Wstrict-prototypes)
 
 file(GLOB sources CONFIGURE_DEPENDS cpu/*.c cpu/api/*.c sampler/*.c)
 add_library(logitkit STATIC ${sources})
-target_include_directories(logitkit PUBLIC include PRIVATE .)
+add_library(logitkit::logitkit ALIAS logitkit)
+target_include_directories(logitkit PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+                           PRIVATE .)
 target_link_libraries(logitkit PUBLIC Threads::Threads m)
 
 # Only cpu/vector/ is compiled with an instruction set's flags, so the rest runs on any CPU.
@@ -26,3 +28,15 @@ else()
   logitkit_add_isa(neon)
 endif()
 logitkit_add_isa(generic)
+
+if(PROJECT_IS_TOP_LEVEL)
+  include(GNUInstallDirs)
+  include(CMakePackageConfigHelpers)
+  set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/logitkit)
+  set(version_file ${CMAKE_CURRENT_BINARY_DIR}/logitkitConfigVersion.cmake)
+  write_basic_package_version_file(${version_file} COMPATIBILITY SameMinorVersion)
+  install(TARGETS logitkit EXPORT logitkitTargets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+  install(EXPORT logitkitTargets NAMESPACE logitkit:: DESTINATION ${package_dir})
+  install(FILES logitkitConfig.cmake ${version_file} DESTINATION ${package_dir})
+  install(DIRECTORY include/ TYPE INCLUDE)
+endif()

@@ -1,8 +1,9 @@
 /* logitkit's C API. docs/contract.md says which token comes out.
  *
- * No function aborts. Only samplers allocate, as their history grows. Inputs are never written to,
- * unless an output is laid over them. Any number of threads may call at once, each with a context
- * of its own. Set each struct's `size` to its sizeof, and zero the fields that you do not use. */
+ * No function aborts. Only samplers allocate, and less often as their history grows. Inputs are
+ * never written to, unless an output is laid over them. Any number of threads may call at once,
+ * each with a context of its own. Set each struct's `size` to its sizeof, and zero the fields that
+ * you do not use. */
 #ifndef LOGITKIT_H
 #define LOGITKIT_H
 
@@ -156,6 +157,11 @@ typedef struct lk_call {
     char error[LK_ERROR_SIZE];
 } lk_call;
 
+/* Rows of float32 that follow one another, at weight 1. */
+lk_buffer lk_float_buffer(const float *logits, int64_t width);
+/* A call on one buffer with the default settings. It still needs its scratch. */
+lk_call lk_call_on(const lk_buffer *buffer, int64_t count, int64_t width);
+
 /* The scratch that lets these rows use every thread that would help. With less, down to one
  * row's worth, a call uses fewer threads. Most of it is never touched. */
 size_t lk_scratch_size(const lk_rows *rows);
@@ -251,6 +257,15 @@ lk_status lk_sampler_reset(lk_sampler *sampler, uint64_t seed, lk_ids prompt);
 lk_status lk_sampler_accept(lk_sampler *sampler, uint32_t token, const double *control);
 /* Forgets the last tokens, but none of the prompt. */
 lk_status lk_sampler_rewind(lk_sampler *sampler, size_t count);
+
+/* After this, and until the next reset, the next `count` tokens allocate nothing. */
+lk_status lk_sampler_reserve(lk_sampler *sampler, size_t count);
+
+/* The short way: draws from one row of float32 and records the token, or gives -1. It keeps a
+ * scratch of its own, allocated at the first call. */
+lk_status lk_sampler_next(lk_sampler *sampler, const float *logits, int64_t width, int64_t *token);
+/* Why the last lk_sampler_next failed, or "". */
+const char *lk_sampler_error(const lk_sampler *sampler);
 
 /* Valid until the sampler changes. */
 typedef struct lk_history {

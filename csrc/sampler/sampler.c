@@ -31,6 +31,7 @@ void lk_sampler_free(lk_sampler *sampler) {
     if (!sampler) return;
     lk_plan_release(sampler->plan);
     free_history(sampler);
+    free(sampler->scratch);
     free(sampler);
 }
 
@@ -49,19 +50,23 @@ lk_sampler *lk_sampler_copy(const lk_sampler *sampler) {
     return NULL;
 }
 
-static lk_status reserve(lk_sampler *sampler, size_t count) {
+/* A prompt counts only in `more`: it has no controls, and few of its tokens are new to the tally.
+ */
+static lk_status reserve(lk_sampler *sampler, size_t more, size_t more_drawn) {
     const lk_plan *plan = sampler->plan;
-    if (count > LK_MAX_HISTORY) return LK_BAD_ARGUMENT;
+    if (more > LK_MAX_HISTORY - sampler->tokens.count) return LK_BAD_ARGUMENT;
+    size_t count = sampler->tokens.count + more;
     bool ok = LK_RESERVE(sampler->tokens, count) &&
-              (!plan->has_control || LK_RESERVE(sampler->controls, sampler->controls.count + 1)) &&
+              (!plan->has_control ||
+               LK_RESERVE(sampler->controls, sampler->controls.count + more_drawn)) &&
               (!has_marks(plan) || LK_RESERVE(sampler->marks, count)) &&
-              (!plan->has_penalties || lk_tally_reserve(&sampler->tally, 1)) &&
+              (!plan->has_penalties || lk_tally_reserve(&sampler->tally, more_drawn)) &&
               (!plan->tracks_repeats || lk_repeats_reserve(&sampler->repeats, count));
     return ok ? LK_OK : LK_NO_MEMORY;
 }
 
-lk_status lk_sampler_make_room(lk_sampler *sampler) {
-    return reserve(sampler, sampler->tokens.count + 1);
+lk_status lk_sampler_reserve(lk_sampler *sampler, size_t count) {
+    return sampler ? reserve(sampler, count, count) : LK_BAD_ARGUMENT;
 }
 
 /* With 1, the last token enters the penalty window and the oldest leaves; with -1, the reverse. */
@@ -123,7 +128,7 @@ double lk_sampler_control(const lk_sampler *sampler) {
 lk_status lk_sampler_accept(lk_sampler *sampler, uint32_t token, const double *control) {
     if (!sampler || token >= LK_MAX_VOCABULARY || (control && !isfinite(*control)))
         return LK_BAD_ARGUMENT;
-    lk_status status = lk_sampler_make_room(sampler);
+    lk_status status = lk_sampler_reserve(sampler, 1);
     if (status == LK_OK)
         lk_sampler_record(sampler, token, control ? *control : lk_sampler_control(sampler));
     return status;
@@ -143,10 +148,14 @@ lk_status lk_sampler_rewind(lk_sampler *sampler, size_t count) {
 
 lk_status lk_sampler_reset(lk_sampler *sampler, uint64_t seed, lk_ids prompt) {
     if (!sampler || (prompt.count && !prompt.ids)) return LK_BAD_ARGUMENT;
-    lk_sampler fresh = {.plan = sampler->plan, .prompt_length = prompt.count};
-    lk_status status = reserve(&fresh, prompt.count);
+    lk_sampler fresh = {.plan = sampler->plan,
+                        .prompt_length = prompt.count,
+                        .scratch = sampler->scratch,
+                        .scratch_size = sampler->scratch_size};
+    lk_status status = reserve(&fresh, prompt.count, 0);
     for (size_t i = 0; status == LK_OK && i < prompt.count; i++) {
-        status = prompt.ids[i] < LK_MAX_VOCABULARY ? lk_sampler_make_room(&fresh) : LK_BAD_ARGUMENT;
+        status =
+            prompt.ids[i] < LK_MAX_VOCABULARY ? lk_sampler_reserve(&fresh, 1) : LK_BAD_ARGUMENT;
         if (status == LK_OK) append(&fresh, prompt.ids[i]);
     }
     if (status == LK_OK)

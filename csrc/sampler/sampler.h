@@ -21,10 +21,13 @@ struct lk_sampler {
     LK_ARRAY(lk_mark) marks;
     lk_tally tally;
     lk_repeats repeats;
+    /* For lk_sampler_next. They are no part of the history, and are not copied. */
+    void *scratch;
+    size_t scratch_size;
+    char error[LK_ERROR_SIZE];
 };
 
-/* After this, one lk_sampler_record cannot fail. */
-lk_status lk_sampler_make_room(lk_sampler *sampler);
+/* lk_sampler_reserve must have made room. */
 void lk_sampler_record(lk_sampler *sampler, uint32_t token, double control);
 
 /* Mirostat's mu, or adaptive-p's mean. */

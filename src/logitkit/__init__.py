@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from logitkit.decoding.scoring import Score, score
     from logitkit.engine import Engine, Feed
     from logitkit.hosts import attach, detach, load, logits_view
+    from logitkit.kernels.library import get_include, get_library
     from logitkit.sampler import Logprobs, Sampler, sample_batch
 
 # Imported on first use, so that the kernels alone start quickly.
@@ -42,6 +43,8 @@ _MODULE_OF = {
     "detach": "hosts",
     "fuse": "decoding",
     "generate": "decoding",
+    "get_include": "kernels.library",
+    "get_library": "kernels.library",
     "incompatibility": "decoding",
     "load": "hosts",
     "logits_view": "hosts",
@@ -66,6 +69,8 @@ __all__ = [
     "filter_logits",
     "fuse",
     "generate",
+    "get_include",
+    "get_library",
     "get_num_threads",
     "incompatibility",
     "isa",

@@ -1,9 +1,10 @@
-foreach(name api isas)
+foreach(name api isas memory)
   add_executable(test_${name} test_${name}.c)
   target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
   target_link_libraries(test_${name} PRIVATE logitkit)
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
+target_link_options(test_memory PRIVATE -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc)
 
 # The sweep includes the vector headers, so it is built once per instruction set.
 get_target_property(isas logitkit LOGITKIT_ISAS)

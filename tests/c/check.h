@@ -17,20 +17,11 @@
 /* A call on these buffers, with exactly the scratch that it asks for. Free call.scratch. */
 static inline lk_call new_call(const lk_buffer *buffers, int64_t buffer_count, int64_t count,
                                int64_t width, int64_t first_id, const lk_settings *settings) {
-    lk_call call = {.size = sizeof call,
-                    .rows = {.size = sizeof(lk_rows),
-                             .buffers = buffers,
-                             .buffer_count = buffer_count,
-                             .count = count,
-                             .width = width,
-                             .first_id = first_id},
-                    .settings = settings,
-                    .settings_count = 1};
+    lk_call call = lk_call_on(buffers, count, width);
+    call.rows.buffer_count = buffer_count;
+    call.rows.first_id = first_id;
+    call.settings = settings;
     call.scratch_size = lk_scratch_size(&call.rows);
     call.scratch = malloc(call.scratch_size);
     return call;
-}
-
-static inline lk_buffer floats(const float *data, int64_t row_stride) {
-    return (lk_buffer){{(void *)data, row_stride * 4, NULL}, 4, LK_FLOAT32, 1};
 }

@@ -29,7 +29,7 @@ static void extreme_noise(void) {
 }
 
 static void expect_draws(lk_settings settings, const int64_t wanted[STEPS]) {
-    lk_buffer buffer = floats(row, 0);
+    lk_buffer buffer = lk_float_buffer(row, 0);
     lk_call call = new_call(&buffer, 1, STEPS, WIDTH, 0, &settings);
     lk_draw draws[STEPS];
     int64_t tokens[STEPS];
@@ -67,7 +67,7 @@ static void shards(void) {
         int64_t first = spans[i][0], width = spans[i][1], a, b;
         memset(inside, 0, WIDTH);
         memset(inside + first, 1, (size_t)width);
-        lk_buffer all = floats(row, 0), part = floats(row + first, 0);
+        lk_buffer all = lk_float_buffer(row, 0), part = lk_float_buffer(row + first, 0);
         lk_call whole = new_call(&all, 1, 1, WIDTH, 0, &settings);
         lk_call shard = new_call(&part, 1, 1, width, first, &settings);
         whole.rows.mask = (lk_mask){LK_MASK_BYTES, {inside, 0, NULL}, WIDTH};
@@ -91,7 +91,7 @@ static void shards(void) {
 
 static void refusals(void) {
     const float logits[] = {0, 9, 0, 1, NAN, 2, -INFINITY, -INFINITY, -INFINITY};
-    lk_buffer buffer = floats(logits, 3);
+    lk_buffer buffer = lk_float_buffer(logits, 3);
     lk_settings settings = lk_default_settings();
     lk_call good = new_call(&buffer, 1, 3, 3, 0, &settings), call = good;
     int64_t tokens[3];
@@ -119,7 +119,7 @@ static void refusals(void) {
 
 static void threads(void) {
     enum { ROWS = 64 };
-    lk_buffer buffer = floats(row, 100);
+    lk_buffer buffer = lk_float_buffer(row, 100);
     lk_settings settings = lk_default_settings();
     double values[2][ROWS];
     for (int run = 0; run < 2; run++) {
@@ -132,7 +132,7 @@ static void threads(void) {
 }
 
 static int64_t next_token(lk_sampler *sampler, int64_t shift) {
-    lk_buffer buffer = floats(row + shift, 0);
+    lk_buffer buffer = lk_float_buffer(row + shift, 0);
     lk_call call = new_call(&buffer, 1, 1, 3000, 0, NULL);
     int64_t token, ids[2];
     lk_report report = {.k = 2, .ids = ids};

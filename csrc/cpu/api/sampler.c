@@ -35,7 +35,7 @@ static lk_status prepare(lk_call *call, const void *arguments) {
         if ((out->uniforms && lk_check_uniform(call, row, out->uniforms[row])) ||
             (report_of(out, row) && lk_check_report(call, report_of(out, row))))
             return LK_BAD_ARGUMENT;
-        lk_status status = lk_sampler_make_room(call->samplers[row]);
+        lk_status status = lk_sampler_reserve(call->samplers[row], 1);
         if (status == LK_BAD_ARGUMENT)
             return lk_refuse(call, row, "the history is full: it holds %d tokens", LK_MAX_HISTORY);
         if (status != LK_OK) return status;
@@ -115,3 +115,25 @@ lk_status lk_sampler_count_leaders(lk_call *call, int64_t *counts) {
     static const lk_kernel kernel = {check_results, count_row, mark};
     return lk_run(call, &kernel, &(turn){NULL, counts, NULL});
 }
+
+lk_status lk_sampler_next(lk_sampler *sampler, const float *logits, int64_t width, int64_t *token) {
+    if (!sampler) return LK_BAD_ARGUMENT;
+    if (token) *token = -1;
+    lk_buffer buffer = lk_float_buffer(logits, width);
+    lk_call call = lk_call_on(&buffer, 1, width);
+    size_t size = lk_scratch_size(&call.rows);
+    if (size > sampler->scratch_size) {
+        free(sampler->scratch);
+        sampler->scratch = malloc(size);
+        sampler->scratch_size = sampler->scratch ? size : 0;
+    }
+    call.samplers = &sampler;
+    call.scratch = sampler->scratch;
+    call.scratch_size = sampler->scratch_size;
+    lk_status status =
+        size > call.scratch_size ? LK_NO_MEMORY : lk_sampler_sample(&call, NULL, token, NULL);
+    strcpy(sampler->error, status == LK_NO_MEMORY ? "out of memory" : call.error);
+    return status;
+}
+
+const char *lk_sampler_error(const lk_sampler *sampler) { return sampler ? sampler->error : ""; }
