@@ -54,6 +54,15 @@ def engine(shared_engine):
 
 
 @pytest.fixture(scope="session")
+def transformers_engine(smol_repo):
+    """The real model in float32. Its cache holds what the last test left."""
+    from logitkit.hosts import load
+
+    with closing(load(smol_repo, engine="transformers", n_ctx=1024)) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
 def tiny_gguf(tmp_path_factory):
     """Random weights under a SentencePiece vocabulary."""
     from hosts.tiny_gguf import write_llama

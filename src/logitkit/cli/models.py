@@ -14,7 +14,10 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LOAD_OPTIONS: dict[str, tuple[type, str]] = {
     "file": (str, "the GGUF file to take from the repo or folder"),
     "revision": (str, "the repo's branch, tag or commit"),
-    "weight_type": (str, "what safetensors are converted to: q8_0 (default), f16 or f32"),
+    "weight_type": (
+        str,
+        "q8_0 (default), f16 or f32; for transformers, f32 (default), bf16 or f16",
+    ),
     "cache_dir": (str, "where conversions are kept (default: ~/.cache/logitkit)"),
     "n_ctx": (int, "tokens of context (default: the model's, up to 4096)"),
     "n_batch": (int, "tokens evaluated in one pass (default: 512)"),
@@ -36,6 +39,12 @@ def add_flags(parser: argparse.ArgumentParser, *, fusion: bool = True) -> None:
     for name, (kind, text) in _LOAD_OPTIONS.items():
         add_flag(group, name, kind, text)
     if fusion:
+        group.add_argument(
+            "--engine",
+            action="append",
+            choices=["llama.cpp", "transformers"],
+            help="what runs the models; once, or once for each --model (default: llama.cpp)",
+        )
         _add_fusion_flags(parser)
 
 
@@ -68,8 +77,12 @@ def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in _LOAD_OPTIONS}
 
 
-def load_model(arguments: argparse.Namespace, model: str) -> Engine:
-    return load(model, **load_options(arguments))
+def load_model(arguments: argparse.Namespace, model: str, place: int = 0) -> Engine:
+    """`place` says which --model's engine it takes."""
+    engines, count = arguments.engine or [None], len(names(arguments))
+    if len(engines) not in (1, count):
+        raise ValueError("give --engine once, or once for each --model")
+    return load(model, engine=engines[place % len(engines)], **load_options(arguments))
 
 
 def load_engine(arguments: argparse.Namespace) -> Engine:
@@ -85,7 +98,7 @@ def load_engine(arguments: argparse.Namespace) -> Engine:
         return load_model(arguments, models[0])
     Merger.checked(len(models), weights, mode or "logits", plausibility)  # before any download
     return fuse(
-        [load_model(arguments, model) for model in models],
+        [load_model(arguments, model, place) for place, model in enumerate(models)],
         weights,
         mode or "logits",
         plausibility=plausibility,

@@ -10,6 +10,7 @@ from logitkit.hosts.extras import needs_extra
 
 if TYPE_CHECKING:
     from llama_cpp import Llama
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from logitkit.engine import Engine
     from logitkit.hosts.llama_cpp.view import Logits
@@ -20,8 +21,10 @@ _Model = TypeVar("_Model")
 
 
 def load(
-    model: str | os.PathLike[str] | Llama,
+    model: str | os.PathLike[str] | Llama | PreTrainedModel,
     *,
+    engine: str | None = None,
+    tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase | None = None,
     file: str | None = None,
     revision: str | None = None,
     weight_type: str | None = None,
@@ -34,12 +37,16 @@ def load(
     flash_attn: bool | None = None,
     kv_type: str | None = None,
 ) -> Engine:
-    """Load a model with llama.cpp.
+    """Load a model with llama.cpp or transformers. An option that does not apply raises.
 
     Args:
         model: A GGUF file; a Hugging Face repo or a folder, with `file`; a repo or folder of
             safetensors, converted once; or a `llama_cpp.Llama`, whose weights are shared and
-            whose settings are the defaults.
+            whose settings are the defaults. For transformers: a repo, a folder or a loaded model.
+        engine: "llama.cpp" or "transformers"; by default the first, unless `model` is the second's.
+            transformers takes `revision`, `weight_type` ("f32", the default, "bf16" or "f16"),
+            `n_ctx` (for each sequence), `n_batch` and `max_sequences`.
+        tokenizer: For transformers: a tokenizer, or its repo or folder. A loaded model needs it.
         file: The GGUF file to take from the repo or folder.
         revision: The repo's branch, tag or commit.
         weight_type: What safetensors become: "q8_0" (the default), "f16" or "f32".
@@ -52,6 +59,30 @@ def load(
         flash_attn: Off by default.
         kv_type: The cache's type: "f16" (the default), "f32", "bf16" or "q8_0".
     """
+    if engine not in (None, "llama.cpp", "transformers"):
+        raise ValueError(f"engine must be 'llama.cpp' or 'transformers', got {engine!r}")
+    torch = sys.modules.get("torch")
+    if engine == "transformers" or (not engine and torch and isinstance(model, torch.nn.Module)):
+        with needs_extra("transformers"):
+            from logitkit.hosts.transformers import loading
+
+        return loading.load_engine(
+            model,
+            tokenizer,
+            file=file,
+            revision=revision,
+            weight_type=weight_type,
+            cache_dir=cache_dir,
+            n_ctx=n_ctx,
+            n_batch=n_batch,
+            n_threads=n_threads,
+            n_gpu_layers=n_gpu_layers,
+            max_sequences=max_sequences,
+            flash_attn=flash_attn,
+            kv_type=kv_type,
+        )
+    if tokenizer is not None:
+        raise ValueError("tokenizer does not apply to llama.cpp: a GGUF holds its own")
     with needs_extra("llama"):
         from logitkit.hosts.llama_cpp.context import ContextOptions
         from logitkit.hosts.llama_cpp.loading import load_engine

@@ -1,84 +1,24 @@
-"""Chat messages to tokens. Only the template's control tokens count; the messages stay text."""
+"""A GGUF's chat template."""
 
-import re
-import secrets
-import string
-from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
-from logitkit.engine import Message
 from logitkit.hosts.llama_cpp.vocabulary import Vocabulary
 
 
 class ChatTemplate:
+    """It is compiled at first use, so that a broken one spoils only chats."""
+
     def __init__(self, source: str, vocabulary: Vocabulary) -> None:
         self._source = source
         self._vocabulary = vocabulary
         self._formatter: Jinja2ChatFormatter | None = None
 
-    def tokenize(self, messages: Sequence[Message]) -> list[int]:
-        _check(messages)
-        vocabulary = self._vocabulary
-        # Control tokens in messages pass through the template as digits, which no filter alters.
-        disguises = {
-            spelling: f"{secrets.randbits(128):039d}"
-            for message in messages
-            for value in message.values()
-            for spelling in vocabulary.controls_in(value)
-        }
-        text = self._render(
-            [{key: _replace(value, disguises) for key, value in each.items()} for each in messages]
+    def __call__(self, messages: list[Any]) -> str:
+        self._formatter = self._formatter or Jinja2ChatFormatter(
+            self._source,
+            eos_token=self._vocabulary.spelling(self._vocabulary.eos),
+            bos_token=self._vocabulary.spelling(self._vocabulary.bos),
         )
-        if not disguises:
-            return vocabulary.tokenize(text, special=True)
-
-        originals = {disguise: spelling for spelling, disguise in disguises.items()}
-        controls = vocabulary.controls_in(text)
-        parts = _any_of(controls).split(text)  # Text, control token, text, ..., text.
-        for i in range(1, len(parts), 2):
-            left, right = vocabulary.swallows_space(controls[parts[i]])
-            parts[i - 1] = parts[i - 1].rstrip(string.whitespace if left else "")
-            parts[i + 1] = parts[i + 1].lstrip(string.whitespace if right else "")
-        tokens: list[int] = []
-        for i, part in enumerate(parts):
-            tokens += [controls[part]] if i % 2 else vocabulary.tokenize(_replace(part, originals))
-        return tokens
-
-    def _render(self, messages: list[Any]) -> str:
-        try:
-            # The template comes with the model file, so it runs in this formatter's sandbox.
-            self._formatter = self._formatter or Jinja2ChatFormatter(
-                self._source,
-                eos_token=self._vocabulary.spelling(self._vocabulary.eos),
-                bos_token=self._vocabulary.spelling(self._vocabulary.bos),
-            )
-            return self._formatter(messages=messages).prompt
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise ValueError(f"the model's chat template failed: {error}") from error
-
-
-def _check(messages: Sequence[Message]) -> None:
-    if not isinstance(messages, Sequence) or isinstance(messages, str):
-        raise TypeError(f"messages must be a list, got {type(messages).__name__}")
-    if not messages:
-        raise ValueError("there are no messages to answer")
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
-            raise TypeError(f"message {index} must be a dict with a 'role' and a 'content'")
-        for key, value in message.items():
-            if not isinstance(value, str):
-                raise TypeError(
-                    f"{key!r} of message {index} must be a str, got {type(value).__name__}"
-                )
-
-
-def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest spelling, and nothing if there are none."""
-    choices = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
-    return re.compile(f"({choices or '(?!)'})")
-
-
-def _replace(text: str, replacements: Mapping[str, str]) -> str:
-    return _any_of(replacements).sub(lambda match: replacements[match[0]], text)
+        return self._formatter(messages=messages).prompt

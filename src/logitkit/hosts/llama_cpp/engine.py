@@ -7,6 +7,7 @@ from typing import NamedTuple
 import llama_cpp
 
 from logitkit.engine import Feed, JsonSchema, Message, check_feeds, check_integer
+from logitkit.hosts.chat import tokenize_chat
 from logitkit.hosts.llama_cpp.chat import ChatTemplate
 from logitkit.hosts.llama_cpp.context import Context, ContextOptions, Entry
 from logitkit.hosts.llama_cpp.grammar import Grammar
@@ -53,12 +54,7 @@ class LlamaEngine:
         return self._parts.vocabulary.tokenize(text, start=start, special=special)
 
     def tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
-        if (chat := self._parts.chat) is None:
-            raise ValueError(
-                f"{self.name} has no chat template: give it a text to continue "
-                "(on the command line, with --raw)"
-            )
-        return chat.tokenize(messages)
+        return tokenize_chat(messages, self._parts.chat, self._parts.vocabulary, self.name)
 
     def token_bytes(self, token: int, *, special: bool = False) -> bytes:
         token = check_integer("a token id", token, 0, self.vocab_size - 1)

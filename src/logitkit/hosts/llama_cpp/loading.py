@@ -12,7 +12,7 @@ from logitkit.hosts.llama_cpp.source import SourceOptions, find_gguf
 
 
 def load_engine(
-    model: str | os.PathLike[str] | llama_cpp.Llama,
+    model: object,
     source: SourceOptions,
     context: ContextOptions,
     n_gpu_layers: int | None,

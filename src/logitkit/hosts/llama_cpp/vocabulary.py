@@ -44,6 +44,9 @@ class Vocabulary:
             tokens.insert(0, self.bos)
         return tokens
 
+    def tokenize_after_control(self, text: str) -> list[int]:
+        return self.tokenize(text)
+
     def token_bytes(self, token: int, *, special: bool = False) -> bytes:
         count = -64
         while count < 0:
@@ -58,7 +61,6 @@ class Vocabulary:
         return self.token_bytes(token, special=True).decode(errors="replace") if token >= 0 else ""
 
     def controls_in(self, text: str) -> dict[str, int]:
-        """The control tokens that the text spells."""
         spelled = {
             self.spelling(token): token
             for token in set(self.tokenize(text, special=True))
@@ -69,7 +71,6 @@ class Vocabulary:
         }
 
     def swallows_space(self, token: int) -> tuple[bool, bool]:
-        """Whether a control token takes in the white space on its left, and on its right."""
         attributes = self._attributes(token)
         return (
             bool(attributes & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP),

@@ -1,0 +1,131 @@
+"""The Engine for transformers."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from logitkit.engine import Feed, Grammar, JsonSchema, Message, check_feeds, check_integer
+from logitkit.hosts.chat import tokenize_chat
+from logitkit.hosts.transformers.engine_model import Held, Runner
+from logitkit.hosts.transformers.tokenizer import Vocabulary
+from logitkit.kernels import Rows
+
+
+class Limits(NamedTuple):
+    context_length: int
+    max_sequences: int
+    max_outputs: int
+
+
+class _Parts(NamedTuple):
+    runner: Runner
+    vocabulary: Vocabulary
+
+
+class TransformersEngine:
+    """See `logitkit.Engine`."""
+
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, name: str, limits: Limits
+    ) -> None:
+        runner, vocabulary = Runner(model, name), Vocabulary(tokenizer)
+        if tokenizer.vocab_size > runner.width:
+            raise ValueError(
+                f"the tokenizer has {tokenizer.vocab_size} tokens, but {name} only "
+                f"{runner.width}: it belongs to another model"
+            )
+        self.name = name
+        self.vocab_size = min(vocabulary.size, runner.width)
+        ends = model.generation_config.eos_token_id
+        ends = [*(ends if isinstance(ends, Sequence) else [ends]), tokenizer.eos_token_id]
+        self.end_tokens = frozenset(token for token in ends if token in range(self.vocab_size))
+        self.context_length, self.max_sequences, self.max_outputs = limits
+        self.version = 0
+        self._open_parts: _Parts | None = _Parts(runner, vocabulary)
+        self._sequences = [Held()] * self.max_sequences
+        self._rows: Rows | None = None
+        self._lock = threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"<transformers engine for {self.name}{'' if self._open_parts else ', closed'}>"
+
+    def tokenize(self, text: str, *, start: bool = True, special: bool = False) -> list[int]:
+        return self._parts.vocabulary.tokenize(text, start=start, special=special)
+
+    def tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
+        vocabulary = self._parts.vocabulary
+        return tokenize_chat(messages, vocabulary.chat_template, vocabulary, self.name)
+
+    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
+        token = check_integer("a token id", token, 0, self.vocab_size - 1)
+        return self._parts.vocabulary.token_bytes(token, special=special)
+
+    def grammar(self, gbnf: str | None = None, *, json_schema: JsonSchema | None = None) -> Grammar:
+        raise ValueError(
+            f"grammars and JSON schemas need llama.cpp, but {self.name} runs on transformers "
+            "(a fusion takes its grammars from its first member)"
+        )
+
+    def tokens(self, sequence: int) -> list[int]:
+        return list(self._sequences[self._check_sequence(sequence)].tokens)
+
+    def feed(self, feeds: Sequence[Feed]) -> Rows:
+        with self._lock:
+            runner = self._parts.runner
+            feeds = check_feeds(self, feeds, [len(each.tokens) for each in self._sequences])
+            self._expire_rows()
+            self.version += 1
+            sequences = list(self._sequences)  # A feed that fails leaves the real ones alone.
+            for batch in _batches(feeds, self.max_outputs):
+                logits = runner.run(batch, sequences)
+            self._rows = rows = Rows(logits, vocab_size=self.vocab_size)
+            self._sequences = sequences
+            return rows
+
+    def fork(self, source: int, target: int) -> None:
+        with self._lock:
+            source, target = self._check_sequence(source), self._check_sequence(target)
+            if source != target:
+                self.version += 1
+                self._sequences[target] = self._sequences[source]
+
+    def truncate(self, sequence: int, length: int) -> int:
+        with self._lock:
+            tokens, cells = self._sequences[sequence := self._check_sequence(sequence)]
+            if (length := check_integer("length", length, 0, len(tokens))) < len(tokens):
+                self.version += 1
+                self._sequences[sequence] = Held(tokens[:length], cells[:length])
+            return length
+
+    def close(self) -> None:
+        with self._lock:
+            self._expire_rows()
+            self._open_parts = None
+
+    @property
+    def _parts(self) -> _Parts:
+        if (parts := self._open_parts) is None:
+            raise ValueError(f"the engine for {self.name} is closed")
+        return parts
+
+    def _expire_rows(self) -> None:
+        if self._rows is not None:
+            self._rows.expire()
+            self._rows = None
+
+    def _check_sequence(self, sequence: int) -> int:
+        _ = self._parts
+        return check_integer("sequence", sequence, 0, self.max_sequences - 1)
+
+
+def _batches(feeds: Sequence[Feed], size: int) -> Iterator[list[Feed]]:
+    """Passes of about `size` tokens, padding included. The last has every output, in one tensor."""
+    tail = max(size // len(feeds), *(feed.outputs for feed in feeds))
+    heads = [Feed(feed.sequence, feed.tokens[:-tail], 0) for feed in feeds]
+    while heads := [head for head in heads if head.tokens]:
+        width = size // len(heads)
+        yield [head._replace(tokens=head.tokens[:width]) for head in heads]
+        heads = [head._replace(tokens=head.tokens[width:]) for head in heads]
+    yield [feed._replace(tokens=feed.tokens[-tail:]) for feed in feeds]

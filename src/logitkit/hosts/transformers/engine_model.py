@@ -1,0 +1,125 @@
+"""Forward passes of a transformers model over many sequences, and the models that allow them."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+from logitkit.engine import Feed
+from logitkit.hosts.transformers.engine_cache import CellCache, Cells, Layout, free_cells
+
+_KEY_VALUE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
+
+
+class Held(NamedTuple):
+    """A sequence in the cache. It is replaced, never changed, so forks can share it."""
+
+    tokens: tuple[int, ...] = ()
+    cells: Cells = np.empty(0, np.int64)
+
+
+class Runner:
+    """A model with a cache. One that it would run wrongly is refused."""
+
+    def __init__(self, model: PreTrainedModel, name: str) -> None:
+        self._model = model
+        self._cache = CellCache(count_layers(model.config, name))
+        if devices := {str(each.device) for each in model.parameters()} - {"cpu"}:
+            raise ValueError(f"{name} has weights on {min(devices)}: the engine runs on the CPU")
+        if not model.can_generate():
+            raise ValueError(f"{name} has no head for text: load it with AutoModelForCausalLM")
+        self._accepted = inspect.signature(model.forward).parameters.keys()
+        try:
+            self.width = self._try_out()
+        except Exception as error:  # The model's own code may raise anything.
+            raise ValueError(f"the engine cannot run {name}: {error}") from error
+
+    def run(self, feeds: Sequence[Feed], sequences: list[Held]) -> torch.Tensor:
+        """One pass. It writes to free cells only, and puts the longer sequences in the list."""
+        pasts = [sequences[feed.sequence] for feed in feeds]
+        counts = np.array([[len(feed.tokens)] for feed in feeds])
+        columns = np.arange(counts.max())
+        # A shorter feed repeats its last token, where causal attention hides it from the real ones.
+        places = np.minimum(columns, counts - 1)
+        ids = np.array([np.take(feed.tokens, at) for feed, at in zip(feeds, places, strict=True)])
+        positions = places + np.array([[len(past.tokens)] for past in pasts])
+        first_outputs = counts - np.array([[feed.outputs] for feed in feeds])
+        wanted = torch.from_numpy((first_outputs <= columns) & (columns < counts))
+        new = free_cells((each.cells for each in sequences), ids.size).reshape(ids.shape)
+        layout = Layout([past.cells for past in pasts], new)
+        self._cache.arrange(layout)
+
+        optional = {"position_ids": torch.from_numpy(positions), "logits_to_keep": wanted}
+        with _evaluating(self._model):
+            logits: torch.Tensor = self._model(
+                input_ids=torch.from_numpy(ids),
+                attention_mask=layout.attention_mask,
+                cache=self._cache,
+                use_cache=True,
+                return_dict=True,
+                **{name: value for name, value in optional.items() if name in self._accepted},
+            ).logits
+        for (sequence, tokens, _), past, cells in zip(feeds, pasts, new, strict=True):
+            sequences[sequence] = Held(
+                (*past.tokens, *tokens), np.concatenate([past.cells, cells[: len(tokens)]])
+            )
+        return logits if "logits_to_keep" in self._accepted else logits[wanted]
+
+    def _try_out(self) -> int:
+        """Holds a padded batch of forks to a plain pass, and returns the width of the rows."""
+        tokens = list(range(10, 18))
+        with _evaluating(self._model):
+            plain = self._model(input_ids=torch.tensor([tokens]), use_cache=False, return_dict=True)
+        sequences = [Held(), Held()]
+        self.run([Feed(0, tokens[:7], 0)], sequences)
+        sequences[1] = Held(sequences[0].tokens[:2], sequences[0].cells[:2])
+        logits = self.run([Feed(0, tokens[7:], 1), Feed(1, tokens[2:5], 2)], sequences).float()
+        expected = plain.logits[0, [7, 3, 4]].float()
+        finite = expected.abs() < 1e30  # Some heads ban tokens.
+        precise = self._model.dtype.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
+        error = (logits - expected)[finite].norm() / expected[finite].norm()
+        if error > (1e-3 if precise else 0.2):
+            raise ValueError("its logits in a padded batch with a cache differ from a plain pass's")
+        return logits.shape[1]
+
+
+def count_layers(config: PreTrainedConfig, name: str) -> int:
+    """Raises unless the model is a decoder whose whole state is keys and values."""
+    if config.is_encoder_decoder:
+        raise ValueError(f"{name} is an encoder-decoder: the engine runs decoder-only models")
+    kinds, _ = get_layer_types_and_kwargs(config.get_text_config(decoder=True))
+    if others := set(kinds) - _KEY_VALUE_LAYERS:
+        raise ValueError(
+            f"{name} has recurrent or compressed layers ({min(others)}), which the transformers "
+            "engine cannot fork or truncate: load a GGUF of it"
+        )
+    return len(kinds)
+
+
+def trained_length(config: PreTrainedConfig) -> int | None:
+    config = config.get_text_config(decoder=True)
+    rope = getattr(config, "rope_parameters", None)
+    if isinstance(rope, Mapping) and rope.get("rope_type") == "longrope":
+        # Past this, the rotation of every position changes, and all that is cached goes stale.
+        return int(rope["original_max_position_embeddings"])
+    lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return next((length for length in lengths if length and length > 0), None)
+
+
+@contextmanager
+def _evaluating(model: PreTrainedModel) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        # Tensors made in inference mode, the cache's or the model's, are of no use outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True

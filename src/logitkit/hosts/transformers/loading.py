@@ -1,0 +1,130 @@
+"""From the arguments of `load` to a transformers engine."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    TokenizersBackend,
+)
+from transformers.utils.hub import cached_file
+
+from logitkit.engine import Engine, check_integer
+from logitkit.hosts.transformers.engine import Limits, TransformersEngine
+from logitkit.hosts.transformers.engine_model import count_layers, trained_length
+
+_WEIGHT_TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+
+
+def load_engine(
+    model: object,
+    tokenizer: object,
+    *,
+    revision: str | None,
+    weight_type: str | None,
+    n_ctx: int | None,
+    n_batch: int | None,
+    max_sequences: int | None,
+    **others: object,
+) -> Engine:
+    _refuse("the transformers engine", **others)
+    if isinstance(model, PreTrainedModel):
+        _refuse("a model that is already loaded", revision=revision, weight_type=weight_type)
+        if tokenizer is None:
+            raise TypeError("a transformers model needs its tokenizer: pass tokenizer=")
+        name = model.name_or_path or type(model).__name__
+        limits = _limits(model.config, name, n_ctx, n_batch, max_sequences)
+        return TransformersEngine(model, _tokenizer(tokenizer), name, limits)
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(
+            "model must be a folder, a Hugging Face repo or a transformers model, "
+            f"got {type(model).__name__}"
+        )
+    if weight_type not in (None, *_WEIGHT_TYPES):
+        raise ValueError(
+            f"weight_type must be one of {', '.join(_WEIGHT_TYPES)} for transformers, "
+            f"got {weight_type!r}"
+        )
+
+    name, place = os.fspath(model), _place(model, revision)
+    # What can be refused without the weights is refused before they are downloaded.
+    config = AutoConfig.from_pretrained(place, revision=revision, trust_remote_code=False)
+    count_layers(config, name)
+    limits = _limits(config, name, n_ctx, n_batch, max_sequences)
+    tokenizer = _tokenizer(model, revision) if tokenizer is None else _tokenizer(tokenizer)
+    loaded, report = AutoModelForCausalLM.from_pretrained(
+        place,
+        revision=revision,
+        dtype=_WEIGHT_TYPES[weight_type or "f32"],
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if missing := report["missing_keys"]:  # The host would fill them with random numbers.
+        raise ValueError(f"{name} lacks weights that {type(loaded).__name__} needs: {min(missing)}")
+    return TransformersEngine(loaded, tokenizer, name, limits)
+
+
+def _refuse(subject: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"{name} does not apply to {subject}")
+
+
+def _place(source: str | os.PathLike[str], revision: str | None) -> str:
+    if not (name := os.fspath(source)):
+        raise ValueError("the model's name is empty")
+    path = Path(name).expanduser()
+    if path.is_dir():
+        _refuse("a folder", revision=revision)
+        return str(path)
+    if path.is_file() or path.suffix == ".gguf":
+        raise ValueError(f"the transformers engine takes a folder or a repo, not the file {name}")
+    if not isinstance(source, str) or name.startswith(("/", ".", "~")):
+        raise FileNotFoundError(f"there is no folder at {path}")
+    return name
+
+
+def _tokenizer(source: object, revision: str | None = None) -> PreTrainedTokenizerBase:
+    if isinstance(source, PreTrainedTokenizerBase):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            "tokenizer must be a transformers tokenizer, a folder or a Hugging Face repo, "
+            f"got {type(source).__name__}"
+        )
+    place = _place(source, revision)
+    # AutoTokenizer rebuilds the steps of tokenizer.json from a class, and may lose some.
+    has_json = cached_file(
+        place, "tokenizer.json", revision=revision, _raise_exceptions_for_missing_entries=False
+    )
+    loader: Any = TokenizersBackend if has_json else AutoTokenizer
+    tokenizer: PreTrainedTokenizerBase = loader.from_pretrained(
+        place, revision=revision, trust_remote_code=False
+    )
+    if tokenizer.vocab_size <= len(tokenizer.all_special_ids):  # Made up by the host, from no file.
+        raise ValueError(f"{place} has no tokenizer: pass tokenizer=")
+    return tokenizer
+
+
+def _limits(
+    config: PreTrainedConfig,
+    name: str,
+    n_ctx: int | None,
+    n_batch: int | None,
+    max_sequences: int | None,
+) -> Limits:
+    longest = trained_length(config) or 2**24
+    context = min(longest, 4096) if n_ctx is None else n_ctx
+    batch = 512 if n_batch is None else check_integer("n_batch", n_batch, 1, 16384)
+    sequences = min(batch, 16) if max_sequences is None else max_sequences
+    sequences = check_integer("max_sequences", sequences, 1, 256)
+    if batch < sequences:
+        raise ValueError(f"n_batch must be at least max_sequences ({sequences}), got {batch}")
+    return Limits(check_integer(f"n_ctx for {name}", context, 1, longest), sequences, batch)
