@@ -53,7 +53,7 @@ class Layout:
 
 class CellCache(Cache):
     def __init__(self, layer_count: int) -> None:
-        self._pools = [_Layer() for _ in range(layer_count)]
+        self._pools = [_Layer() for _ in range(layer_count)]  # type: ignore[no-untyped-call]
         super().__init__(layers=list(self._pools))
 
     def arrange(self, layout: Layout) -> None:
@@ -61,7 +61,7 @@ class CellCache(Cache):
             layer.layout, layer.length = layout, layout.past_length
 
 
-class _Layer(CacheLayerMixin):
+class _Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     """It keeps what has left a sliding window, which the model masks, and so can step back."""
 
     is_sliding = False

@@ -14,6 +14,7 @@ from logitkit.engine import Feed
 from logitkit.hosts.transformers.engine_cache import CellCache, Cells, Layout, free_cells
 
 _KEY_VALUE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
+_NO_LIMIT = 2**24
 
 
 class Held(NamedTuple):
@@ -33,6 +34,7 @@ class Runner:
             raise ValueError(f"{name} has weights on {min(devices)}: the engine runs on the CPU")
         if not model.can_generate():
             raise ValueError(f"{name} has no head for text: load it with AutoModelForCausalLM")
+        self._longest = trained_length(model.config)
         self._accepted = inspect.signature(model.forward).parameters.keys()
         try:
             self.width = self._try_out()
@@ -43,6 +45,12 @@ class Runner:
         """One pass. It writes to free cells only, and puts the longer sequences in the list."""
         pasts = [sequences[feed.sequence] for feed in feeds]
         counts = np.array([[len(feed.tokens)] for feed in feeds])
+        if (
+            len(feeds) > 1
+            and max(len(past.tokens) for past in pasts) + counts.max() > self._longest
+        ):
+            # Some models have masks or biases of a fixed size, which padding must not exceed.
+            return torch.cat([self.run([feed], sequences) for feed in feeds])
         columns = np.arange(counts.max())
         # A shorter feed repeats its last token, where causal attention hides it from the real ones.
         places = np.minimum(columns, counts - 1)
@@ -101,14 +109,14 @@ def count_layers(config: PreTrainedConfig, name: str) -> int:
     return len(kinds)
 
 
-def trained_length(config: PreTrainedConfig) -> int | None:
+def trained_length(config: PreTrainedConfig) -> int:
     config = config.get_text_config(decoder=True)
     rope = getattr(config, "rope_parameters", None)
     if isinstance(rope, Mapping) and rope.get("rope_type") == "longrope":
         # Past this, the rotation of every position changes, and all that is cached goes stale.
         return int(rope["original_max_position_embeddings"])
     lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
-    return next((length for length in lengths if length and length > 0), None)
+    return next((length for length in lengths if length and length > 0), _NO_LIMIT)
 
 
 @contextmanager

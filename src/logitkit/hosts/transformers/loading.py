@@ -55,11 +55,12 @@ def load_engine(
 
     name, place = os.fspath(model), _place(model, revision)
     # What can be refused without the weights is refused before they are downloaded.
-    config = AutoConfig.from_pretrained(place, revision=revision, trust_remote_code=False)
+    config = _config(place, revision)
     count_layers(config, name)
     limits = _limits(config, name, n_ctx, n_batch, max_sequences)
     tokenizer = _tokenizer(model, revision) if tokenizer is None else _tokenizer(tokenizer)
-    loaded, report = AutoModelForCausalLM.from_pretrained(
+    loader: Any = AutoModelForCausalLM
+    loaded, report = loader.from_pretrained(
         place,
         revision=revision,
         dtype=_WEIGHT_TYPES[weight_type or "f32"],
@@ -91,6 +92,19 @@ def _place(source: str | os.PathLike[str], revision: str | None) -> str:
     return name
 
 
+def _config(place: str, revision: str | None) -> PreTrainedConfig:
+    try:
+        config: PreTrainedConfig = AutoConfig.from_pretrained(
+            place, revision=revision, trust_remote_code=False
+        )
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        # The host's message advises an option that `load` does not have.
+        raise ValueError(f"{place} needs code of its own, which logitkit never runs") from None
+    return config
+
+
 def _tokenizer(source: object, revision: str | None = None) -> PreTrainedTokenizerBase:
     if isinstance(source, PreTrainedTokenizerBase):
         return source
@@ -120,7 +134,7 @@ def _limits(
     n_batch: int | None,
     max_sequences: int | None,
 ) -> Limits:
-    longest = trained_length(config) or 2**24
+    longest = trained_length(config)
     context = min(longest, 4096) if n_ctx is None else n_ctx
     batch = 512 if n_batch is None else check_integer("n_batch", n_batch, 1, 16384)
     sequences = min(batch, 16) if max_sequences is None else max_sequences
