@@ -83,7 +83,7 @@ def test_fuses_with_a_gguf_whose_grammars_it_lacks(transformers_engine, engine):
     ],
 )
 def test_ragged_batches_equal_a_plain_pass(kind, config):
-    model, tokens = make_model(kind, **config), list(range(20, 70))
+    model, tokens = make_model(kind, **config), list(range(20, 61))
     engine = load(model, n_batch=16)
     first = logits(engine, Feed(0, tokens[:40], 2), Feed(1, tokens[:3], 3))
     engine.fork(0, 2)
