@@ -84,6 +84,17 @@ def race(benchmark: BenchmarkFixture, request: pytest.FixtureRequest) -> Callabl
     return run
 
 
+@pytest.fixture
+def record(request: pytest.FixtureRequest) -> Callable[..., None]:
+    """record(seconds by contender, goals), for times that a test takes itself."""
+
+    def add(seconds: Mapping[str, float], goals: Mapping[str, float]) -> None:
+        microseconds = {name: 1e6 * each for name, each in seconds.items()}
+        RESULTS.append(Result(request.node.name.removeprefix("test_"), microseconds, goals))
+
+    return add
+
+
 def describe(result: Result) -> str:
     times = dict(result.microseconds)
     ours = times.pop(OURS)

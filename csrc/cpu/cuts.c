@@ -47,12 +47,8 @@ void lk_apply_leading_cuts(lk_pool *pool) {
     apply_stages(pool, pool->row->sampler->plan->leading_count);
 }
 
-void lk_apply_cuts(lk_pool *pool) {
+void lk_apply_settings(lk_pool *pool) {
     const lk_settings *settings = pool->row->settings;
-    if (pool->row->sampler) {
-        apply_stages(pool, pool->row->sampler->plan->stage_count);
-        return;
-    }
     if (!settings->temperature_last || settings->temperature == 0)
         lk_set_temperature(pool, settings->temperature);
     if (settings->temperature == 0) return;
@@ -60,4 +56,11 @@ void lk_apply_cuts(lk_pool *pool) {
     lk_pool_top_p(pool, settings->top_p);
     if (settings->min_p > 0) lk_cut_min_p(pool, settings->min_p, 1);
     lk_set_temperature(pool, settings->temperature);
+}
+
+void lk_apply_cuts(lk_pool *pool) {
+    if (pool->row->sampler)
+        apply_stages(pool, pool->row->sampler->plan->stage_count);
+    else
+        lk_apply_settings(pool);
 }

@@ -24,7 +24,7 @@ LK_INLINE double *logit_of(target where, uint32_t id) {
 LK_INLINE void apply_penalties(target where) {
     const lk_sampler *sampler = where.row->sampler;
     const lk_plan *plan = sampler->plan;
-    const double repetition = plan->config.repetition_penalty;
+    const double repetition = plan->config.repetition_penalty, zero = where.row->zero;
     const double frequency = plan->config.frequency_penalty,
                  presence = plan->config.presence_penalty;
     for (size_t i = 0; i < sampler->tally.seen.count; i++) {
@@ -33,7 +33,7 @@ LK_INLINE void apply_penalties(target where) {
             lk_set_has(&plan->penalty_exempt, seen.token) ? NULL : logit_of(where, seen.token);
         if (!y || *y == -INFINITY) continue;
         double offset = seen.counted ? seen.counted * frequency + presence : 0;
-        *y = lk_repetition_penalised(*y, repetition) - offset * where.scale;
+        *y = lk_repetition_penalised(*y - zero, repetition) + zero - offset * where.scale;
     }
 }
 
@@ -142,7 +142,8 @@ static void apply_bans(lk_row *row) {
 void lk_apply_history(lk_row *row) {
     const lk_plan *plan = row->sampler->plan;
     lk_row_bias(row, plan->biases.items, plan->biases.count);
-    for (int i = 0; i < plan->early_count; i++) penalise((target){row, NULL, 1}, plan->stages[i]);
+    for (int i = 0; i < plan->early_count; i++)
+        penalise((target){row, NULL, row->unit}, plan->stages[i]);
     apply_bans(row);
 }
 

@@ -25,7 +25,7 @@ static void apply_mask(lk_row *row, const lk_mask *mask) {
 void lk_row_bias(lk_row *row, const lk_bias *biases, size_t count) {
     for (size_t i = 0; i < count; i++) {
         double *y = lk_row_adjust(row, biases[i].id);
-        if (y) *y = lk_biased(*y, biases[i].offset);
+        if (y) *y = lk_biased(*y, biases[i].offset * row->unit);
     }
 }
 
@@ -56,9 +56,11 @@ static void open_members(lk_row *row) {
                          : -FLT_MAX;
     row->live = NULL;
     row->sparse_count = 0;
+    row->zero = 0;
+    row->unit = 1;
 }
 
-static void adjust(lk_row *row) {
+void lk_row_apply_adjustments(lk_row *row) {
     const lk_rows *rows = row->rows;
     bool use_sampler = row->sampler && !row->adjusted;
     apply_mask(row, &rows->mask);
@@ -75,35 +77,41 @@ static void open_alone(lk_row *row, int64_t buffer) {
     open_members(row);
 }
 
-/* Sets the scratch's live bits. False if the first buffer is a bad row. */
-static bool mark_plausible(lk_row *row) {
-    open_alone(row, 0);
-    if (lk_row_scan(row) != LK_OK) return false;
-    lk_pool pool = lk_pool_of(row);
-    lk_pool_floor(&pool, lk_least_with_weight(row->rows->plausibility, row->best, 1));
-    lk_pool_list(&pool);
+void lk_row_keep_only(lk_row *row, const int32_t *ids, size_t count) {
     uint64_t *live = memset(row->scratch.live, 0, (size_t)row->blocks * sizeof *live);
-    for (const int32_t *id = row->scratch.ids; id < row->scratch.ids + pool.count; id++)
-        live[*id >> 6] |= (uint64_t)1 << (*id & 63);
-    return true;
+    for (size_t i = 0; i < count; i++) live[ids[i] >> 6] |= (uint64_t)1 << (ids[i] & 63);
+    row->live = live;
 }
 
-void lk_row_open(lk_row *row) {
-    bool narrowed = row->rows->plausibility > 0;
-    if (narrowed && !mark_plausible(row)) return; /* left open alone, for the scan to refuse */
+/* False if the first buffer is a bad row. It is then left open alone, for the scan to refuse. */
+static bool open_plausible(lk_row *row) {
+    lk_pool plausible = {0};
+    if (row->rows->plausibility > 0) {
+        open_alone(row, 0);
+        if (lk_row_scan(row) != LK_OK) return false;
+        plausible = lk_pool_of(row);
+        lk_pool_floor(&plausible, lk_least_with_weight(row->rows->plausibility, row->best, 1));
+        lk_pool_list(&plausible);
+    }
     row->member_count = 0;
     for (int64_t i = 0; i < row->rows->buffer_count; i++) {
         const lk_buffer *buffer = &row->rows->buffers[i];
         if (buffer->weight != 0) add_member(row, buffer, buffer->weight);
     }
     open_members(row);
-    if (narrowed) row->live = row->scratch.live;
-    adjust(row);
+    if (plausible.listed) lk_row_keep_only(row, row->scratch.ids, plausible.count);
+    return true;
+}
+
+void lk_row_open_unadjusted(lk_row *row) { open_plausible(row); }
+
+void lk_row_open(lk_row *row) {
+    if (open_plausible(row)) lk_row_apply_adjustments(row);
 }
 
 void lk_row_open_buffer(lk_row *row, int64_t buffer) {
     open_alone(row, buffer);
-    adjust(row);
+    lk_row_apply_adjustments(row);
 }
 
 double lk_row_wide_x(const lk_row *row, int32_t id) {

@@ -35,6 +35,8 @@ typedef struct lk_row {
     double cap;
     float least_key; /* lower keys are bans */
     size_t sparse_count;
+    /* Adjustments act on (y - zero) / unit: on y itself, but for a beam's log-probabilities. */
+    double zero, unit;
 
     /* Set by lk_row_scan. */
     float top_key;
@@ -53,7 +55,12 @@ LK_INLINE int64_t lk_end_of_tokens(const lk_rows *rows, const lk_settings *setti
 
 /* Reads the mask and biases, and nothing of the dense tokens. */
 void lk_row_open(lk_row *row);
-/* The same for one of the buffers, as if it were alone. */
+/* The same in two steps, with any scans between. */
+void lk_row_open_unadjusted(lk_row *row);
+void lk_row_apply_adjustments(lk_row *row);
+/* Before any adjustment: bans all other tokens. */
+void lk_row_keep_only(lk_row *row, const int32_t *ids, size_t count);
+/* Opens one of the buffers as if it were alone. */
 void lk_row_open_buffer(lk_row *row, int64_t buffer);
 
 /* Between opening and scanning. */

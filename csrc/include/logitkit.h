@@ -291,6 +291,20 @@ typedef enum lk_chain_kind {
 lk_chain_kind lk_sampler_kind(const lk_sampler *sampler);
 lk_status lk_sampler_count_leaders(lk_call *call, int64_t *counts);
 
+/* ---- Beam search ---- */
+
+typedef struct lk_extension {
+    double score; /* the beam's, plus `logprob` */
+    double logprob;
+    int64_t beam, token; /* -1 if fewer are finite */
+} lk_extension;
+
+/* One step, with a row and a score so far for each beam. The temperature and the cuts of
+ * lk_settings come before the log-softmax. Masks, biases and a sampler's bans and leading penalties
+ * come after it, with no renormalising. `extensions` needs room for k a beam, and comes back best
+ * first: its first k are the best of all. */
+lk_status lk_beam_step(lk_call *call, const double *scores, int64_t k, lk_extension *extensions);
+
 /* ---- The machine ---- */
 
 /* The instruction set in use: the best one that this CPU runs, until lk_set_isa. */

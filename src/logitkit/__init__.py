@@ -24,10 +24,12 @@ from logitkit.kernels import (
 
 if TYPE_CHECKING:
     from logitkit.decoding import Generation, generate, stream
+    from logitkit.decoding.beam import Hypothesis, beam_search
     from logitkit.decoding.fusion import fuse, incompatibility
     from logitkit.decoding.scoring import Score, score
     from logitkit.engine import Engine, Feed
-    from logitkit.hosts import attach, detach, load, logits_view
+    from logitkit.hosts import attach, detach, for_transformers, load, logits_view
+    from logitkit.hosts.mlx import for_mlx
     from logitkit.kernels.library import get_include, get_library
     from logitkit.sampler import Logprobs, Sampler, sample_batch
 
@@ -36,11 +38,15 @@ _MODULE_OF = {
     "Engine": "engine",
     "Feed": "engine",
     "Generation": "decoding",
+    "Hypothesis": "decoding",
     "Logprobs": "sampler",
     "Sampler": "sampler",
     "Score": "decoding.scoring",
     "attach": "hosts",
     "detach": "hosts",
+    "beam_search": "decoding",
+    "for_mlx": "hosts.mlx",
+    "for_transformers": "hosts",
     "fuse": "decoding",
     "generate": "decoding",
     "get_include": "kernels.library",
@@ -57,6 +63,7 @@ __all__ = [
     "Engine",
     "Feed",
     "Generation",
+    "Hypothesis",
     "LogitsError",
     "Logprobs",
     "Rows",
@@ -64,9 +71,12 @@ __all__ = [
     "Score",
     "argmax",
     "attach",
+    "beam_search",
     "detach",
     "entropy",
     "filter_logits",
+    "for_mlx",
+    "for_transformers",
     "fuse",
     "generate",
     "get_include",

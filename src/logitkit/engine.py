@@ -145,3 +145,9 @@ def check_feeds(engine: Engine, feeds: Sequence[Feed], lengths: Sequence[int]) -
     total = sum(feed.outputs for feed in checked.values())
     check_integer("the outputs of one feed call", total, 0, engine.max_outputs)
     return list(checked.values())
+
+
+def clear_cache(engine: Engine) -> None:
+    """Logits depend on how the cache was filled, so reusing it would change a seeded text."""
+    for sequence in range(engine.max_sequences):
+        engine.truncate(sequence, 0)

@@ -1,5 +1,7 @@
 """An engine whose every row depends on all that its sequence holds."""
 
+import zlib
+
 import numpy as np
 from decoding.table_engine import TableEngine
 
@@ -43,3 +45,28 @@ class HashEngine(TableEngine):
         self.version += 1
         forgets = self.recurrent and length < len(self.cache[sequence])
         return super().truncate(sequence, 0 if forgets else length)
+
+
+PIECES = [bytes([letter]) for letter in b"abcdefgh"]
+
+
+class NamedEngine(HashEngine):
+    """Its name sets its logits. From `fails_at` tokens on, it raises or adds `failure` to them."""
+
+    def __init__(self, name, pieces=PIECES, end_tokens=(), fails_at=None, failure=None):
+        super().__init__(zlib.crc32(name.encode()), padding=0, max_sequences=128, max_outputs=128)
+        TableEngine.__init__(self, pieces, None, end_tokens)
+        self.name, self.fails_at, self.failure = name, fails_at, failure
+        self.calls = 0
+
+    def feed(self, feeds):
+        self.calls += 1
+        longest = max(len(self.cache[feed.sequence]) + len(feed.tokens) for feed in feeds)
+        if self.fails_at is None or longest < self.fails_at:
+            return super().feed(feeds)
+        if self.failure is None:
+            raise OSError("out of order")
+        return Rows(super().feed(feeds).buffers[0] + np.float32(self.failure))
+
+    def tokenize(self, text, *, start=True, special=False):
+        return []

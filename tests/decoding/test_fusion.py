@@ -1,48 +1,18 @@
 """Fusion, on engines whose logits are a function of their history, and on the real models."""
 
 import json
-import zlib
 from contextlib import closing
 
 import numpy as np
 import pytest
+from decoding.hash_engine import PIECES, NamedEngine
 from decoding.table_engine import TableEngine
 
 import logitkit as lk
 from logitkit import reference
 from logitkit.cli import main
 
-PIECES = [bytes([letter]) for letter in b"abcdefgh"]
 CHAT = [{"role": "user", "content": "Name three rivers."}]
-
-
-class HashEngine(TableEngine):
-    """A wrong cache gives other logits. From `fails_at` tokens on, it raises or gives `failure`."""
-
-    max_sequences, max_outputs, context_length = 6, 12, 64
-
-    def __init__(self, name, pieces=PIECES, end_tokens=(), fails_at=None, failure=None):
-        super().__init__(pieces, [], end_tokens)
-        self.name, self.fails_at, self.failure = name, fails_at, failure
-        self.calls = 0
-
-    def logits(self, history):
-        rng = np.random.default_rng(zlib.crc32(self.name.encode() + bytes(history)))
-        return (rng.normal(size=self.vocab_size) * 2).astype(np.float32)
-
-    def feed(self, feeds):
-        self.version += 1
-        self.calls += 1
-        histories = [self.cache[sequence] + list(tokens) for sequence, tokens, _ in feeds]
-        failing = self.fails_at is not None and max(map(len, histories)) >= self.fails_at
-        if failing and self.failure is None:
-            raise OSError("out of order")
-        rows = np.empty((0, self.vocab_size), np.float32)
-        for feed, history in zip(feeds, histories, strict=True):
-            self.cache[feed.sequence] = history
-            ends = range(len(history) - feed.outputs + 1, len(history) + 1)
-            rows = np.vstack([rows, *(self.logits(history[:end]) for end in ends)])
-        return lk.Rows(rows + np.float32(self.failure if failing else 0))
 
 
 def by_hand(row_after, prompt, count, **settings):
@@ -74,10 +44,10 @@ def tokens_of(engine, prompt=(0, 1), count=20, **settings):
     ],
 )
 def test_it_draws_from_a_numpy_merge(weights, mode, options, share):
-    a, b = HashEngine("a"), HashEngine("b")
+    a, b = NamedEngine("a"), NamedEngine("b")
 
     def row_after(tokens):
-        rows = [engine.logits([0, 1, *tokens]) for engine in (a, b)]
+        rows = [engine.row([0, 1, *tokens]) for engine in (a, b)]
         return plausible(reference.merge(rows, weights, mode), rows[0], share)
 
     fused = lk.fuse([a, b], weights, mode, **options)
@@ -85,55 +55,55 @@ def test_it_draws_from_a_numpy_merge(weights, mode, options, share):
 
 
 def test_a_member_of_weight_0_is_not_run():
-    a, b = HashEngine("a"), HashEngine("b", end_tokens=range(8))
+    a, b = NamedEngine("a"), NamedEngine("b", end_tokens=range(8))
     result = lk.generate(lk.fuse([a, b], [1, 0]), [0, 1], max_tokens=20, seed=1)
     assert (result.tokens, result.models, b.calls) == (tokens_of(a), ("a",), 0)
 
 
 def test_the_result_names_what_made_it():
     result = lk.generate(
-        lk.fuse([HashEngine("a"), HashEngine("b")], mode="probs"), [0], max_tokens=3
+        lk.fuse([NamedEngine("a"), NamedEngine("b")], mode="probs"), [0], max_tokens=3
     )
     assert (result.models, result.method, result.fallbacks) == (("a", "b"), "probs", ())
     assert result.latency > 0
-    alone = lk.generate(HashEngine("a"), [0], max_tokens=1)
+    alone = lk.generate(NamedEngine("a"), [0], max_tokens=1)
     assert (alone.models, alone.method) == (("a",), "single")
 
 
 def test_guidance_is_one_model_with_two_prompts():
-    a = HashEngine("a")
+    a = NamedEngine("a")
 
     def row_after(tokens):
-        rows = [a.logits([0, 1, *tokens]), a.logits([5, 6, 7, *tokens])]
+        rows = [a.row([0, 1, *tokens]), a.row([5, 6, 7, *tokens])]
         return plausible(reference.merge(rows, [2, -1]), rows[0], 0.1)
 
     guided = lk.fuse([a, a], [2, -1], prompts=[None, [5, 6, 7]])
     assert tokens_of(guided) == by_hand(row_after, [0, 1], 20)
-    assert (a.calls, guided.max_sequences, guided.context_length) == (20, 3, 30)
+    assert (a.calls, guided.max_sequences, guided.context_length) == (20, 64, 30)
 
 
 def test_a_fusion_of_fusions():
-    a, b = HashEngine("a"), HashEngine("b")
+    a, b = NamedEngine("a"), NamedEngine("b")
     inner = lk.fuse([a, b], [2, -1])
 
     def inner_row(history):
-        rows = [a.logits(history), b.logits(history)]
+        rows = [a.row(history), b.row(history)]
         return plausible(reference.merge(rows, [2, -1]), rows[0], 0.1)
 
-    c = HashEngine("c")
+    c = NamedEngine("c")
     wanted = by_hand(
-        lambda t: reference.merge([inner_row([0, 1, *t]), c.logits([0, 1, *t])]), [0, 1], 20
+        lambda t: reference.merge([inner_row([0, 1, *t]), c.row([0, 1, *t])]), [0, 1], 20
     )
     result = lk.generate(lk.fuse([inner, c]), [0, 1], max_tokens=20, seed=1)
     assert (result.tokens, result.models) == (wanted, ("a", "b", "c"))
 
 
 def test_fork_and_truncate_with_a_second_prompt():
-    a = HashEngine("a")
+    a = NamedEngine("a")
     fused = lk.fuse([a, a], prompts=[None, [7]])
 
     def check(rows, *texts):
-        wanted = [(a.logits([0, 1, *text]) + a.logits([7, *text])) / 2 for text in texts]
+        wanted = [(a.row([0, 1, *text]) + a.row([7, *text])) / 2 for text in texts]
         np.testing.assert_allclose(lk.merge([rows]), wanted, atol=1e-6)
 
     assert len(fused.feed([lk.Feed(0, [0], 0)])) == 0
@@ -151,7 +121,7 @@ def test_fork_and_truncate_with_a_second_prompt():
 
 
 def test_a_member_that_cannot_step_back_makes_all_start_again():
-    a, b = HashEngine("a"), HashEngine("b")
+    a, b = NamedEngine("a"), NamedEngine("b")
     b.truncate = lambda sequence, length: TableEngine.truncate(b, sequence, 0)
     fused = lk.fuse([a, b])
     fused.feed([lk.Feed(0, [1, 2, 3])])
@@ -159,8 +129,8 @@ def test_a_member_that_cannot_step_back_makes_all_start_again():
 
 
 def test_a_member_used_elsewhere_is_noticed():
-    a = HashEngine("a")
-    fused = lk.fuse([a, HashEngine("b")])
+    a = NamedEngine("a")
+    fused = lk.fuse([a, NamedEngine("b")])
     before = tokens_of(fused)
     tokens_of(a, prompt=[3])
     with pytest.raises(RuntimeError, match="a was used outside its fusion"):
@@ -170,7 +140,7 @@ def test_a_member_used_elsewhere_is_noticed():
 
 
 def test_a_failing_member_raises_and_the_text_is_kept():
-    a, b = HashEngine("a"), HashEngine("b", fails_at=7)
+    a, b = NamedEngine("a"), NamedEngine("b", fails_at=7)
     fused = lk.fuse([a, b])
     with pytest.raises(OSError, match="out of order") as raised:
         tokens_of(fused)
@@ -182,10 +152,10 @@ def test_a_failing_member_raises_and_the_text_is_kept():
 @pytest.mark.parametrize(("failure", "cause"), [(None, "out of order"), (np.nan, "NaN")])
 @pytest.mark.parametrize(("weights", "rest"), [([1, 5, 3], [1, 3]), ([2, 0.5, -1], [3, -1.5])])
 def test_fallback(failure, cause, weights, rest):
-    engines = [HashEngine("a"), HashEngine("b", fails_at=7, failure=failure), HashEngine("c")]
+    engines = [NamedEngine("a"), NamedEngine("b", fails_at=7, failure=failure), NamedEngine("c")]
 
     def row_after(tokens):
-        rows = [engine.logits([0, 1, *tokens]) for engine in engines]
+        rows = [engine.row([0, 1, *tokens]) for engine in engines]
         return reference.merge(*((rows, weights) if len(tokens) < 5 else (rows[::2], rest)))
 
     fused = lk.fuse(engines, weights, fallback=True, plausibility=0)
@@ -199,21 +169,21 @@ def test_fallback(failure, cause, weights, rest):
 
 
 def test_no_fallback_onto_a_negative_model_alone():
-    fused = lk.fuse([HashEngine("a", fails_at=4), HashEngine("b")], [2, -1], fallback=True)
+    fused = lk.fuse([NamedEngine("a", fails_at=4), NamedEngine("b")], [2, -1], fallback=True)
     with pytest.raises(OSError, match="out of order"):
         tokens_of(fused)
 
 
 def test_vocabularies_are_compared_by_bytes():
-    a = HashEngine("a", [*PIECES, b""])
-    padded = HashEngine("b", [*PIECES, b"[PAD8]", b"[PAD9]", b""])
-    swapped = HashEngine("c", [b"a", b"b", b"d", b"c", *PIECES[4:], b""])
+    a = NamedEngine("a", [*PIECES, b""])
+    padded = NamedEngine("b", [*PIECES, b"[PAD8]", b"[PAD9]", b""])
+    swapped = NamedEngine("c", [b"a", b"b", b"d", b"c", *PIECES[4:], b""])
     assert lk.incompatibility([a, padded]) is None
     for mode in "logits", "probs":
         assert max(tokens_of(lk.fuse([padded, a], mode=mode), count=50, temperature=9)) == 8
     assert lk.incompatibility([a, padded, swapped]) == "token 2 is 'c' in a, but 'd' in c"
     with pytest.raises(ValueError, match="token 8 is absent in a, but 'i' in d"):
-        lk.fuse([a, HashEngine("d", [*PIECES, b"i"])])
+        lk.fuse([a, NamedEngine("d", [*PIECES, b"i"])])
 
 
 @pytest.mark.parametrize(
@@ -232,7 +202,7 @@ def test_vocabularies_are_compared_by_bytes():
 )
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
-        lk.fuse(**{"engines": [HashEngine("a"), HashEngine("b")], **options})
+        lk.fuse(**{"engines": [NamedEngine("a"), NamedEngine("b")], **options})
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         from logitkit.cli.parser import build_parser
 
         arguments = build_parser().parse_args(argv)
-        arguments.run(arguments)
+        try:
+            arguments.run(arguments)
+        finally:
+            sys.stdout.flush()
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:

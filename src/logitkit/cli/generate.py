@@ -1,17 +1,16 @@
 """`logitkit generate`."""
 
 import argparse
-import json
-import math
 import sys
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from logitkit.cli import models, sampling
+from logitkit.cli import beams, models, sampling
 from logitkit.cli.inputs import read_file, read_text
-from logitkit.decoding import Generation, Stream, fuse, stream
+from logitkit.cli.terminal import to_json, write, write_texts
+from logitkit.decoding import Generation, Stream, fuse, generate, stream
 from logitkit.decoding.drawing import check_settings
 from logitkit.decoding.request import Prompt
 from logitkit.engine import Engine, Tokenizer, check_integer
@@ -57,49 +56,69 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("sampling")
     group.add_argument("--seed", type=int, metavar="N", help="repeat a run (default: a fresh seed)")
+    group.add_argument("--samples", type=int, metavar="N", help="draw N answers at once")
     sampling.add_flags(group, sampling.DEFAULTS)
+    beams.add_flags(parser)
     models.add_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     # Mistakes that need no model are reported before one is downloaded.
-    settings = sampling.with_defaults(sampling.given_settings(arguments))
+    settings = sampling.given_settings(arguments)
+    forms = {}
+    for name in ("grammar", "json_schema"):
+        file = getattr(arguments, f"{name}_file")
+        forms[name] = read_file(file) if file else getattr(arguments, name)
+    search = beams.given_options(arguments, settings | forms)
+    if search is None:
+        settings = sampling.with_defaults(settings)
     check_settings(arguments.seed, settings)
     if "logprobs" in settings and not arguments.json:
         raise ValueError("--logprobs needs --json, which prints them")
-    for name in ("grammar", "json_schema"):
-        file = getattr(arguments, f"{name}_file")
-        settings[name] = read_file(file) if file else getattr(arguments, name)
     check_integer("--max-tokens", arguments.max_tokens or 0, 0)
+    samples = 1 if arguments.samples is None else check_integer("--samples", arguments.samples, 1)
     if arguments.guidance is not None and arguments.negative_prompt is None:
         raise ValueError("--guidance needs --negative-prompt")
     prompt = _read_prompt(arguments)
+    settings |= {"max_tokens": arguments.max_tokens, "stop": arguments.stop}
 
-    with closing(models.load_engine(arguments)) as loaded:
+    sequences = (arguments.beams or samples) * (1 if arguments.negative_prompt is None else 2)
+    with closing(models.load_engine(arguments, sequences)) as loaded:
         engine = _guided(loaded, arguments)
-        chunks = stream(
-            engine,
-            prompt,
-            max_tokens=arguments.max_tokens,
-            stop=arguments.stop,
-            seed=arguments.seed,
-            **settings,
+        if search is None:
+            _sample(engine, prompt, settings | forms | {"seed": arguments.seed}, arguments)
+        else:
+            beams.run(engine, prompt, settings | search, as_json=arguments.json)
+
+
+def _sample(
+    engine: Engine, prompt: Prompt, options: dict[str, Any], arguments: argparse.Namespace
+) -> None:
+    """However it ends, the text so far is written."""
+    results: list[Generation] = []
+    streaming = arguments.samples is None and not arguments.json
+    try:
+        if streaming:
+            _print(stream(engine, prompt, **options), results)
+        else:
+            results = generate(engine, prompt, n=arguments.samples or 1, **options)
+    except BaseException as error:
+        results = getattr(error, "generation", results)
+        raise
+    finally:
+        if arguments.json:
+            write("".join(_as_json(result, engine) + "\n" for result in results))
+        elif not streaming:
+            write_texts([result.text for result in results])
+        for result in results if arguments.stats else ():
+            print(_describe(result), file=sys.stderr)
+    for reason in dict.fromkeys(reason for result in results for reason in result.fallbacks):
+        print(f"logitkit: went on without a model: {reason}", file=sys.stderr)
+    if any(result.finish_reason == "context" for result in results):
+        print(
+            f"logitkit: cut short by the context of {engine.context_length} tokens (--n-ctx)",
+            file=sys.stderr,
         )
-        try:
-            if arguments.json:
-                _print_json(chunks, engine)
-            else:
-                _print(chunks)
-        finally:
-            if arguments.stats:
-                print(_describe(chunks.generation), file=sys.stderr)
-        for reason in chunks.generation.fallbacks:
-            print(f"logitkit: went on without a model: {reason}", file=sys.stderr)
-        if chunks.generation.finish_reason == "context":
-            print(
-                f"logitkit: cut short by the context of {engine.context_length} tokens (--n-ctx)",
-                file=sys.stderr,
-            )
 
 
 def _guided(engine: Engine, arguments: argparse.Namespace) -> Engine:
@@ -132,46 +151,32 @@ def _as_prompt(text: str, arguments: argparse.Namespace) -> Prompt:
     return [*system, {"role": "user", "content": text}]
 
 
-def _print(chunks: Stream) -> None:
-    """However the stream ends, all its text is written, and the last line is ended."""
+def _print(chunks: Stream, results: list[Generation]) -> None:
+    """However the stream ends, its last line is ended and its result is added."""
     written = 0
     try:
         for chunk in chunks:
             written += len(chunk)
-            _write(chunk)
+            write(chunk)
+            sys.stdout.buffer.flush()
     finally:
-        text = chunks.generation.text
-        _write(text[written:] + ("\n" if text and not text.endswith("\n") else ""))
+        results.append(chunks.generation)
+        text = results[-1].text
+        write(text[written:] + ("\n" if text and not text.endswith("\n") else ""))
 
 
-def _print_json(chunks: Stream, tokenizer: Tokenizer) -> None:
-    """However the stream ends, the result so far is written."""
-    try:
-        for _ in chunks:
-            pass
-    finally:
-        result = chunks.generation
-        fields = vars(result) | {
-            "timings": asdict(result.timings),
-            "logprobs": [_describe_logprobs(entry, tokenizer) for entry in result.logprobs],
-        }
-        _write(json.dumps(fields, ensure_ascii=False) + "\n")
+def _as_json(result: Generation, tokenizer: Tokenizer) -> str:
+    logprobs = [_describe_logprobs(entry, tokenizer) for entry in result.logprobs]
+    return to_json(vars(result) | {"timings": asdict(result.timings), "logprobs": logprobs})
 
 
 def _describe_logprobs(entry: Logprobs, tokenizer: Tokenizer) -> dict[str, Any]:
     def describe(token: int, logprob: float) -> dict[str, Any]:
         text = tokenizer.token_bytes(token, special=True).decode(errors="replace")
-        # JSON has no infinity.
-        number = float(logprob) if math.isfinite(logprob) else None
-        return {"token": int(token), "text": text, "logprob": number}
+        return {"token": int(token), "text": text, "logprob": logprob}
 
     top = list(map(describe, entry.top_ids, entry.top_logprobs))
     return describe(entry.token, entry.logprob) | {"rank": entry.rank, "top": top}
-
-
-def _write(text: str) -> None:
-    sys.stdout.buffer.write(text.encode())
-    sys.stdout.buffer.flush()
 
 
 def _describe(generation: Generation) -> str:

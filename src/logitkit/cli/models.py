@@ -77,15 +77,19 @@ def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in _LOAD_OPTIONS}
 
 
-def load_model(arguments: argparse.Namespace, model: str, place: int = 0) -> Engine:
+def load_model(
+    arguments: argparse.Namespace, model: str, place: int = 0, sequences: int = 1
+) -> Engine:
     """`place` says which --model's engine it takes."""
     engines, count = arguments.engine or [None], len(names(arguments))
     if len(engines) not in (1, count):
         raise ValueError("give --engine once, or once for each --model")
-    return load(model, engine=engines[place % len(engines)], **load_options(arguments))
+    # Any engine has 4 sequences by default, and more cost a recurrent model memory.
+    more: dict[str, Any] = {"max_sequences": sequences} if sequences > 4 else {}
+    return load(model, engine=engines[place % len(engines)], **load_options(arguments) | more)
 
 
-def load_engine(arguments: argparse.Namespace) -> Engine:
+def load_engine(arguments: argparse.Namespace, sequences: int = 1) -> Engine:
     """The model, or the fusion of several."""
     models, weights, mode = names(arguments), arguments.weights, arguments.fusion_mode
     guided = getattr(arguments, "negative_prompt", None) is not None
@@ -95,10 +99,10 @@ def load_engine(arguments: argparse.Namespace) -> Engine:
             raise ValueError("--weights, --fusion-mode and --fallback need more than one --model")
         if plausibility is not None and not guided:
             raise ValueError("--plausibility needs more than one --model, or --negative-prompt")
-        return load_model(arguments, models[0])
+        return load_model(arguments, models[0], 0, sequences)
     Merger.checked(len(models), weights, mode or "logits", plausibility)  # before any download
     return fuse(
-        [load_model(arguments, model, place) for place, model in enumerate(models)],
+        [load_model(arguments, model, place, sequences) for place, model in enumerate(models)],
         weights,
         mode or "logits",
         plausibility=plausibility,

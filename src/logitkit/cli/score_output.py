@@ -1,6 +1,5 @@
 """How `logitkit score` prints: a table for people, or JSON Lines."""
 
-import json
 import math
 import re
 from bisect import bisect
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from logitkit.cli.terminal import printable, write
+from logitkit.cli.terminal import printable, to_json, write
 from logitkit.decoding.scoring import Score
 from logitkit.decoding.text import TextStream
 from logitkit.engine import Tokenizer
@@ -47,25 +46,12 @@ _RESET = "\x1b[0m"
 def write_json(figures: Figures, tokens: Iterable[Figures] | None) -> None:
     """One line. The tokens are written one by one, since as objects they would be large."""
     if tokens is None:
-        write(_dump(figures) + "\n")
+        write(to_json(figures) + "\n")
         return
-    write(_dump(figures).removesuffix("}") + ', "tokens": [')
+    write(to_json(figures).removesuffix("}") + ', "tokens": [')
     for index, token in enumerate(tokens):
-        write((", " if index else "") + _dump(token))
+        write((", " if index else "") + to_json(token))
     write("]}\n")
-
-
-def _dump(figures: Figures) -> str:
-    return json.dumps(_finite(figures), allow_nan=False)
-
-
-def _finite(value: object) -> object:
-    """JSON has neither infinity nor NaN."""
-    if isinstance(value, Mapping):
-        return {name: _finite(each) for name, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write_row(figures: Figures, name: str, *, heading: bool) -> None:

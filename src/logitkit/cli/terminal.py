@@ -1,12 +1,33 @@
-"""Text that is safe to show: a file must not be able to send commands to a terminal."""
+"""Writing to standard output."""
 
+import json
+import math
 import sys
+from collections.abc import Mapping
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With every invisible character escaped, but for those in `keep`."""
+    """With invisible characters escaped, but for `keep`: a file must not command the terminal."""
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
 def write(text: str) -> None:
     sys.stdout.buffer.write(text.encode())
+
+
+def write_texts(texts: list[str]) -> None:
+    """Each ends its last line, and a rule stands between two."""
+    write("---\n".join(text if text.endswith("\n") else text + "\n" for text in texts))
+
+
+def to_json(fields: Mapping[str, object]) -> str:
+    return json.dumps(_finite(fields), allow_nan=False)
+
+
+def _finite(value: object) -> object:
+    """JSON has neither infinity nor NaN."""
+    if isinstance(value, Mapping):
+        return {name: _finite(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -8,7 +8,7 @@ from logitkit.decoding.drawing import draw
 from logitkit.decoding.fusion import provenance_of
 from logitkit.decoding.request import Request
 from logitkit.decoding.result import FinishReason, Generation, Timings
-from logitkit.engine import Feed, Grammar
+from logitkit.engine import Feed, Grammar, clear_cache
 from logitkit.kernels import Rows
 from logitkit.sampler import Logprobs, Sampler
 
@@ -64,9 +64,7 @@ def decode(
         return
 
     started = perf_counter()
-    # Logits depend on how the cache was filled, so reusing it would change a seeded text.
-    for sequence in range(engine.max_sequences):
-        engine.truncate(sequence, 0)
+    clear_cache(engine)
     first = engine.feed([Feed(live[0], request.prompt)])[0]
     for sequence in live[1:]:
         engine.fork(live[0], sequence)
@@ -92,6 +90,8 @@ def decode(
             )
 
         started = perf_counter()
+        for ended in tokens.keys() - live:
+            engine.truncate(ended, 0)  # The others may need its room.
         batch = engine.feed([Feed(i, (tokens[i],)) for i in live])
         rows = [batch[row] for row in range(len(live))]
         timings.decode += perf_counter() - started

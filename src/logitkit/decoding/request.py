@@ -45,6 +45,21 @@ class Request:
         """The tokens after which none comes."""
         return sorted(self._end_tokens | self._stop_tokens)
 
+    @property
+    def most_tokens(self) -> int:
+        return self._room if self.max_tokens is None else min(self.max_tokens, self._room)
+
+    @property
+    def has_stop_strings(self) -> bool:
+        return bool(self._stop_strings)
+
+    def check_sequences(self, name: str, count: int) -> None:
+        if count > (most := min(self.engine.max_sequences, self.engine.max_outputs)):
+            raise ValueError(
+                f"{name} is {count}, but {self.engine.name} runs at most {most} sequences at once: "
+                "load it with a larger max_sequences"
+            )
+
     def text_stream(self) -> TextStream:
         return TextStream(self._stop_strings, strip_space=self._strip_space)
 

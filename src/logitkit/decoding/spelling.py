@@ -12,7 +12,7 @@ _breakers = weakref.WeakKeyDictionary()
 def word_sequences(tokenizer: Tokenizer, text: str) -> list[list[int]]:
     """The tokenizer's own spellings: as it stands, and after a space, which most words take in."""
     forms = [text] if text[0].isspace() else [text, f" {text}"]
-    return [_spell(tokenizer, form, special=True) for form in forms]
+    return [spell(tokenizer, form, special=True) for form in forms]
 
 
 def breaker_sequences(tokenizer: Tokenizer, text: str) -> list[list[int]]:
@@ -31,18 +31,18 @@ def _find_breaker(tokenizer: Tokenizer, text: str) -> list[list[int]]:
     found = [[token] for token, piece in enumerate(pieces) if whole in piece]
     longest = max(map(len, pieces))
     for split in range(1, min(len(text), longest + 1)):
-        start, rest = text[:split].encode(), _spell(tokenizer, text[split:], special=False)
+        start, rest = text[:split].encode(), spell(tokenizer, text[split:], special=False)
         found += [
             [token, *rest]
             for token, piece in enumerate(pieces)
             if piece.endswith(start) and whole not in piece
         ]
     # Its own spelling may split a character.
-    own = _spell(tokenizer, text, special=False)
+    own = spell(tokenizer, text, special=False)
     return found if own in found else [*found, own]
 
 
-def _spell(tokenizer: Tokenizer, text: str, *, special: bool) -> list[int]:
+def spell(tokenizer: Tokenizer, text: str, *, special: bool) -> list[int]:
     """Its tokens in the middle of a text: at the start, SentencePiece adds a space."""
     tokens = tokenizer.tokenize(text, start=False, special=special)
     if b"".join(tokenizer.token_bytes(token, special=True) for token in tokens) == text.encode():

@@ -1,6 +1,7 @@
 """Token bytes in, finished text out."""
 
 import codecs
+import copy
 from collections.abc import Sequence
 
 
@@ -32,6 +33,11 @@ class TextStream:
         final = len(text) if last else self._start_of_possible_stop(text)
         self._held = text[final:]
         return text[:final]
+
+    def copy(self) -> "TextStream":
+        twin = copy.copy(self)
+        twin._decoder = copy.copy(self._decoder)
+        return twin
 
     def _start_of_possible_stop(self, text: str) -> int:
         for start in range(len(text) if self._stops else 0):

@@ -113,6 +113,10 @@ cdef extern from "logitkit.h" nogil:
         int64_t *ids
         double *values
 
+    ctypedef struct lk_extension:
+        double score, logprob
+        int64_t beam, token
+
     ctypedef struct lk_call:
         size_t size
         lk_rows rows
@@ -163,6 +167,8 @@ cdef extern from "logitkit.h" nogil:
     lk_status lk_sampler_sample(
         lk_call *call, const double *uniforms, int64_t *tokens, lk_report *reports
     )
+
+    lk_status lk_beam_step(lk_call *call, const double *scores, int64_t k, lk_extension *extensions)
 
     const char *lk_isa()
     const char *lk_supported_isa(size_t index)

@@ -164,10 +164,16 @@ cdef class Chain:
 
     def adjust(self, logits, mask, logit_bias):
         """The row after the biases, bans and leading penalties."""
-        cdef Call call = self.open(logits, mask, logit_bias, "raise", False)
+        return self.write(self.open(logits, mask, logit_bias, "raise", False), c.lk_adjust)
+
+    def filter(self, logits, bint adjusted):
+        """That row, with -inf for the tokens that the cuts drop."""
+        return self.write(self.open(logits, None, None, "raise", adjusted), c.lk_filter_logits)
+
+    cdef object write(self, Call call, transform kernel):
         self.claim()
         try:
-            return write_rows(call, c.lk_adjust, None).reshape(-1)
+            return write_rows(call, kernel, None).reshape(-1)
         finally:
             self.busy = False
 
@@ -250,31 +256,45 @@ cdef Call open_batch(list chains, logits, errors):
     return call
 
 
+cdef int claim_all(Call call, list chains) except -1:
+    """Gives the call a sampler for each row. `release_all` must follow, unless this raises."""
+    cdef c.lk_sampler **samplers = <c.lk_sampler **>call.allocate(len(chains), sizeof(void *))
+    cdef Py_ssize_t row
+    for row in range(len(chains)):
+        try:
+            (<Chain?>chains[row]).claim()
+        except BaseException:
+            release_all(chains[:row])
+            raise
+        samplers[row] = (<Chain>chains[row]).native
+    call.native.samplers = samplers
+    return 0
+
+
+cdef void release_all(list chains) noexcept:
+    for chain in chains:
+        (<Chain>chain).busy = False
+
+
 def sample_chains(list chains, logits, mask, logit_bias, errors):
     """One draw for each chain, from its row. If it raises, no chain has changed."""
     cdef Call call = open_batch(chains, logits, errors)
-    cdef Py_ssize_t row, claimed = 0, count = len(chains)
+    cdef Py_ssize_t row, count = len(chains)
     cdef cnp.ndarray tokens = np.full(count, -1, np.int64)
     cdef int64_t *drawn = <int64_t *>cnp.PyArray_DATA(tokens)
     cdef c.lk_report *reports = <c.lk_report *>call.allocate(count, sizeof(c.lk_report))
-    cdef c.lk_sampler **samplers = <c.lk_sampler **>call.allocate(count, sizeof(c.lk_sampler *))
-    cdef Chain chain
     call.adjust(None, logit_bias, mask, None)
-    call.native.samplers = samplers
+    for row in range(count):
+        (<Chain?>chains[row]).ask(call, &reports[row], True)
+    claim_all(call, chains)
     try:
-        for chain in chains:
-            chain.ask(call, &reports[claimed], True)
-            chain.claim()
-            samplers[claimed] = chain.native
-            claimed += 1
         call.finish(c.lk_sampler_sample(call.start(), NULL, drawn, reports))
     except BaseException:
-        for row in range(claimed):
-            c.lk_sampler_rewind(samplers[row], drawn[row] >= 0)
+        for row in range(count):
+            c.lk_sampler_rewind(call.native.samplers[row], drawn[row] >= 0)
         raise
     finally:
-        for row in range(claimed):
-            (<Chain>chains[row]).busy = False
+        release_all(chains)
     for row in range(count):
         (<Chain>chains[row]).take(&reports[row], drawn[row])
     return call.deliver(tokens)

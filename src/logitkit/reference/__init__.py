@@ -1,5 +1,6 @@
 """The specification: the kernels again, in plain float64 NumPy. Slow, and trusts its settings."""
 
+from logitkit.reference.beam import beam_logprobs
 from logitkit.reference.functions import (
     argmax,
     entropy,
@@ -19,6 +20,7 @@ from logitkit.reference.sampler import Sampler
 __all__ = [
     "Sampler",
     "argmax",
+    "beam_logprobs",
     "entropy",
     "exponentials",
     "filter_logits",

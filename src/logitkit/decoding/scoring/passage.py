@@ -7,7 +7,7 @@ import numpy as np
 
 from logitkit.decoding.request import Prompt, tokenize_prompt
 from logitkit.decoding.scoring.result import Ids
-from logitkit.decoding.spelling import _spell
+from logitkit.decoding.spelling import spell
 from logitkit.engine import Engine, check_tokens
 
 Text = str | Sequence[int] | Ids
@@ -75,7 +75,7 @@ def _from_text(engine: Engine, context: Ids, text: str, starts_a_text: bool) -> 
     if starts_a_text or not text:
         tokens = engine.tokenize(text, start=False)
     else:
-        tokens = _spell(engine, text, special=False)
+        tokens = spell(engine, text, special=False)
     passage = _from_ids(engine, context, tokens)
     if passage.sizes.sum() == len(text.encode()) + 1 and engine.token_bytes(tokens[0])[:1] == b" ":
         passage.sizes[0] -= 1  # The space that SentencePiece puts before a text is none of it.

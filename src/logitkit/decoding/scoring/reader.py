@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from logitkit.decoding.scoring.windows import even_chunks
-from logitkit.engine import Engine, Feed
+from logitkit.engine import Engine, Feed, clear_cache
 from logitkit.kernels import Rows
 
 _WORKING, _SPARE = 0, 1
@@ -22,9 +22,7 @@ class Reader:
         """Make the cache hold `prefix`. With `shared`, it is likely to be wanted again."""
         engine = self.engine
         if not (prefix and prefix == self._prefix and self._step_back()):
-            # Logits depend on how the cache was filled, so nothing of an earlier use may stay.
-            for sequence in range(engine.max_sequences):
-                engine.truncate(sequence, 0)
+            clear_cache(engine)
             if prefix:
                 for low, high in even_chunks(0, len(prefix), engine.max_outputs):
                     engine.feed([Feed(_WORKING, prefix[low:high], 0)])

@@ -1,0 +1,66 @@
+"""Beam search."""
+
+from typing import Any
+
+from logitkit.decoding.beam.beams import Hypothesis
+from logitkit.decoding.beam.rules import EarlyStopping, LengthForm, Rules
+from logitkit.decoding.beam.search import Search
+from logitkit.decoding.drawing import make_sampler
+from logitkit.decoding.request import Prompt, Request, Stop
+from logitkit.engine import Engine
+from logitkit.sampler.beams import check_beam_settings
+
+__all__ = ["Hypothesis", "beam_search"]
+
+
+def beam_search(
+    engine: Engine,
+    prompt: Prompt,
+    beams: int = 4,
+    *,
+    max_tokens: int | None = None,
+    stop: Stop = None,
+    results: int | None = None,
+    length_penalty: float | None = None,
+    length_form: LengthForm = "transformers",
+    early_stopping: EarlyStopping = False,
+    diversity_penalty: float = 0.0,
+    groups: int | None = None,
+    history: bool = False,
+    **settings: Any,
+) -> list[Hypothesis]:
+    """The likeliest continuations that a search of this width finds, best first.
+
+    Args:
+        engine, prompt, max_tokens, stop: As for `generate`.
+        beams: How many continuations are kept at each step.
+        results: How many to return; by default, `beams`. There may be fewer.
+        length_penalty: A score is the log-probability over `length ** length_penalty` (default 1),
+            or with `length_form="gnmt"` over `((5 + length) / 6) ** length_penalty` (default 0.6).
+        early_stopping: transformers' rule for when to end: True, False or "never".
+        diversity_penalty: What a token loses for each beam of an earlier group that has just
+            taken it.
+        groups: By default one, or with a diversity penalty one for each beam.
+        history: Keep each step's logits and log-probabilities.
+        settings: A Sampler's penalties, bans, bias, mask, temperature, top-k, top-p and min-p.
+
+    An exception on the way, Ctrl-C included, carries the best so far as `.hypotheses`.
+    """
+    rules = Rules.checked(
+        beams, results, length_penalty, length_form, early_stopping, diversity_penalty, groups
+    )
+    check_beam_settings(settings)
+    if not isinstance(history, bool):
+        raise TypeError(f"history must be True or False, got {history!r}")
+    end_tokens = settings.get("end_tokens")
+    request = Request(engine, prompt, max_tokens, stop, () if end_tokens is None else end_tokens)
+    request.check_sequences("beams", rules.beams)
+    sampler = make_sampler(engine, 0, settings | {"end_tokens": request.final_tokens})
+    shape = {name: settings.get(name) for name in ("softcap", "vocab_size")}
+    search = Search(request, rules, sampler, shape if history else None)
+    try:
+        search.run()
+    except BaseException as error:
+        vars(error)["hypotheses"] = search.hypotheses(interrupted=True)
+        raise
+    return search.hypotheses()

@@ -1,0 +1,165 @@
+"""The search: all live beams advance in one batch, on a cache that is forked and never refilled."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from logitkit.decoding.beam.beams import Ended, Hypothesis, Path
+from logitkit.decoding.beam.rules import Rules
+from logitkit.decoding.request import Request
+from logitkit.decoding.result import FinishReason
+from logitkit.engine import Feed, clear_cache
+from logitkit.kernels import Rows, filter_logits
+from logitkit.sampler import Sampler
+from logitkit.sampler.beams import Extension, extend
+
+
+class Beam(NamedTuple):
+    path: Path
+    sampler: Sampler
+    sequence: int
+
+
+class Child(NamedTuple):
+    parent: Beam
+    path: Path
+
+
+@dataclass
+class Group:
+    live: list[Beam]
+    ended: list[Ended] = field(default_factory=list)
+
+
+class Search:
+    def __init__(
+        self, request: Request, rules: Rules, sampler: Sampler, history: Mapping[str, Any] | None
+    ) -> None:
+        """`history` is None, or the softcap and vocab_size of the rows to keep."""
+        self._request, self._rules, self._history = request, rules, history
+        sampler.reset(request.prompt)
+        root = Beam(Path(None, 0, 0.0, -1, 0.0, None, request.text_stream()), sampler, 0)
+        self._groups = [Group([root]) for _ in range(rules.groups)]
+        # Enough that, whichever of them are end tokens, a group's worth is left.
+        self._candidates = max(2, 1 + len(request.final_tokens)) * rules.group_size
+        if request.max_tokens == 0:
+            self._groups = [Group([], [Ended(0.0, root.path, "length")])]
+
+    def run(self) -> None:
+        engine = self._request.engine
+        if not self._groups[0].live:
+            return
+        clear_cache(engine)
+        rows = [engine.feed([Feed(0, self._request.prompt)])] * len(self._groups)
+        while True:
+            taken: Counter[int] = Counter()
+            children = [self._step(*each, taken) for each in zip(self._groups, rows, strict=True)]
+            self._seat(children)
+            beams = [beam for group in self._groups for beam in group.live]
+            if not beams:
+                return
+            batch = engine.feed([Feed(beam.sequence, [beam.path.token]) for beam in beams])
+            rows, start = [], 0
+            for group in self._groups:
+                rows.append(batch[start : (start := start + len(group.live))])
+
+    def hypotheses(self, *, interrupted: bool = False) -> list[Hypothesis]:
+        ended = [each for group in self._groups for each in group.ended]
+        if interrupted:
+            paths = (beam.path for group in self._groups for beam in group.live if beam.path.length)
+            ended += [self._ended(path, "interrupted") for path in paths]
+        # Groups may arrive at the same text.
+        distinct = {tuple(step.token for step in each.path.steps()): each for each in ended}
+        best = sorted(distinct.values(), key=lambda each: -each.score)[: self._rules.results]
+        return [each.hypothesis(self._request, self._history is not None) for each in best]
+
+    def _ended(self, path: Path, reason: FinishReason) -> Ended:
+        return Ended(self._rules.score(path.total, path.length), path, reason)
+
+    def _step(self, group: Group, rows: Rows, taken: Counter[int]) -> list[Child]:
+        """Files the group's hypotheses that end, and returns the beams that go on."""
+        rules, wanted = self._rules, self._candidates
+        if not group.live:
+            return []
+        kept = self._rows_to_keep(rows, len(group.live))
+        while True:
+            extensions = self._best_extensions(group, rows, taken, wanted)
+            children, ended = self._sort_out(group, extensions, kept)
+            # Only stop strings can end more candidates than was allowed for.
+            last_step = group.live[0].path.length + 1 == self._request.most_tokens
+            if len(children) == rules.group_size or len(extensions) < wanted or last_step:
+                break
+            wanted *= 2
+        taken.update(extension.token for extension in extensions[: rules.group_size])
+        group.ended = sorted(group.ended + ended, key=lambda each: -each.score)[: rules.group_size]
+        if children and len(group.ended) == rules.group_size:
+            best = max((child.path for child in children), key=lambda path: path.total)
+            if rules.is_settled(
+                group.ended[-1].score, best.total, best.length, self._request.most_tokens
+            ):
+                return []
+        return children
+
+    def _rows_to_keep(self, rows: Rows, count: int) -> list[Any]:
+        if self._history is None:
+            return [None] * count
+        return [filter_logits(rows[beam], **self._history) for beam in range(count)]
+
+    def _best_extensions(
+        self, group: Group, rows: Rows, taken: Counter[int], count: int
+    ) -> list[Extension]:
+        """The diversity penalty steers this choice, and is no part of any score."""
+        samplers = [beam.sampler for beam in group.live]
+        totals = [beam.path.total for beam in group.live]
+        found = extend(samplers, rows, totals, count + len(taken) * len(samplers))
+        penalty = self._rules.diversity_penalty
+        return sorted(found, key=lambda each: penalty * taken[each.token] - each.score)[:count]
+
+    def _sort_out(
+        self, group: Group, extensions: list[Extension], kept: list[Any]
+    ) -> tuple[list[Child], list[Ended]]:
+        """As in transformers, a hypothesis may end only among the group's best candidates."""
+        request, size = self._request, self._rules.group_size
+        children: list[Child] = []
+        ended: list[Ended] = []
+        for rank, (total, logprob, beam, token) in enumerate(extensions):
+            if len(children) == size:
+                break
+            parent = group.live[beam]
+            length, text = parent.path.length + 1, parent.path.text
+            reason = request.finish_reason(token, length)
+            if request.has_stop_strings:
+                text = text.copy()
+                text.push(request.piece(token), last=reason is not None)
+            path = Path(parent.path, length, total, token, logprob, kept[beam], text)
+            if (reason := "stop" if text.stopped else reason) is None:
+                children.append(Child(parent, path))
+            elif rank < size:
+                ended.append(self._ended(path, reason))
+        return children, ended
+
+    def _seat(self, children: list[list[Child]]) -> None:
+        """A beam's first child takes over its sequence and sampler; the others get copies."""
+        engine = self._request.engine
+        inherited = {child.parent.sequence for group in children for child in group}
+        for sequence in {
+            beam.sequence for group in self._groups for beam in group.live
+        } - inherited:
+            engine.truncate(sequence, 0)
+        free = (sequence for sequence in range(self._rules.beams) if sequence not in inherited)
+        claimed: set[int] = set()
+
+        def seated(child: Child) -> Beam:
+            _, sampler, sequence = child.parent
+            if sequence in claimed:
+                sampler, sequence = sampler.copy(), next(free)
+                engine.fork(child.parent.sequence, sequence)
+            claimed.add(sequence)
+            return Beam(child.path, sampler, sequence)
+
+        live = [[seated(child) for child in group] for group in children]
+        for group, beams in zip(self._groups, live, strict=True):
+            group.live = beams
+            for beam in beams:
+                beam.sampler.accept(beam.path.token)
