@@ -14,8 +14,10 @@ if TYPE_CHECKING:
 
     from logitkit.engine import Engine
     from logitkit.hosts.llama_cpp.view import Logits
+    from logitkit.hosts.transformers.batch import Seed
+    from logitkit.hosts.transformers.processor import LogitsProcessor
 
-__all__ = ["attach", "detach", "load", "logits_view"]
+__all__ = ["attach", "detach", "for_transformers", "load", "logits_view"]
 
 _Model = TypeVar("_Model")
 
@@ -109,10 +111,11 @@ def logits_view(llm: Llama, row: int | None = -1) -> Logits:
 
 
 def attach(model: _Model, **settings: Any) -> _Model:
-    """Make a `llama_cpp.Llama` draw its tokens with logitkit's kernels, and return it.
+    """Make a `llama_cpp.Llama` or a transformers model draw with logitkit's kernels, and return it.
 
     Its methods keep their arguments. `settings` are those of `Sampler` that the host lacks, such as
-    `dry_multiplier`. They hold for every call, until another `attach` replaces them.
+    `dry_multiplier`. They hold for every call, until another `attach` replaces them. A transformers
+    model also takes the `tokenizer` that spells their strings.
     """
     _adapter_for(model).attach(model, settings)
     return model
@@ -122,6 +125,20 @@ def detach(model: _Model) -> _Model:
     """Give a model its own sampler back, if it was attached, and return it."""
     _adapter_for(model).detach(model)
     return model
+
+
+def for_transformers(
+    seed: Seed = None, *, pad_token_id: int | None = None, **settings: Any
+) -> LogitsProcessor:
+    """A `transformers.LogitsProcessor` that draws each row's token with a `Sampler`.
+
+    `seed` is one integer, or one per prompt; without it, torch's generator gives one.
+    `pad_token_id` keeps left padding out of the seed and the penalties.
+    """
+    with needs_extra("transformers"):
+        from logitkit.hosts.transformers.processor import LogitsProcessor
+
+    return LogitsProcessor(seed, pad_token_id, settings)
 
 
 class _Adapter(Protocol):
@@ -136,4 +153,11 @@ def _adapter_for(model: object) -> _Adapter:
         from logitkit.hosts.llama_cpp import attachment
 
         return attachment
-    raise TypeError(f"expected a llama_cpp.Llama, got {type(model).__name__}")
+    if (host := sys.modules.get("transformers")) and isinstance(model, host.GenerationMixin):
+        from logitkit.hosts.transformers import attachment as adapter
+
+        return adapter
+    raise TypeError(
+        "expected a llama_cpp.Llama or a transformers model that can generate, "
+        f"got {type(model).__name__}"
+    )

@@ -8,7 +8,16 @@ from typing import Any, Literal, NamedTuple, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
-from logitkit.kernels import Chain, LogitsError, Rows, fold_prompt, like, report_raw, sample_chains
+from logitkit.kernels import (
+    Chain,
+    LogitsError,
+    Rows,
+    filter_logits,
+    fold_prompt,
+    like,
+    report_raw,
+    sample_chains,
+)
 from logitkit.sampler import constraint, state
 from logitkit.sampler.presets import apply_preset
 from logitkit.sampler.settings import own_copy
@@ -127,6 +136,24 @@ class Sampler:
         if self._reports_raw:
             report_raw([self._chain], rows)
         return token
+
+    def filter_logits(self, logits: Any, *, cuts: bool = True) -> Any:
+        """The row as the next draw would see it: adjusted, and -inf where the cuts drop a token.
+
+        It records nothing. As in `logitkit.filter_logits`, the temperature only places the cuts.
+        Mirostat and adaptive-p belong to the draw, and are left out.
+        """
+        rows = logits if isinstance(logits, Rows) else Rows(logits)
+        if self._processors:
+            row = constraint.Row(self._chain, rows, rows.shape[-1], None, adjusted=False)
+            rows = self._process(row, None)
+        if cuts:
+            result = self._chain.filter(rows, bool(self._processors))
+        elif self._processors:
+            result = filter_logits(rows)
+        else:
+            result = self._chain.adjust(rows, None, None)
+        return like(logits, result)
 
     def _process(self, row: constraint.Row, mask: Any) -> Rows:
         scores = self._chain.adjust(row.logits, mask, row.logit_bias)

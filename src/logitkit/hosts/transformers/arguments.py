@@ -1,0 +1,99 @@
+"""What a `generate` call asks for, as Sampler settings and the processors that stay the host's."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import transformers as host
+
+# Settings that come with each call, and the host's name for each.
+_PER_CALL = {
+    **{
+        name: name
+        for name in (
+            *("seed", "temperature", "top_h", "top_k", "top_p", "min_p", "typical_p"),
+            *("epsilon_cutoff", "eta_cutoff", "repetition_penalty", "no_repeat_ngram_size"),
+        )
+    },
+    "min_tokens": "min_new_tokens",
+    "end_tokens": "eos_token_id",
+    "logit_bias": "sequence_bias",
+    "sequence": "num_return_sequences",
+    "logprobs": "output_scores",
+    "final_logprobs": "output_scores",
+    "processors": "logits_processor",
+}
+# In the host's order: each warper's setting, and the attribute that holds its value.
+_WARPERS = {
+    host.TemperatureLogitsWarper: ("temperature", "temperature"),
+    host.TopHLogitsWarper: ("top_h", "top_h"),
+    host.TopKLogitsWarper: ("top_k", "top_k"),
+    host.TopPLogitsWarper: ("top_p", "top_p"),
+    host.MinPLogitsWarper: ("min_p", "min_p"),
+    host.TypicalLogitsWarper: ("typical_p", "mass"),
+    host.EpsilonLogitsWarper: ("epsilon_cutoff", "epsilon"),
+    host.EtaLogitsWarper: ("eta_cutoff", "epsilon"),
+}
+# Like the host's own cuts, these need `do_sample`.
+_SAMPLING_ONLY = {
+    *("top_n_sigma", "xtc_probability", "dynatemp_range", "mirostat", "adaptive_target"),
+    *("order", "temperature_last"),
+}
+# The host's repetition penalty cannot follow these.
+_PENALTY_SCOPE = {"penalty_window", "penalize_prompt", "penalty_exempt", "order", "softcap"}
+
+
+class Plan(NamedTuple):
+    processors: host.LogitsProcessorList
+    """These run first, as in the host."""
+    settings: dict[str, Any]
+    renormalize: bool
+
+
+def check_attached_settings(settings: Mapping[str, Any]) -> None:
+    if "preset" in settings:
+        raise TypeError("preset is not for attach: the host's holds")
+    if taken := settings.keys() & _PER_CALL.keys():
+        name = min(taken)
+        raise TypeError(f"{name} is not for attach: give {_PER_CALL[name]} to each generate")
+
+
+def plan_call(prepared: list[Any], config: Any, attached: Mapping[str, Any]) -> Plan:
+    """Reads the host's own list, so its defaults, checks and spellings of "off" all hold."""
+    processors = host.LogitsProcessorList(prepared)
+    if renormalize := bool(processors) and type(processors[-1]) is host.LogitNormalization:
+        processors.pop()
+    if config.do_sample:
+        settings = {**attached, **_take_warpers(processors)}
+    else:
+        settings = {name: attached[name] for name in attached.keys() - _SAMPLING_ONLY}
+        settings["temperature"] = 0
+    if attached.keys() & _PENALTY_SCOPE:
+        settings |= _take_repetition_penalty(processors, config.repetition_penalty)
+    return Plan(processors, settings | {"preset": "transformers"}, renormalize)
+
+
+def _take_warpers(processors: list[Any]) -> dict[str, Any]:
+    """Only from the end of the list: what a watermark follows has to stay before it."""
+    settings = {}
+    for kind, (setting, attribute) in reversed(_WARPERS.items()):
+        if processors and type(processors[-1]) is kind and _is_plain(processors[-1]):
+            value = getattr(processors.pop(), attribute)
+            settings[setting] = value.item() if hasattr(value, "item") else value
+    return settings
+
+
+def _is_plain(warper: Any) -> bool:
+    """A warper of the caller's own may keep more tokens, or only lower those that it cuts."""
+    return bool(
+        getattr(warper, "min_tokens_to_keep", 1) == 1
+        and getattr(warper, "filter_value", -math.inf) == -math.inf
+    )
+
+
+def _take_repetition_penalty(processors: list[Any], penalty: float | None) -> dict[str, Any]:
+    for each in processors:
+        if type(each) is host.RepetitionPenaltyLogitsProcessor and each.penalty == penalty:
+            processors.remove(each)
+            return {"repetition_penalty": penalty}
+    return {}

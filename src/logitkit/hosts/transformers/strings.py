@@ -1,0 +1,38 @@
+"""The settings of `attach` that take strings, for a model that holds no tokenizer."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from logitkit.decoding.drawing import settings_in_tokens
+from logitkit.hosts.transformers.loading import _tokenizer
+from logitkit.hosts.transformers.tokenizer import Vocabulary
+from logitkit.sampler.settings import PHRASE_LISTS
+
+
+class _Speller(Vocabulary):
+    end_tokens: frozenset[int] = frozenset()
+
+    @property
+    def vocab_size(self) -> int:
+        return self.size
+
+
+def in_tokens(settings: Mapping[str, Any], tokenizer: object, model_name: str) -> dict[str, Any]:
+    """The model's own tokenizer is loaded only if a string needs it."""
+    settings = dict(settings)
+    has_strings = bool(settings.get("dry_multiplier")) and "dry_breakers" not in settings
+    for name in PHRASE_LISTS:
+        if isinstance(entries := settings.get(name), Iterable):
+            settings[name] = [entries] if isinstance(entries, str) else list(entries)
+            has_strings |= any(isinstance(entry, str) for entry in settings[name])
+    if tokenizer is None and not has_strings:
+        return settings
+    if tokenizer is None and not model_name:
+        raise TypeError("strings and the default dry_breakers need a tokenizer: pass tokenizer=")
+    speller = _Speller(_tokenizer(model_name if tokenizer is None else tokenizer))
+    settings = settings_in_tokens(speller, settings)
+    del settings["end_tokens"]
+    if isinstance(breakers := settings.get("dry_breakers"), list):
+        # T5 has no spelling for a newline, and so never writes one.
+        settings["dry_breakers"] = [each for each in breakers if each != []]
+    return settings
