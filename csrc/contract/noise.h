@@ -11,7 +11,13 @@
 #define LK_NOISE_REACH 45.0
 
 /* Each use of randomness has noise of its own. Values never change, and are never reused. */
-typedef enum lk_noise_use { LK_USE_TOKEN = 0, LK_USE_XTC = 1 } lk_noise_use;
+typedef enum lk_noise_use {
+    LK_USE_TOKEN = 0,
+    LK_USE_XTC = 1,
+    LK_USE_RATIO = 2,
+    LK_USE_RESIDUAL = 3,
+    LK_USE_BONUS = 4
+} lk_noise_use;
 
 typedef enum lk_noise_stream { LK_BLOCK_HIGH, LK_BLOCK_LOW, LK_TOKEN_EXCESS } lk_noise_stream;
 

@@ -90,7 +90,7 @@ static lk_status report(lk_call *call, failure first) {
 }
 
 static __attribute__((noinline)) lk_status check_and_run(lk_call *call, const lk_kernel *kernel,
-                                                         const void *arguments) {
+                                                         const void *arguments, int64_t group) {
     lk_status status = lk_check_call(call);
     if (status == LK_OK) status = kernel->check(call, arguments);
     if (status != LK_OK) return status;
@@ -106,13 +106,13 @@ static __attribute__((noinline)) lk_status check_and_run(lk_call *call, const lk
     if (!call->scratch || call->scratch_size < job.scratch_per_thread + 63)
         return lk_refuse(call, -1, "scratch must have at least %zu bytes, got %zu",
                          job.scratch_per_thread + 63, call->scratch ? call->scratch_size : 0);
-    int threads = useful_threads(rows);
+    int threads = rows->count > group ? useful_threads(rows) : 1;
     while ((size_t)threads * job.scratch_per_thread + 63 > call->scratch_size) threads--;
     for (int thread = 0; thread < threads; thread++) failures[thread].status = LK_OK;
     if (threads == 1) {
         run_rows(&job, 0, 0, rows->count);
     } else {
-        job.rows_per_turn = 1 + LOGITS_PER_THREAD / 4 / row_cost(rows);
+        job.rows_per_turn = group * (1 + LOGITS_PER_THREAD / 4 / row_cost(rows) / group);
         lk_parallel(threads, take_turns, &job);
     }
     const failure *first = NULL;
@@ -122,12 +122,13 @@ static __attribute__((noinline)) lk_status check_and_run(lk_call *call, const lk
     return first ? report(call, *first) : LK_OK;
 }
 
-lk_status lk_run(lk_call *call, const lk_kernel *kernel, const void *arguments) {
+lk_status lk_run_in_groups(lk_call *call, const lk_kernel *kernel, const void *arguments,
+                           int64_t group) {
     if (!call || call->size != sizeof *call) return LK_BAD_ARGUMENT;
     call->error_row = -1;
     call->error[0] = '\0';
     lk_float_mode mode = lk_enter_float_mode();
-    lk_status status = check_and_run(call, kernel, arguments);
+    lk_status status = check_and_run(call, kernel, arguments, group);
     lk_leave_float_mode(mode);
     return status;
 }

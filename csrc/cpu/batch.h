@@ -13,7 +13,13 @@ typedef struct lk_kernel {
     void (*mark)(const lk_row *row, const void *arguments);
 } lk_kernel;
 
-lk_status lk_run(lk_call *call, const lk_kernel *kernel, const void *arguments);
+/* One thread runs each group of consecutive rows, in order. */
+lk_status lk_run_in_groups(lk_call *call, const lk_kernel *kernel, const void *arguments,
+                           int64_t group);
+
+static inline lk_status lk_run(lk_call *call, const lk_kernel *kernel, const void *arguments) {
+    return lk_run_in_groups(call, kernel, arguments, 1);
+}
 
 static inline const lk_settings *lk_settings_of(const lk_call *call, int64_t row) {
     if (call->samplers) return &call->samplers[row]->plan->config.settings;

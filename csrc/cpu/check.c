@@ -191,3 +191,9 @@ lk_status lk_check_warm(lk_call *call) {
                              "temperature must be finite and > 0 here, got 0");
     return LK_OK;
 }
+
+lk_status lk_check_room(lk_call *call, int64_t row, size_t count) {
+    lk_status status = lk_sampler_reserve(call->samplers[row], count);
+    if (status != LK_BAD_ARGUMENT) return status;
+    return lk_refuse(call, row, "the history is full: it holds at most %d tokens", LK_MAX_HISTORY);
+}

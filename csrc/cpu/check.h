@@ -29,5 +29,7 @@ lk_status lk_check_output(lk_call *call, const void *output);
 lk_status lk_check_report(lk_call *call, const lk_report *report);
 lk_status lk_check_targets(lk_call *call, const int64_t *targets, const int64_t *ignore_index);
 lk_status lk_check_uniform(lk_call *call, int64_t row, double uniform);
+/* Makes room in the row's sampler for this many tokens. */
+lk_status lk_check_room(lk_call *call, int64_t row, size_t count);
 /* For the kernels that have no meaning at temperature 0. */
 lk_status lk_check_warm(lk_call *call);

@@ -291,6 +291,22 @@ typedef enum lk_chain_kind {
 lk_chain_kind lk_sampler_kind(const lk_sampler *sampler);
 lk_status lk_sampler_count_leaders(lk_call *call, int64_t *counts);
 
+/* ---- Speculative decoding ---- */
+
+typedef struct lk_drafts {
+    size_t size;
+    int64_t length;
+    const int64_t *tokens; /* `length` a sequence, with -1 after a shorter draft */
+    /* 0 accepts a token that is the target's own draw; 1, with probability min(1, p / q). */
+    int32_t by_ratio;
+    /* For the ratio: a row for each token, whose softmax is q. NULL if the tokens were certain. */
+    const lk_buffer *logits;
+} lk_drafts;
+
+/* The call has length + 1 rows a sequence, each with that sequence's sampler. `tokens` gets an
+ * entry a row: the accepted tokens and one more, or up to an end token, all recorded; then -1. */
+lk_status lk_verify(lk_call *call, const lk_drafts *drafts, int64_t *tokens);
+
 /* ---- Beam search ---- */
 
 typedef struct lk_extension {

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from logitkit.hosts import attach, detach, for_transformers, load, logits_view
     from logitkit.hosts.mlx import for_mlx
     from logitkit.kernels.library import get_include, get_library
-    from logitkit.sampler import Logprobs, Sampler, sample_batch
+    from logitkit.sampler import Logprobs, Sampler, sample_batch, verify
 
 # Imported on first use, so that the kernels alone start quickly.
 _MODULE_OF = {
@@ -57,6 +57,7 @@ _MODULE_OF = {
     "sample_batch": "sampler",
     "score": "decoding.scoring",
     "stream": "decoding",
+    "verify": "sampler",
 }
 
 __all__ = [
@@ -98,6 +99,7 @@ __all__ = [
     "stream",
     "top_k",
     "top_logprobs",
+    "verify",
 ]
 
 

@@ -29,6 +29,7 @@ from logitkit.kernels._native import (
     supported_isas,
     top_k,
     top_logprobs,
+    verify_chains,
 )
 from logitkit.kernels.errors import LogitsError
 
@@ -60,6 +61,7 @@ __all__ = [
     "supported_isas",
     "top_k",
     "top_logprobs",
+    "verify_chains",
 ]
 
 if _forced := os.environ.get("LOGITKIT_ISA"):

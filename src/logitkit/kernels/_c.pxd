@@ -117,6 +117,13 @@ cdef extern from "logitkit.h" nogil:
         double score, logprob
         int64_t beam, token
 
+    ctypedef struct lk_drafts:
+        size_t size
+        int64_t length
+        const int64_t *tokens
+        int32_t by_ratio
+        const lk_buffer *logits
+
     ctypedef struct lk_call:
         size_t size
         lk_rows rows
@@ -168,6 +175,7 @@ cdef extern from "logitkit.h" nogil:
         lk_call *call, const double *uniforms, int64_t *tokens, lk_report *reports
     )
 
+    lk_status lk_verify(lk_call *call, const lk_drafts *drafts, int64_t *tokens)
     lk_status lk_beam_step(lk_call *call, const double *scores, int64_t k, lk_extension *extensions)
 
     const char *lk_isa()

@@ -220,3 +220,6 @@ def report_tokens(
 def best_extensions(
     chains: list[Chain], logits: _Logits, scores: list[float], k: int
 ) -> list[tuple[float, float, int, int]]: ...
+def verify_chains(
+    chains: list[Chain], logits: _Logits, tokens: Any, by_ratio: bool, draft_logits: Any
+) -> NDArray[Any]: ...

@@ -16,6 +16,7 @@ from logitkit.reference.functions import (
 )
 from logitkit.reference.noise import exponentials, fold_prompt, philox
 from logitkit.reference.sampler import Sampler
+from logitkit.reference.verification import verify
 
 __all__ = [
     "Sampler",
@@ -34,4 +35,5 @@ __all__ = [
     "softcap",
     "top_k",
     "top_logprobs",
+    "verify",
 ]

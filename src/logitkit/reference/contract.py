@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitkit.kernels import LogitsError
-from logitkit.reference.noise import exponentials
+from logitkit.reference.noise import TOKEN_USE, exponentials
 
 Floats = NDArray[np.float64]
 Ids = NDArray[np.intp]
@@ -108,9 +108,11 @@ def cut(
     return row
 
 
-def scores(row: Row, temperature: float, seed: int, step: int, sequence: int) -> Floats:
+def scores(
+    row: Row, temperature: float, seed: int, step: int, sequence: int, use: int = TOKEN_USE
+) -> Floats:
     """Step 5: the survivor with the greatest is drawn."""
-    noise = exponentials(row.ranked, seed, step, sequence)
+    noise = exponentials(row.ranked, seed, step, sequence, use)
     return log_weights(row, temperature or 1.0) - np.log(noise)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 _LOW = 0xFFFFFFFF
-TOKEN_USE, XTC_USE = 0, 1
+TOKEN_USE, XTC_USE, RATIO_USE, RESIDUAL_USE, BONUS_USE = range(5)
 
 
 def philox(counter: Iterable[ArrayLike], seed: int) -> NDArray[np.uint64]:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from logitkit.kernels import STAGES, setting_table
 from logitkit.reference import contract, history, stages
 from logitkit.reference.contract import Floats, Row
-from logitkit.reference.noise import XTC_USE, fold_prompt, philox
+from logitkit.reference.noise import TOKEN_USE, XTC_USE, fold_prompt, philox
 
 _DEFAULTS = {
     **{name: default for name, _, default, _ in setting_table()},
@@ -41,18 +41,28 @@ class Sampler:
         self.tokens.append(token)
 
     def sample(self, logits: ArrayLike) -> int:
-        s = self.settings
         with np.errstate(all="ignore"):
             row, temperature, judged = self.distribution(logits)
-            scores = contract.scores(row, temperature, self.text_seed, len(self.tokens), s.sequence)
-        token = int(row.ranked[scores.argmax()])
+            token = self.race(row, temperature, TOKEN_USE)
+        self.record(token, judged)
+        return token
+
+    def race(self, row: Row, temperature: float, use: int) -> int:
+        noise = self.text_seed, len(self.tokens), self.settings.sequence, use
+        return int(row.ranked[contract.scores(row, temperature, *noise).argmax()])
+
+    def uniform(self, use: int) -> float:
+        counter = (0, len(self.tokens), self.settings.sequence, 4 * use)
+        return float(philox(counter, self.text_seed)[0, 0] + 0.5) / 2**32
+
+    def record(self, token: int, judged: Floats) -> None:
+        s = self.settings
         if s.mirostat:
             self.control -= s.mirostat_eta * (-judged[token] / np.log(2) - s.mirostat_tau)
         elif s.adaptive_target is not None:
             decay = s.adaptive_decay
             self.control = decay * self.control + (1 - decay) * np.exp(judged[token])
         self.accept(token)
-        return token
 
     def distribution(self, logits: ArrayLike) -> tuple[Row, float, Floats]:
         """The survivors, their temperature, and each id's log-probability before adaptive-p."""
@@ -94,8 +104,7 @@ class Sampler:
     def _cut(self, stage: str, row: Row, temperature: float) -> Row:
         s = self.settings
         if stage == "xtc":
-            counter = (0, len(self.tokens), s.sequence, 4 * XTC_USE)
-            if (philox(counter, self.text_seed)[0, 0] + 0.5) / 2**32 >= s.xtc_probability:
+            if self.uniform(XTC_USE) >= s.xtc_probability:
                 return row
             return stages.xtc(row, temperature, s.xtc_threshold, s.xtc_exempt, s.min_keep)
         value = getattr(s, stage)
