@@ -41,7 +41,7 @@ def load_engine(
             raise TypeError("a transformers model needs its tokenizer: pass tokenizer=")
         name = model.name_or_path or type(model).__name__
         limits = _limits(model.config, name, n_ctx, n_batch, max_sequences)
-        return TransformersEngine(model, _tokenizer(tokenizer), name, limits)
+        return TransformersEngine(model, load_tokenizer(tokenizer), name, limits)
     if not isinstance(model, str | os.PathLike):
         raise TypeError(
             "model must be a folder, a Hugging Face repo or a transformers model, "
@@ -58,7 +58,7 @@ def load_engine(
     config = _config(place, revision)
     count_layers(config, name)
     limits = _limits(config, name, n_ctx, n_batch, max_sequences)
-    tokenizer = _tokenizer(model, revision) if tokenizer is None else _tokenizer(tokenizer)
+    tokenizer = load_tokenizer(model, revision) if tokenizer is None else load_tokenizer(tokenizer)
     loader: Any = AutoModelForCausalLM
     loaded, report = loader.from_pretrained(
         place,
@@ -105,7 +105,7 @@ def _config(place: str, revision: str | None) -> PreTrainedConfig:
     return config
 
 
-def _tokenizer(source: object, revision: str | None = None) -> PreTrainedTokenizerBase:
+def load_tokenizer(source: object, revision: str | None = None) -> PreTrainedTokenizerBase:
     if isinstance(source, PreTrainedTokenizerBase):
         return source
     if not isinstance(source, str | os.PathLike):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from logitkit.decoding.drawing import settings_in_tokens
-from logitkit.hosts.transformers.loading import _tokenizer
+from logitkit.hosts.transformers.loading import load_tokenizer
 from logitkit.hosts.transformers.tokenizer import Vocabulary
 from logitkit.sampler.settings import PHRASE_LISTS
 
@@ -29,7 +29,7 @@ def in_tokens(settings: Mapping[str, Any], tokenizer: object, model_name: str) -
         return settings
     if tokenizer is None and not model_name:
         raise TypeError("strings and the default dry_breakers need a tokenizer: pass tokenizer=")
-    speller = _Speller(_tokenizer(model_name if tokenizer is None else tokenizer))
+    speller = _Speller(load_tokenizer(model_name if tokenizer is None else tokenizer))
     settings = settings_in_tokens(speller, settings)
     del settings["end_tokens"]
     if isinstance(breakers := settings.get("dry_breakers"), list):
