@@ -23,9 +23,10 @@ from logitkit.kernels import (
 )
 
 if TYPE_CHECKING:
-    from logitkit.decoding import Generation, generate, stream
+    from logitkit.decoding import Drafting, Generation, generate, stream
     from logitkit.decoding.beam import Hypothesis, beam_search
     from logitkit.decoding.fusion import fuse, incompatibility
+    from logitkit.decoding.gate import GateReport, gate
     from logitkit.decoding.scoring import Score, score
     from logitkit.engine import Engine, Feed
     from logitkit.hosts import attach, detach, for_transformers, load, logits_view
@@ -35,8 +36,10 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that the kernels alone start quickly.
 _MODULE_OF = {
+    "Drafting": "decoding",
     "Engine": "engine",
     "Feed": "engine",
+    "GateReport": "decoding.gate",
     "Generation": "decoding",
     "Hypothesis": "decoding",
     "Logprobs": "sampler",
@@ -48,6 +51,7 @@ _MODULE_OF = {
     "for_mlx": "hosts.mlx",
     "for_transformers": "hosts",
     "fuse": "decoding",
+    "gate": "decoding.gate",
     "generate": "decoding",
     "get_include": "kernels.library",
     "get_library": "kernels.library",
@@ -61,8 +65,10 @@ _MODULE_OF = {
 }
 
 __all__ = [
+    "Drafting",
     "Engine",
     "Feed",
+    "GateReport",
     "Generation",
     "Hypothesis",
     "LogitsError",
@@ -79,6 +85,7 @@ __all__ = [
     "for_mlx",
     "for_transformers",
     "fuse",
+    "gate",
     "generate",
     "get_include",
     "get_library",

@@ -12,6 +12,9 @@ from logitkit.kernels import Rows
 Message = Mapping[str, str]
 JsonSchema = Mapping[str, Any] | str
 
+LONGEST_DRAFT = 16
+"""Invariance is measured for batches of a token and up to this many more."""
+
 
 class Feed(NamedTuple):
     """Tokens to append to one sequence. The last `outputs` of them get a row of logits."""
@@ -70,6 +73,14 @@ class Engine(Tokenizer, Protocol):
     @property
     def max_outputs(self) -> int:
         """The most rows that one `feed` returns."""
+
+    @property
+    def size(self) -> int:
+        """The bytes of its weights, by which the cost of a step is judged without a clock."""
+
+    @property
+    def invariant(self) -> bool:
+        """Whether a lone sequence's logits were measured not to depend on how it is fed."""
 
     @property
     def version(self) -> int:

@@ -12,6 +12,8 @@ class TableEngine:
     max_sequences = max_outputs = 4
     context_length = 12
     version = 0
+    size = 1
+    invariant = True
 
     def __init__(self, pieces, table, end_tokens=()):
         self.pieces, self.table = pieces, table

@@ -2,12 +2,12 @@
 
 import argparse
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from logitkit.cli import beams, models, sampling
+from logitkit.cli import beams, drafts, models, sampling
 from logitkit.cli.inputs import read_file, read_text
 from logitkit.cli.terminal import to_json, write, write_texts
 from logitkit.decoding import Generation, Stream, fuse, generate, stream
@@ -58,6 +58,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=int, metavar="N", help="repeat a run (default: a fresh seed)")
     group.add_argument("--samples", type=int, metavar="N", help="draw N answers at once")
     sampling.add_flags(group, sampling.DEFAULTS)
+    drafts.add_flags(parser)
     beams.add_flags(parser)
     models.add_flags(parser)
 
@@ -79,13 +80,16 @@ def run(arguments: argparse.Namespace) -> None:
     samples = 1 if arguments.samples is None else check_integer("--samples", arguments.samples, 1)
     if arguments.guidance is not None and arguments.negative_prompt is None:
         raise ValueError("--guidance needs --negative-prompt")
+    drafts.check_flags(arguments, settings | forms, samples)
     prompt = _read_prompt(arguments)
     settings |= {"max_tokens": arguments.max_tokens, "stop": arguments.stop}
 
     sequences = (arguments.beams or samples) * (1 if arguments.negative_prompt is None else 2)
-    with closing(models.load_engine(arguments, sequences)) as loaded:
+    with ExitStack() as resources:
+        loaded = resources.enter_context(closing(models.load_engine(arguments, sequences)))
         engine = _guided(loaded, arguments)
         if search is None:
+            settings |= drafts.load_options(arguments, engine, resources)
             _sample(engine, prompt, settings | forms | {"seed": arguments.seed}, arguments)
         else:
             beams.run(engine, prompt, settings | search, as_json=arguments.json)
@@ -167,7 +171,8 @@ def _print(chunks: Stream, results: list[Generation]) -> None:
 
 def _as_json(result: Generation, tokenizer: Tokenizer) -> str:
     logprobs = [_describe_logprobs(entry, tokenizer) for entry in result.logprobs]
-    return to_json(vars(result) | {"timings": asdict(result.timings), "logprobs": logprobs})
+    fields = {"timings": asdict(result.timings), "logprobs": logprobs}
+    return to_json(vars(result) | fields | {"drafting": drafts.as_fields(result.drafting)})
 
 
 def _describe_logprobs(entry: Logprobs, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -185,5 +190,6 @@ def _describe(generation: Generation) -> str:
         f"{len(generation.prompt_tokens)} prompt tokens in {generation.timings.prompt:.2f} s; "
         f"{len(generation.tokens)} tokens at {generation.tokens_per_second:.1f} a second; "
         f"{' + '.join(generation.models)} ({generation.method}); "
+        f"{drafts.describe(generation.drafting)}"
         f"finish reason: {generation.finish_reason}"
     )

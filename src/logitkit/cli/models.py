@@ -1,6 +1,8 @@
 """Flags that choose a model."""
 
 import argparse
+import sys
+import warnings
 from typing import Any
 
 from logitkit.cli.flags import add_flag
@@ -86,7 +88,16 @@ def load_model(
         raise ValueError("give --engine once, or once for each --model")
     # Any engine has 4 sequences by default, and more cost a recurrent model memory.
     more: dict[str, Any] = {"max_sequences": sequences} if sequences > 4 else {}
-    return load(model, engine=engines[place % len(engines)], **load_options(arguments) | more)
+    more["invariant"] = bool(getattr(arguments, "invariant", False))
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(f"logitkit: {message}", file=sys.stderr)
+        return load(model, engine=engines[place % len(engines)], **load_options(arguments) | more)
+
+
+def load_drafter(arguments: argparse.Namespace, model: str) -> Engine:
+    """It runs where the first --model does. Flags that pick that model's weights do not apply."""
+    own = dict.fromkeys(["file", "revision", "weight_type", "invariant"])
+    return load_model(argparse.Namespace(**vars(arguments) | own), model)
 
 
 def load_engine(arguments: argparse.Namespace, sequences: int = 1) -> Engine:

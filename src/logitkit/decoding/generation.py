@@ -1,14 +1,16 @@
 """`generate` and `stream`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, overload
 
 from logitkit.decoding.drawing import make_sampler
 from logitkit.decoding.loop import Continuation, decode
 from logitkit.decoding.request import Prompt, Request, Stop
 from logitkit.decoding.result import Generation, Timings
+from logitkit.decoding.speculation import Draft, DraftOptions, Speculation
 from logitkit.engine import Engine, JsonSchema, check_integer
 from logitkit.sampler import Sampler
+from logitkit.sampler.verification import Rule
 
 
 class Stream(Iterator[str]):
@@ -47,12 +49,16 @@ def stream(
     seed: int | None = None,
     grammar: str | None = None,
     json_schema: JsonSchema | None = None,
+    draft: Draft = None,
+    draft_rule: Rule = "coupled",
+    draft_length: int | None = None,
+    reuse_prompt: bool = False,
     **settings: Any,
 ) -> Stream:
     """Like `generate`, but yield the text as it is made. The arguments are checked at once."""
-    return Stream(
-        *_prepare(engine, prompt, None, max_tokens, stop, seed, grammar, json_schema, settings)
-    )
+    request = Request(engine, prompt, max_tokens, stop, _end_tokens(settings), reuse_prompt)
+    drafts = DraftOptions(draft, draft_rule, draft_length)
+    return _start(request, 1, seed, grammar, json_schema, drafts, settings)
 
 
 @overload
@@ -69,19 +75,28 @@ def generate(
     seed: int | None = None,
     grammar: str | None = None,
     json_schema: JsonSchema | None = None,
+    draft: Draft = None,
+    draft_rule: Rule = "coupled",
+    draft_length: int | None = None,
+    reuse_prompt: bool = False,
     **settings: Any,
 ) -> Generation | list[Generation]:
     """Continue a text or a list of token ids, or answer a list of chat messages.
 
     It ends at an end token, at a `stop` string, after `max_tokens` or when the context is full.
     The text follows `grammar` (GBNF) or `json_schema`. `settings` are those of `Sampler`, and
-    `dry_breakers` and `banned_sequences` may hold strings. The engine's cache is cleared first.
+    `dry_breakers` and `banned_sequences` may hold strings.
+    The engine's cache is cleared first, but with `reuse_prompt` it keeps what the last call
+    left of this prompt, which may change a seeded text unless the engine is invariant.
+    `draft` is a smaller engine or "lookup", whose guesses are checked several at a time, by
+    `draft_rule`. `draft_length` fixes their number in a round; by default it adapts.
     With `n`, it returns a list of that many samples, decoded together.
     An exception on the way, Ctrl-C included, carries the result so far as `.generation`.
     """
-    chunks = Stream(
-        *_prepare(engine, prompt, n, max_tokens, stop, seed, grammar, json_schema, settings)
-    )
+    request = Request(engine, prompt, max_tokens, stop, _end_tokens(settings), reuse_prompt)
+    drafts = DraftOptions(draft, draft_rule, draft_length)
+    count = 1 if n is None else check_integer("n", n, 1)
+    chunks = _start(request, count, seed, grammar, json_schema, drafts, settings)
 
     def result() -> Generation | list[Generation]:
         return chunks.generation if n is None else chunks._generations()
@@ -95,30 +110,35 @@ def generate(
     return result()
 
 
-def _prepare(
-    engine: Engine,
-    prompt: Prompt,
-    n: int | None,
-    max_tokens: int | None,
-    stop: Stop,
+def _end_tokens(settings: dict[str, Any]) -> Iterable[int]:
+    return () if (tokens := settings.get("end_tokens")) is None else tokens
+
+
+def _start(
+    request: Request,
+    count: int,
     seed: int | None,
     grammar: str | None,
     json_schema: JsonSchema | None,
+    drafts: DraftOptions,
     settings: dict[str, Any],
-) -> tuple[Request, list[Continuation]]:
-    end_tokens = settings.get("end_tokens")
-    request = Request(engine, prompt, max_tokens, stop, () if end_tokens is None else end_tokens)
-    request.check_sequences("n", count := 1 if n is None else check_integer("n", n, 1))
+) -> Stream:
+    engine = request.engine
+    request.check_sequences("n", count)
+    drafts.check(settings | {"grammar": grammar, "json_schema": json_schema}, count)
     settings = settings | {"end_tokens": request.final_tokens}
 
     def continuation(sampler: Sampler) -> Continuation:
-        if grammar is None and json_schema is None:
-            return Continuation(request, sampler)
-        return Continuation(request, sampler, engine.grammar(grammar, json_schema=json_schema))
+        free = grammar is None and json_schema is None
+        form = None if free else engine.grammar(grammar, json_schema=json_schema)
+        each = Continuation(request, sampler, form)
+        if drafts.source is not None:  # The sampler's seed is settled only now.
+            each.speculation = Speculation(drafts, request, sampler)
+        return each
 
     first = continuation(make_sampler(engine, seed, settings))
     sequences = (i + (settings.get("sequence") or 0) for i in range(1, count))
     others = (
         make_sampler(engine, first.sampler.seed, settings | {"sequence": i}) for i in sequences
     )
-    return request, [first, *map(continuation, others)]
+    return Stream(request, [first, *map(continuation, others)])

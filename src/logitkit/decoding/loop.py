@@ -1,14 +1,16 @@
 """The decoding loop: continuations of one prompt, advanced together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from time import perf_counter
 
+from logitkit.decoding.cache import Cache
 from logitkit.decoding.drawing import draw
 from logitkit.decoding.fusion import provenance_of
 from logitkit.decoding.request import Request
 from logitkit.decoding.result import FinishReason, Generation, Timings
-from logitkit.engine import Feed, Grammar, clear_cache
+from logitkit.decoding.speculation import Speculation
+from logitkit.engine import Grammar
 from logitkit.kernels import Rows
 from logitkit.sampler import Logprobs, Sampler
 
@@ -18,6 +20,8 @@ class Continuation:
 
     def __init__(self, request: Request, sampler: Sampler, grammar: Grammar | None = None) -> None:
         self.sampler = sampler
+        self.speculation: Speculation | None = None
+        self.context = list(request.prompt)
         self._grammar = grammar
         self.finish_reason: FinishReason | None = "length" if request.max_tokens == 0 else None
         self._request = request
@@ -26,14 +30,30 @@ class Continuation:
         self._provenance = provenance_of(request.engine)._replace(fallbacks=())
         sampler.reset(request.prompt)
 
-    def draw(self, row: Rows) -> int:
+    def advance(self, rows: Rows, draft: Sequence[int]) -> list[str]:
+        """Take a token from each row until one is not the draft's. Return the text now final."""
         self._provenance = provenance_of(self._request.engine)
-        return draw(self.sampler, row, self._grammar)
+        start, chunks = len(self.context), []
+        for token, guess in zip(self._draws(rows, draft), [*draft, None], strict=False):
+            if chunk := self._append(token):
+                chunks.append(chunk)
+            if token != guess or self.finish_reason:
+                break
+        if self.speculation:
+            self.speculation.settle(self.context[start:])
+        return chunks
 
-    def append(self, token: int) -> str:
+    def _draws(self, rows: Rows, draft: Sequence[int]) -> Iterable[int]:
+        if draft and self.speculation and self.speculation.by_ratio:
+            return self.speculation.verify_by_ratio(rows)
+        # Lazily, so that no sampler, grammar or processor sees what follows a miss.
+        return (draw(self.sampler, rows[i], self._grammar) for i in range(len(draft) + 1))
+
+    def _append(self, token: int) -> str:
         """Record a token, and return the text that it makes final."""
         piece = self._request.piece(token)
         self._steps.append((token, piece, self.sampler.logprobs))
+        self.context.append(token)
         reason = self._request.finish_reason(token, len(self._steps))
         chunk = self._text.push(piece, last=reason is not None)
         self.finish_reason = "stop" if self._text.stopped else reason
@@ -50,6 +70,7 @@ class Continuation:
             prompt_tokens=list(self._request.prompt),
             timings=replace(timings),
             logprobs=[entry for _, _, entry in self._steps if entry is not None],
+            drafting=self.speculation.drafting if self.speculation else None,
             **self._provenance._asdict(),
         )
 
@@ -57,41 +78,50 @@ class Continuation:
 def decode(
     request: Request, continuations: Sequence[Continuation], timings: Timings
 ) -> Iterator[tuple[int, str]]:
-    """Run continuation i in the engine's sequence i, and yield (i, text) as text becomes final."""
-    engine = request.engine
-    live = [i for i, each in enumerate(continuations) if each.finish_reason is None]
-    if not live:
+    """Run continuation i in the engine's sequence i, and yield (i, text) as text becomes final.
+
+    Each round feeds every text's last token, and a lone one's draft, and draws from the rows.
+    """
+    if request.max_tokens == 0:
         return
+    live = dict(enumerate(continuations))
+    speculation = continuations[0].speculation
+    with timings.adding_to("prompt"):
+        cache = Cache(request.engine, request.prompt, reuse=request.reuse_prompt)
 
-    started = perf_counter()
-    clear_cache(engine)
-    first = engine.feed([Feed(live[0], request.prompt)])[0]
-    for sequence in live[1:]:
-        engine.fork(live[0], sequence)
-    rows = [first] * len(live)
-    timings.prompt += perf_counter() - started
+    def next_rows(first: bool) -> tuple[list[int], list[Rows]]:
+        with timings.adding_to("decode"):
+            draft = speculation.propose(target_forgets=cache.forgets) if speculation else []
+        if first and draft:
+            with timings.adding_to("prompt"):
+                cache.prefill()
+        with timings.adding_to("prompt" if first and not draft else "decode"):
+            texts = {0: request.prompt} if first else {i: each.context for i, each in live.items()}
+            held, started = len(cache), perf_counter()
+            batch = cache.feed(texts, draft)
+            if speculation:
+                speculation.time_target(len(cache) - held, perf_counter() - started)
+            if len(live) == 1:
+                return draft, [batch]
+            for sequence in range(1, len(live)) if first else ():
+                cache.fork(sequence)
+            return draft, [batch[:1] if first else batch[i : i + 1] for i in range(len(live))]
 
-    while True:
-        started = perf_counter()
-        version = engine.version
-        tokens = {i: continuations[i].draw(row) for i, row in zip(live, rows, strict=True)}
-        timings.sampling += perf_counter() - started
-
-        for i, token in tokens.items():
-            if chunk := continuations[i].append(token):
-                yield i, chunk
-        live = [i for i in live if continuations[i].finish_reason is None]
-        if not live:
-            return
-        if engine.version != version:
-            raise RuntimeError(
-                "the engine was used for something else while this stream was paused: "
-                "finish one stream before the next, or load an engine for each"
-            )
-
-        started = perf_counter()
-        for ended in tokens.keys() - live:
-            engine.truncate(ended, 0)  # The others may need its room.
-        batch = engine.feed([Feed(i, (tokens[i],)) for i in live])
-        rows = [batch[row] for row in range(len(live))]
-        timings.decode += perf_counter() - started
+    first = True
+    while live:
+        draft, rows = next_rows(first)
+        first = False
+        with timings.adding_to("sampling"):
+            chunks = [
+                (i, chunk)
+                for (i, each), own in zip(live.items(), rows, strict=True)
+                for chunk in each.advance(own, draft)
+            ]
+        with timings.adding_to("decode"):
+            others_go_on = any(each.finish_reason is None for each in live.values())
+            for i, each in list(live.items()):
+                # The others may need the room of one that has ended.
+                cache.keep(i, 0 if each.finish_reason and others_go_on else len(each.context) - 1)
+                if each.finish_reason:
+                    del live[i]
+        yield from chunks

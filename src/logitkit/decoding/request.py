@@ -21,10 +21,13 @@ class Request:
         max_tokens: int | None,
         stop: Stop,
         end_tokens: Iterable[int] = (),
+        reuse_prompt: bool = False,
     ) -> None:
         if not isinstance(engine, Engine):
             raise TypeError(f"expected an engine from logitkit.load, got {type(engine).__name__}")
-        self.engine = engine
+        if not isinstance(reuse_prompt, bool):
+            raise TypeError(f"reuse_prompt must be True or False, got {reuse_prompt!r}")
+        self.engine, self.reuse_prompt = engine, reuse_prompt
         self.prompt, is_chat = tokenize_prompt(engine, prompt)
         if not self.prompt:
             raise ValueError("the prompt is empty: the model needs a token to continue from")
@@ -52,6 +55,9 @@ class Request:
     @property
     def has_stop_strings(self) -> bool:
         return bool(self._stop_strings)
+
+    def is_final(self, token: int) -> bool:
+        return token in self._end_tokens or token in self._stop_tokens
 
     def check_sequences(self, name: str, count: int) -> None:
         if count > (most := min(self.engine.max_sequences, self.engine.max_outputs)):

@@ -1,6 +1,9 @@
 """What a decoding loop returns."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Literal
 
 from logitkit.sampler import Logprobs
@@ -15,6 +18,37 @@ class Timings:
     prompt: float = 0.0
     decode: float = 0.0
     sampling: float = 0.0
+
+    @contextmanager
+    def adding_to(self, part: Literal["prompt", "decode", "sampling"]) -> Iterator[None]:
+        started = perf_counter()
+        yield
+        setattr(self, part, getattr(self, part) + perf_counter() - started)
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """How the drafts of one text fared.
+
+    `rejections` counts the rounds that ended in a miss, and `target_calls` all rounds, drafted or
+    not. `identical` says whether the text is promised to be that of plain sampling.
+    """
+
+    identical: bool
+    proposed: int = 0
+    accepted: int = 0
+    rejections: int = 0
+    target_calls: int = 0
+    tokens: int = 0
+
+    @property
+    def acceptance(self) -> float:
+        """The share of proposed tokens that were accepted; 0 if none was proposed."""
+        return self.accepted / max(self.proposed, 1)
+
+    @property
+    def tokens_per_call(self) -> float:
+        return self.tokens / max(self.target_calls, 1)
 
 
 @dataclass(frozen=True)
@@ -35,6 +69,7 @@ class Generation:
     models: tuple[str, ...] = field(compare=False)
     method: str = field(compare=False)
     fallbacks: tuple[str, ...]
+    drafting: Drafting | None = field(default=None, compare=False)
 
     @property
     def latency(self) -> float:

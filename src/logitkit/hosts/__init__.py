@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from logitkit.hosts.extras import needs_extra
@@ -13,8 +14,10 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from logitkit.engine import Engine
+    from logitkit.hosts.llama_cpp.engine import LlamaEngine
     from logitkit.hosts.llama_cpp.view import Logits
     from logitkit.hosts.transformers.batch import Seed
+    from logitkit.hosts.transformers.engine import TransformersEngine
     from logitkit.hosts.transformers.processor import LogitsProcessor
 
 __all__ = ["attach", "detach", "for_transformers", "load", "logits_view"]
@@ -38,6 +41,7 @@ def load(
     max_sequences: int | None = None,
     flash_attn: bool | None = None,
     kv_type: str | None = None,
+    invariant: bool = False,
 ) -> Engine:
     """Load a model with llama.cpp or transformers. An option that does not apply raises.
 
@@ -60,7 +64,11 @@ def load(
         max_sequences: By default 16, or 4 for a recurrent model.
         flash_attn: Off by default.
         kv_type: The cache's type: "f16" (the default), "f32", "bf16" or "q8_0".
+        invariant: Choose settings under which logits do not depend on batching, and measure whether
+            that holds. `engine.invariant` has the verdict, and a warning says why if it does not.
     """
+    if not isinstance(invariant, bool):
+        raise TypeError(f"invariant must be True or False, got {invariant!r}")
     if engine not in (None, "llama.cpp", "transformers"):
         raise ValueError(f"engine must be 'llama.cpp' or 'transformers', got {engine!r}")
     torch = sys.modules.get("torch")
@@ -68,7 +76,7 @@ def load(
         with needs_extra("transformers"):
             from logitkit.hosts.transformers import loading
 
-        return loading.load_engine(
+        loaded = loading.load_engine(
             model,
             tokenizer,
             file=file,
@@ -83,6 +91,7 @@ def load(
             flash_attn=flash_attn,
             kv_type=kv_type,
         )
+        return _measured(loaded) if invariant else loaded
     if tokenizer is not None:
         raise ValueError("tokenizer does not apply to llama.cpp: a GGUF holds its own")
     with needs_extra("llama"):
@@ -90,12 +99,24 @@ def load(
         from logitkit.hosts.llama_cpp.loading import load_engine
         from logitkit.hosts.llama_cpp.source import SourceOptions
 
-        return load_engine(
+        opened = load_engine(
             model,
             SourceOptions(file, revision, weight_type, cache_dir),
             ContextOptions(n_ctx, n_batch, n_threads, max_sequences, flash_attn, kv_type),
             n_gpu_layers,
+            invariant,
         )
+    return _measured(opened) if invariant else opened
+
+
+def _measured(engine: LlamaEngine | TransformersEngine) -> Engine:
+    from logitkit.hosts.invariance import find_variation
+
+    variation = find_variation(engine)
+    engine.invariant = variation is None
+    if variation:
+        warnings.warn(f"{engine.name} is not invariant: {variation}", RuntimeWarning, stacklevel=3)
+    return engine
 
 
 def logits_view(llm: Llama, row: int | None = -1) -> Logits:

@@ -34,6 +34,12 @@ def provenance_of(engine: Engine) -> Provenance:
     return Provenance((engine.name,), "single", ())
 
 
+def engines_in(engine: Engine) -> set[Engine]:
+    """The engine, and all whose caches it uses."""
+    members = engine._members if isinstance(engine, FusedEngine) else []
+    return {engine}.union(*(engines_in(member.engine) for member in members))
+
+
 class FusedEngine:
     """See `logitkit.Engine`. It borrows its members, so closing it leaves them open."""
 
@@ -48,6 +54,9 @@ class FusedEngine:
         self.context_length = context_length(members)
         self.max_sequences = min(each.engine.max_sequences // each.seats for each in members)
         self.max_outputs = min(each.engine.max_outputs // each.seats for each in members)
+        self.size = sum(member.engine.size for member in members)
+        # Two sequences in one cache mix their cells, and invariance is measured for one.
+        self.invariant = all(each.engine.invariant and each.seats == 1 for each in members)
         self.provenance = Provenance((), merger.mode, ())
         self._cached: list[list[int]] = [[] for _ in range(self.max_sequences)]
         self._prompt_lengths: list[int | None] = [None] * self.max_sequences
@@ -142,6 +151,7 @@ class FusedEngine:
         return self._working[0].engine
 
     def _check_sequence(self, sequence: int) -> int:
+        _ = self._lead
         return check_integer("sequence", sequence, 0, self.max_sequences - 1)
 
     def _expire_rows(self) -> None:

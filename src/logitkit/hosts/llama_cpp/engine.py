@@ -40,6 +40,8 @@ class LlamaEngine:
         self.context_length = context.length
         self.max_sequences = context.max_sequences
         self.max_outputs = context.batch_size
+        self.size: int = llama_cpp.llama_model_size(model.handle.pointer)
+        self.invariant = False
         self.version = 0
         self._open_parts: _Parts | None = _Parts(context, vocabulary, chat)
         self._cached: list[list[int]] = [[] for _ in range(self.max_sequences)]

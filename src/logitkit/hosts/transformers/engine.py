@@ -42,6 +42,8 @@ class TransformersEngine:
         ends = [*(ends if isinstance(ends, Sequence) else [ends]), tokenizer.eos_token_id]
         self.end_tokens = frozenset(token for token in ends if token in range(self.vocab_size))
         self.context_length, self.max_sequences, self.max_outputs = limits
+        self.size = sum(weight.nbytes for weight in model.parameters())
+        self.invariant = False
         self.version = 0
         self._open_parts: _Parts | None = _Parts(runner, vocabulary)
         self._sequences = [Held()] * self.max_sequences

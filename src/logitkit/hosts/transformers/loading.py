@@ -16,7 +16,7 @@ from transformers import (
 )
 from transformers.utils.hub import cached_file
 
-from logitkit.engine import Engine, check_integer
+from logitkit.engine import check_integer
 from logitkit.hosts.transformers.engine import Limits, TransformersEngine
 from logitkit.hosts.transformers.engine_model import count_layers, trained_length
 
@@ -33,7 +33,7 @@ def load_engine(
     n_batch: int | None,
     max_sequences: int | None,
     **others: object,
-) -> Engine:
+) -> TransformersEngine:
     _refuse("the transformers engine", **others)
     if isinstance(model, PreTrainedModel):
         _refuse("a model that is already loaded", revision=revision, weight_type=weight_type)

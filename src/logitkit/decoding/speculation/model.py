@@ -1,0 +1,120 @@
+"""Drafts from another model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitkit.decoding.cache import Cache
+from logitkit.decoding.request import Request
+from logitkit.decoding.speculation.drafter import HitRate, Proposal
+from logitkit.engine import Engine
+from logitkit.kernels import LogitsError, Rows, fold_prompt, merge, sample
+from logitkit.sampler import Sampler
+from logitkit.sampler.verification import Rule
+
+_PRIOR_HIT_RATE = 0.75
+
+
+class ModelDrafter:
+    """A Drafter. It draws with a twin of the target's sampler, and runs only when it is asked."""
+
+    def __init__(self, engine: Engine, request: Request, sampler: Sampler, rule: Rule) -> None:
+        self.step_cost = engine.size / request.engine.size
+        self._engine, self._request = engine, request
+        self._width = request.engine.vocab_size
+        settings = _twin_settings(sampler._settings, self._width)
+        self._twin = Sampler(sampler.seed, **settings)
+        self._twin.reset(request.prompt)
+        self._temperature = float(settings.get("temperature", 1))
+        self._gives_logits = rule == "ratio" and self._temperature > 0
+        self._noise = {
+            "seed": fold_prompt(
+                sampler.seed, () if settings.get("shared_noise") else request.prompt
+            ),
+            "sequence": settings.get("sequence"),
+        }
+        self._prompt = self._readable(request.prompt)
+        self._text = list(self._prompt)
+        self._cache: Cache | None = None
+        self._draft: list[int] = []
+        self._rate = HitRate(_PRIOR_HIT_RATE)
+
+    @property
+    def backlog(self) -> int:
+        return len(self._text) - 1 - len(self._cache or ())
+
+    def chances(self) -> Iterator[float]:
+        return repeat(self._rate.value, self._room)
+
+    def propose(self, count: int) -> Proposal:
+        logits: list[NDArray[np.float64]] = []
+        for _ in range(min(count, self._room)):
+            if self._cache is None:
+                self._cache = Cache(self._engine, self._prompt, reuse=self._request.reuse_prompt)
+            row = self._fitted(self._cache.feed({0: self._text})[0])
+            try:
+                token = self._draw(row, logits) if self._gives_logits else self._twin.sample(row)
+            except LogitsError:
+                break  # Whether the text can go on is for the target to say.
+            self._draft.append(token)
+            self._text.append(token)
+            if self._request.is_final(token):
+                break
+        return Proposal(list(self._draft), logits)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        hits = 0
+        for guess, token in zip(self._draft, tokens, strict=False):
+            self._rate.add(guess == token)
+            hits += guess == token
+        if not self._draft:
+            self._rate.age()  # A drafter that lost earlier gets another try in time.
+        misses = len(self._draft) - hits
+        self._twin.rewind(misses)
+        del self._text[len(self._text) - misses :]
+        for token in tokens[hits:]:
+            self._twin.accept(token)
+        self._text += self._readable(tokens[hits:])
+        self._draft = []
+        if self._cache is not None:
+            self._cache.keep(0, len(self._text) - 1)
+
+    @property
+    def _room(self) -> int:
+        return max(self._engine.context_length - len(self._text) + 1, 0)
+
+    def _readable(self, tokens: Sequence[int]) -> list[int]:
+        """The target's extra padding is unknown here. Any stand-in only costs a few hits."""
+        return [token if token < self._engine.vocab_size else 0 for token in tokens]
+
+    def _fitted(self, row: Rows) -> Rows:
+        """The row with just the target's tokens, of which only those that both know are finite."""
+        if row.shape[-1] == row.vocab_size == self._engine.vocab_size == self._width:
+            return row
+        known = min(self._width, self._engine.vocab_size)
+        fitted = np.full(self._width, -np.inf, np.float32)
+        fitted[:known] = merge([row], errors="mark")[:known]
+        return Rows(fitted)
+
+    def _draw(self, row: Rows, logits: list[NDArray[np.float64]]) -> int:
+        """Draw from a row that is written out, so that the ratio is to exactly that row."""
+        kept = np.asarray(self._twin.filter_logits(row), np.float64)
+        with np.errstate(over="ignore"):
+            scaled = (kept - kept.max()) / self._temperature
+        token = int(sample(scaled, step=len(self._text) - len(self._prompt), **self._noise))
+        self._twin.accept(token)
+        logits.append(scaled)
+        return token
+
+
+def _twin_settings(settings: Mapping[str, Any], width: int) -> dict[str, Any]:
+    """The target's settings without reports, for rows without its padding."""
+    twin = {name: each for name, each in settings.items() if not name.endswith("logprobs")}
+    if "vocab_size" in twin:
+        twin["vocab_size"] = min(twin["vocab_size"], width)
+    if (mask := twin.get("mask")) is not None:
+        twin["mask"] = mask[..., : width if mask.dtype == bool else -(-width // 32)]
+    return twin

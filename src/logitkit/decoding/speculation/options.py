@@ -1,0 +1,59 @@
+"""The arguments that ask for drafts."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
+
+from logitkit.decoding.fusion import engines_in, incompatibility
+from logitkit.engine import LONGEST_DRAFT, Engine, check_integer
+from logitkit.sampler.verification import Rule
+
+Draft = Engine | Literal["lookup"] | None
+
+# Comparing two vocabularies takes longer than a short text does.
+_COMPATIBLE: WeakKeyDictionary[Engine, WeakSet[Engine]] = WeakKeyDictionary()
+
+
+class DraftOptions(NamedTuple):
+    source: Draft
+    rule: Rule
+    length: int | None
+
+    def check(self, settings: Mapping[str, Any], count: int) -> None:
+        """Raise for whatever is wrong with any engine. `settings` include the grammar."""
+        if self.rule not in ("coupled", "ratio"):
+            raise ValueError(f'draft_rule must be "coupled" or "ratio", got {self.rule!r}')
+        if self.source is None:
+            if self.rule != "coupled" or self.length is not None:
+                raise ValueError("draft_rule and draft_length need a draft")
+            return
+        if count > 1:
+            raise ValueError(f"a draft serves one text at a time, not {count} samples")
+        if self.length is not None:
+            check_integer("draft_length", self.length, 0, LONGEST_DRAFT)
+        for name in ("grammar", "json_schema", "processors", "logprobs"):
+            if self.rule == "ratio" and settings.get(name) not in (None, [], ()):
+                raise ValueError(f"the ratio rule takes no {name}: use the coupled rule")
+
+    def check_engines(self, target: Engine) -> None:
+        if (self.length or 0) >= target.max_outputs:
+            raise ValueError(
+                f"draft_length is {self.length}, but {target.name} gives at most "
+                f"{target.max_outputs} rows at once: load it with a larger n_batch"
+            )
+        if isinstance(source := self.source, str) and source == "lookup":
+            return
+        if not isinstance(source, Engine):
+            kind = ValueError if isinstance(source, str) else TypeError
+            raise kind(
+                f'draft must be "lookup" or an engine from logitkit.load, got {source!r:.60}'
+            )
+        if engines_in(source) & engines_in(target):
+            raise ValueError(
+                f"{source.name} cannot draft, because it shares a cache with the target: "
+                "load it a second time"
+            )
+        if source not in (known := _COMPATIBLE.setdefault(target, WeakSet())):
+            if reason := incompatibility([target, source]):
+                raise ValueError(f"{source.name} cannot draft for {target.name}: {reason}")
+            known.add(source)

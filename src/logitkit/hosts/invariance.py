@@ -1,0 +1,56 @@
+"""Measuring whether an engine's logits depend on how its tokens are batched."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitkit.engine import LONGEST_DRAFT, Engine, Feed, clear_cache
+
+_SHORT_CONTEXT = 3
+_LONG_CONTEXT = 264  # llama.cpp may split attention another way from 256 tokens on.
+_SIZES_WHEN_LONG = (2, 5, 8)
+
+Logits = NDArray[np.float32]
+
+
+def find_variation(engine: Engine) -> str | None:
+    """The first way of feeding that changed a logit, or None. It leaves the cache empty."""
+    try:
+        for way, logits, expected in _comparisons(engine):
+            if not np.array_equal(logits, expected):
+                differs = logits != expected
+                gap = np.abs(logits[differs] - expected[differs]).max()
+                return f"its logits differ by {gap:.2g} between single tokens and {way}"
+        return None
+    finally:
+        clear_cache(engine)
+
+
+def _comparisons(engine: Engine) -> Iterator[tuple[str, Logits, Logits]]:
+    """Cheapest first, since most engines that vary do so at once."""
+    width = min(LONGEST_DRAFT + 1, engine.max_outputs, engine.context_length)
+    short, long = (min(at, engine.context_length - width) for at in (_SHORT_CONTEXT, _LONG_CONTEXT))
+    tokens = np.random.default_rng(0).integers(engine.vocab_size, size=long + width).tolist()
+
+    def one_by_one(start: int, count: int) -> Logits:
+        return np.concatenate([_rows(engine, tokens, start + i, 1) for i in range(count)])
+
+    early = one_by_one(short, width)
+    for size in range(2, width + 1):
+        yield f"a batch of {size}", _rows(engine, tokens, short, size), early[:size]
+
+    clear_cache(engine)
+    whole = _rows(engine, tokens, long, width)
+    late = one_by_one(long, width)
+    yield f"a prompt of {len(tokens)}", whole, late
+    for size in sorted({min(size, width) for size in (*_SIZES_WHEN_LONG, width)}):
+        yield f"a batch of {size} after {long}", _rows(engine, tokens, long, size), late[:size]
+    yield "a cached prompt", one_by_one(short, 1), early[:1]
+
+
+def _rows(engine: Engine, tokens: Sequence[int], start: int, count: int) -> Logits:
+    """The rows of `count` tokens from `start` on, after as much of the cache as can be kept."""
+    kept = engine.truncate(0, min(start, len(engine.tokens(0))))
+    rows = engine.feed([Feed(0, tokens[kept : start + count], count)])
+    return np.array(rows.buffers[0][:, : engine.vocab_size])
