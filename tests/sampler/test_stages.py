@@ -26,12 +26,19 @@ NUDGED = ["top_p", "min_p", "typical_p", "top_n_sigma", "top_h", "epsilon_cutoff
 NUDGED += ["xtc_threshold"]
 
 
+def possible(ids, logprobs):
+    """A dynamic temperature can be 1e-40, and then all but the best token are as good as cut."""
+    return {token: logprob for token, logprob in zip(ids, logprobs, strict=True) if logprob > -1e12}
+
+
+def reported(sampler):
+    return possible(sampler.logprobs.top_ids, sampler.logprobs.top_logprobs)
+
+
 def outcome(spec, logits):
     with np.errstate(all="ignore"):
         row, temperature, _ = spec.distribution(logits)
-        return dict(
-            zip(row.ranked.tolist(), stages.log_probabilities(row, temperature), strict=True)
-        )
+        return possible(row.ranked.tolist(), stages.log_probabilities(row, temperature))
 
 
 def is_on_an_edge(spec, logits, wanted):
@@ -63,15 +70,15 @@ def check_text(settings, logits, prompt, forced, seed, steps):
             return
         twin = reporting.copy()
         twin.sample(logits)
-        if set(twin.logprobs.top_ids) != wanted.keys() and is_on_an_edge(spec, logits, wanted):
+        if reported(twin).keys() != wanted.keys() and is_on_an_edge(spec, logits, wanted):
             return
         token = spec.sample(logits)
         for isa in each_isa():
             assert [each.sample(logits) for each in samplers] == [token, token], isa
-            report = reporting.logprobs
-            assert set(report.top_ids) == wanted.keys(), isa
-            expected = [wanted[each] for each in report.top_ids]
-            np.testing.assert_allclose(report.top_logprobs, expected, rtol=1e-6, atol=1e-5)
+            report, found = reporting.logprobs, reported(reporting)
+            assert found.keys() == wanted.keys(), isa
+            expected = [wanted[each] for each in found]
+            np.testing.assert_allclose(list(found.values()), expected, rtol=1e-6, atol=1e-5)
             assert report.top_logprobs[report.rank - 1] == report.logprob
             assert report.top_ids[report.rank - 1] == token
             for each in samplers:
@@ -121,8 +128,7 @@ def test_any_mix_of_accepting_rewinding_and_copying(settings, data):
             assert sampler.sample(logits, errors="mark") == -1
             continue
         text.append(sampler.sample(logits))
-        found = dict(zip(sampler.logprobs.top_ids, sampler.logprobs.top_logprobs, strict=True))
-        assert found == pytest.approx(wanted)
+        assert reported(sampler) == pytest.approx(wanted)
         assert sampler.tokens == text
 
 
