@@ -3,7 +3,9 @@
 import argparse
 from typing import NoReturn
 
-from logitkit.cli import generate, score, serve
+from logitkit.cli import gate, generate, score, serve
+
+_COMMANDS = {"generate": generate, "score": score, "gate": gate, "serve": serve}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,7 +20,7 @@ def build_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in {"generate": generate, "score": score, "serve": serve}.items():
+    for name, command in _COMMANDS.items():
         summary = command.SUMMARY
         command.configure(
             commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
