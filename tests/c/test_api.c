@@ -200,6 +200,54 @@ static void samplers(void) {
     CHECK(digest == 18433706364955661876u);
 }
 
+static lk_sampler *penalising(void) {
+    lk_sampler_config config = lk_default_sampler_config();
+    config.settings.top_p = 0.9;
+    config.repetition_penalty = 1.5;
+    char error[LK_ERROR_SIZE];
+    lk_sampler *sampler;
+    CHECK(lk_sampler_new(&config, &sampler, error) == LK_OK);
+    CHECK(lk_sampler_reset(sampler, 3, (lk_ids){(uint32_t[]){765}, 1}) == LK_OK);
+    return sampler;
+}
+
+static void drafts(void) {
+    lk_sampler *sampler = penalising();
+    int64_t plain[3], tokens[3];
+    for (int i = 0; i < 3; i++) CHECK(!lk_sampler_next(sampler, row + 1000 * i, 1000, &plain[i]));
+    lk_buffer buffer = lk_float_buffer(row, 1000);
+    lk_call call = new_call(&buffer, 1, 3, 1000, 0, NULL);
+    call.samplers = (lk_sampler *[]){sampler, sampler, sampler};
+    int64_t drafted[] = {plain[0], plain[1]};
+    lk_drafts draft = {.size = sizeof draft, .length = 2, .tokens = drafted};
+    CHECK(!lk_sampler_rewind(sampler, 3) && !lk_verify(&call, &draft, tokens));
+    CHECK(memcmp(tokens, plain, sizeof plain) == 0);
+
+    drafted[1] = 0; /* the worst token of its row, which top-p cuts */
+    for (int t = 0; t < 1000; t++)
+        drafted[1] = row[1000 + t] < row[1000 + drafted[1]] ? t : drafted[1];
+    draft.by_ratio = 1;
+    draft.logits = &buffer;
+    CHECK(!lk_sampler_rewind(sampler, 3) && !lk_verify(&call, &draft, tokens));
+    CHECK(tokens[0] == plain[0] && tokens[1] >= 0 && tokens[1] != drafted[1] && tokens[2] == -1);
+    free(call.scratch);
+    lk_sampler_free(sampler);
+}
+
+static void beams(void) {
+    lk_sampler *sampler = penalising();
+    lk_buffer buffer = lk_float_buffer(row, 0);
+    lk_call call = new_call(&buffer, 1, 2, 1000, 0, NULL);
+    call.samplers = (lk_sampler *[]){sampler, sampler};
+    lk_extension best[2 * 2];
+    CHECK(lk_beam_step(&call, (double[]){-1, -0.99}, 2, best) == LK_OK);
+    /* 765 is the best token, but was seen. */
+    CHECK(best[0].beam == 1 && best[1].beam == 0 && best[0].token == best[1].token);
+    CHECK(row[best[0].token] == row[765] - 1 / 64.f && best[0].score == best[0].logprob - 0.99);
+    free(call.scratch);
+    lk_sampler_free(sampler);
+}
+
 int main(void) {
     for (int t = 0; t < WIDTH; t++) row[t] = (float)(t * 7919 % 1009) / 64 - 8;
     known_noise();
@@ -211,6 +259,8 @@ int main(void) {
         refusals();
         threads();
         samplers();
+        drafts();
+        beams();
         printf("%s: passed\n", lk_isa());
     }
 }
