@@ -128,7 +128,9 @@ def test_a_tie_is_no_failure_but_excuses_nothing_after_it():
     def wrong_later(prompt, **options):
         return [7, int(table[7].argmin())]
 
-    assert lk.gate(tied, wrong_later, "tiny", logits=logits_of(table)).verdict == "fail"
+    check = lk.gate(tied, wrong_later, "tiny", logits=logits_of(table)).checks["tiny"]
+    assert check.verdict == "fail"
+    assert check.notes[0].endswith("at 2 is not at the top.")
 
 
 def test_a_text_that_ends_early_fails():

@@ -43,23 +43,13 @@ def _t0(trial: Trial, plan: Plan) -> None:
 
 def _tiny(trial: Trial, plan: Plan) -> None:
     trial.planned_runs = len(plan.prompts) * (1 + len(SEEDS) * len(ARMS))
-    logits = trial.subject.logits
     for prompt in plan.prompts:
         greedy = _greedy(trial, plan, prompt)
         for seed in SEEDS:
             for arm in ARMS:
                 settings = {"seed": seed, "temperature": TINY_TEMPERATURE, **plan.cuts}
                 text = trial.run(arm, prompt, plan.max_tokens, **settings)
-                run = f"The {arm} run with seed {seed}"
-                if (index := _first_difference(text, greedy)) is None:
-                    continue
-                ended = ENDED in (token_at(text, index), token_at(greedy, index))
-                if not ended and logits and _keeps_to_the_top(logits, prompt, text, index):
-                    trial.remarks.append(f"{run} left greedy at a tie, at position {index + 1}.")
-                    continue
-                _expect_equal(trial, prompt, run, text, "greedy", greedy)
-                if not ended and not logits:
-                    trial.remarks.append("A tie at the top would do that too: give logits to tell.")
+                _expect_top(trial, prompt, f"The {arm} run with seed {seed}", text, greedy)
 
 
 def _same(trial: Trial, plan: Plan) -> None:
@@ -136,14 +126,32 @@ def _expect_equal(
         trial.fail(message, prompt, text, index)
 
 
-def _keeps_to_the_top(logits: Logits, prompt: Any, text: list[int], start: int) -> bool:
-    """After a tie greedy is no guide, so each later token is held to its own row."""
-    at_the_top = []
+def _expect_top(trial: Trial, prompt: Any, run: str, text: list[int], greedy: list[int]) -> None:
+    if (index := _first_difference(text, greedy)) is None:
+        return
+    if index < min(len(text), len(greedy)):
+        if trial.subject.logits is None:
+            trial.remarks.append("A tie at the top would do that too: give logits to tell.")
+        elif (at_top := _at_the_top(trial.subject.logits, prompt, text))[index]:
+            # After a tie greedy is no guide, so each later token is held to its own row.
+            tie = f"{run} left greedy at a tie, at position {index + 1}"
+            if all(at_top[index:]):
+                trial.remarks.append(f"{tie}.")
+            else:
+                later = at_top.index(False, index)
+                message = f"{tie}, but {_name(text[later])} at {later + 1} is not at the top."
+                trial.fail(message, prompt, text, later)
+            return
+    _expect_equal(trial, prompt, run, text, "greedy", greedy)
+
+
+def _at_the_top(logits: Logits, prompt: Any, text: list[int]) -> list[bool]:
+    found = []
     for token, row in zip_longest(text, map(np.asarray, logits(prompt, text))):
         if token is None or row is None or row.ndim != 1:
             raise ValueError(f"logits must give one row for each of the {len(text)} new tokens")
-        at_the_top.append(token < len(row) and row.max() - row[token] <= TIE)
-    return all(at_the_top[start:])
+        found.append(bool(token < len(row) and row.max() - row[token] <= TIE))
+    return found
 
 
 def _name(token: int) -> str:
