@@ -185,3 +185,36 @@ def test_help_lists_every_setting_and_imports_no_host(python):
         assert f"--{setting.name.replace('_', '-')}" in result.stdout.decode()
     assert b"logitkit.cli.models" in result.stderr
     assert not re.search(rb" (llama_cpp|gguf|huggingface_hub|torch|fastapi)", result.stderr)
+
+
+def test_a_draft_turns_on_invariance_and_says_so(run, tiny_gguf):
+    flags = ["-m", tiny_gguf, "--max-tokens", 9, "--draft", "lookup", "--json", "--stats"]
+    status, out, err = run("hi", "--raw", *flags)
+    assert status == 0
+    assert json.loads(out)["drafting"]["identical"] == ("is not invariant: its" not in err)
+    assert "--draft turns on --invariant" in err
+    assert "tokens a target call" in err
+
+
+def test_a_model_drafts_without_invariance(run, smol_gguf):
+    flags = ["--draft", smol_gguf, "--draft-length", 2, "--no-invariant", "--json"]
+    _, out, err = run(*COUNTING, "--max-tokens", 6, *flags)
+    drafting = json.loads(out)["drafting"]
+    assert (drafting["identical"], drafting["tokens_per_call"]) == (False, 3)
+    assert "may differ" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--draft-length 2", "need --draft"),
+        ("--draft lookup --beams 2", "does not apply to --beams"),
+        ("--draft lookup --samples 2", "one text at a time"),
+        ("--draft lookup --kv-type f16", "q8_0 or bf16"),
+        ("--draft lookup --draft-rule ratio --json --logprobs 1", "takes no logprobs"),
+    ],
+)
+def test_bad_draft_flags_need_no_model(run, flags, message):
+    status, out, err = run("Hello", "-m", "./absent.gguf", *flags.split())
+    assert (status, out) == (1, "")
+    assert message in err

@@ -70,3 +70,26 @@ class NamedEngine(HashEngine):
 
     def tokenize(self, text, *, start=True, special=False):
         return []
+
+
+class MarkovEngine(HashEngine):
+    """The row after token t is `rows[t]`."""
+
+    def __init__(self, rows, **options):
+        super().__init__(**options)
+        self.rows = np.float32(rows)
+
+    def row(self, tokens):
+        return self.rows[tokens[-1]]
+
+
+class NearEngine(HashEngine):
+    """A drafter whose logits are those of `HashEngine()`, give or take `error`."""
+
+    def __init__(self, error=1.0, **options):
+        super().__init__(**options)
+        self.error = error
+
+    def row(self, tokens):
+        noise = np.random.default_rng([99, *tokens]).normal(0, self.error, self.vocab_size)
+        return super().row(tokens) + np.float32(noise)

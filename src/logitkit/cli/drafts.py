@@ -11,6 +11,7 @@ from logitkit.cli.flags import add_flag
 from logitkit.decoding import Drafting
 from logitkit.decoding.speculation import DraftOptions
 from logitkit.engine import Engine
+from logitkit.sampler.verification import Rule
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,7 @@ def check_flags(arguments: argparse.Namespace, settings: dict[str, Any], samples
         return
     if arguments.beams is not None:
         raise ValueError("--draft does not apply to --beams")
-    rule = arguments.draft_rule or "coupled"
+    rule: Rule = arguments.draft_rule or "coupled"
     DraftOptions(arguments.draft, rule, arguments.draft_length).check(settings, samples)
     if arguments.invariant is None:
         arguments.invariant = True

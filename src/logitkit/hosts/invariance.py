@@ -1,6 +1,7 @@
 """Measuring whether an engine's logits depend on how its tokens are batched."""
 
 from collections.abc import Iterator, Sequence
+from itertools import cycle
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from logitkit.engine import LONGEST_DRAFT, Engine, Feed, clear_cache
 _SHORT_CONTEXT = 3
 _LONG_CONTEXT = 264  # llama.cpp may split attention another way from 256 tokens on.
 _SIZES_WHEN_LONG = (2, 5, 8)
+_SMALL_MODEL_SIZE, _SMALL_MODEL_STEPS, _FEWEST_STEPS = 2**27, 200, 48
 
 Logits = NDArray[np.float32]
 
@@ -42,11 +44,24 @@ def _comparisons(engine: Engine) -> Iterator[tuple[str, Logits, Logits]]:
 
     clear_cache(engine)
     whole = _rows(engine, tokens, long, width)
+    yield "a cached prompt", one_by_one(short, 1), early[:1]
+
+    # Quantisation hides most rounding errors, and shows one only every fifty tokens or so. It
+    # then spreads through the cache, so the last rows answer for every token before them.
+    held, sizes = short + 1, cycle(range(width, 0, -1))
+    while held < long:
+        size = min(next(sizes), max(long - _single_steps(engine) - held, 1))
+        _rows(engine, tokens, held, size)
+        held += size
     late = one_by_one(long, width)
     yield f"a prompt of {len(tokens)}", whole, late
     for size in sorted({min(size, width) for size in (*_SIZES_WHEN_LONG, width)}):
         yield f"a batch of {size} after {long}", _rows(engine, tokens, long, size), late[:size]
-    yield "a cached prompt", one_by_one(short, 1), early[:1]
+
+
+def _single_steps(engine: Engine) -> int:
+    """A larger model takes longer over a step, and rounds more numbers in it."""
+    return max(int(_SMALL_MODEL_STEPS * (_SMALL_MODEL_SIZE / engine.size) ** 0.5), _FEWEST_STEPS)
 
 
 def _rows(engine: Engine, tokens: Sequence[int], start: int, count: int) -> Logits:

@@ -22,6 +22,10 @@ class Drafter(Protocol):
     def backlog(self) -> int:
         """How many tokens it must read before it can guess."""
 
+    @property
+    def replay(self) -> int:
+        """How many tokens it must read again after a miss."""
+
     def chances(self) -> Iterator[float]:
         """For each token that it could guess: the chance of a hit, after hits on all before."""
 

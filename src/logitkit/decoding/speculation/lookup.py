@@ -16,7 +16,7 @@ class Lookup:
     """A Drafter. It guesses at every token, drafted or not, so it learns its hit rates for free."""
 
     step_cost = 0.0
-    backlog = 0
+    backlog = replay = 0
 
     def __init__(self, prompt: Sequence[int]) -> None:
         self._text: list[int] = []

@@ -30,7 +30,7 @@ class ModelDrafter:
         self._twin.reset(request.prompt)
         self._temperature = float(settings.get("temperature", 1))
         self._gives_logits = rule == "ratio" and self._temperature > 0
-        self._noise = {
+        self._noise: dict[str, Any] = {
             "seed": fold_prompt(
                 sampler.seed, () if settings.get("shared_noise") else request.prompt
             ),
@@ -45,6 +45,10 @@ class ModelDrafter:
     @property
     def backlog(self) -> int:
         return len(self._text) - 1 - len(self._cache or ())
+
+    @property
+    def replay(self) -> int:
+        return len(self._text) if self._cache is not None and self._cache.forgets else 0
 
     def chances(self) -> Iterator[float]:
         return repeat(self._rate.value, self._room)

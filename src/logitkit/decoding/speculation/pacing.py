@@ -47,13 +47,14 @@ class Pacer:
         scale, guess = self._rates(drafter)
         reread = scale * _TOKEN_COST
         backlog = drafter.backlog * reread * guess / min(remaining, _HORIZON)
+        miss = (replay + drafter.replay * guess) * reread
         best, least = 0, 1 - _LEAST_GAIN - backlog
         expected = all_hit = 1.0
         for length, chance in enumerate(islice(drafter.chances(), longest), 1):
             all_hit *= chance
             expected += all_hit
             cost = 1 + scale * _extra_cost(length) + length * guess
-            cost += (1 - all_hit) * replay * reread
+            cost += (1 - all_hit) * miss
             if cost / expected < least:
                 best, least = length, cost / expected
         return best
