@@ -27,7 +27,10 @@ CODE = """def mean_price(orders):
 """
 PROMPTS = {
     "quoting": (f'The notice says:\n"{NOTICE}"\n\nShe read it aloud, word for word:\n"The', 1.8),
-    "editing": (f"{CODE}\n\n# The same, with another name\ndef average_price(orders):\n", 1.8),
+    "editing": (
+        f"{CODE}\n\n# The same, with another name\ndef average_price(orders):\n    total",
+        1.8,
+    ),
     "prose": ("The train left the valley at dawn, and", 0.93),
     "explaining": ("Question: Why do the tides follow the moon?\nAnswer:", 0.93),
     "summary": (f"{NOTICE}\n\nWhat a new member should know about gardening:", 0.93),
@@ -41,10 +44,12 @@ def load():
 
 
 @pytest.fixture
-def compare(record, benchmark, load):
+def compare(record, pytestconfig, load):
+    quick = pytestconfig.getoption("benchmark_disable")
+
     def run(model, draft, prompt, goal):
         """The two take turns, so that a busy moment slows both. Times are per token."""
-        count = 4 if benchmark.disabled else 64
+        count = 4 if quick else 64
         options = {"max_tokens": count, "min_tokens": count, "temperature": 0.3, "seed": 1}
         streams = {
             "logitkit": lk.stream(load(model, invariant=True), prompt, draft=draft, **options),
@@ -56,7 +61,7 @@ def compare(record, benchmark, load):
             if next(behind, None) is None:
                 running.remove(behind)
         assert streams["logitkit"].generation.drafting.identical
-        if not benchmark.disabled:
+        if not quick:
             rates = {name: each.generation.tokens_per_second for name, each in streams.items()}
             record({name: 1 / rate for name, rate in rates.items()}, {"plain": goal})
 

@@ -222,7 +222,8 @@ def test_the_clock_steers_only_where_it_cannot_change_the_text(rule, invariant, 
     batches_gain_nothing = drafting(lambda engine: engine.fed)
     assert batches_are_free.identical == (invariant and rule == "coupled")
     if batches_are_free.identical:
-        assert batches_are_free.proposed > 50 > 10 * batches_gain_nothing.proposed
+        assert batches_are_free.tokens_per_call > 2
+        assert batches_gain_nothing.tokens_per_call < 1.2
     else:
         assert batches_are_free == batches_gain_nothing
 

@@ -31,7 +31,7 @@ class Speculation:
             self._drafter = Lookup(request.prompt)
         else:
             self._drafter = ModelDrafter(options.source, request, sampler, options.rule)
-        self._pacer = Pacer()
+        self._pacer = Pacer(self._drafter)
         self._proposal = Proposal([])
 
     def propose(self, *, target_forgets: bool) -> list[int]:
@@ -43,7 +43,7 @@ class Speculation:
             length = 0  # The first token is not kept waiting, and the second times a plain step.
         else:
             replay = len(self._request.prompt) + self.drafting.tokens if target_forgets else 0
-            length = self._pacer.length(self._drafter, longest, remaining, replay)
+            length = self._pacer.length(longest, remaining, replay)
         caught_up, started = self._drafter.backlog <= 1, perf_counter()
         self._proposal = self._drafter.propose(length)
         if self._proposal.tokens and caught_up and self.drafting.identical:
