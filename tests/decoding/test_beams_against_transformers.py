@@ -86,8 +86,6 @@ def test_against_generate(request, model, host, case):
     engine, prompt = request.getfixturevalue(host), PROMPTS[case]
     prompt = engine.tokenize(prompt) if isinstance(prompt, str) else engine.tokenize_chat(prompt)
     beams, settings = SETTINGS[case % len(SETTINGS)]
-        engine.end_tokens - {model.generation_config.eos_token_id}, -1000000000.0
-    )
     found = lk.beam_search(engine, prompt, beams, max_tokens=MAX_TOKENS, **settings)
     texts, scores = hosts_beams(model, tuple(prompt), case)
     assert [each.tokens for each in found] == texts
