@@ -4,6 +4,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+import torch
 from decoding.hash_engine import HashEngine
 from hosts.tiny_gguf import write_mamba
 
@@ -97,6 +98,15 @@ class Varying(HashEngine):
 )
 def test_one_changed_bit_is_found(varies, way):
     assert way in find_variation(Varying(varies))
+
+
+def test_a_gap_between_bfloat16_logits_is_told_as_a_value():
+    class Brief(HashEngine):
+        def feed(self, feeds):
+            rows = torch.ones(super().feed(feeds).buffers[0].shape, dtype=torch.bfloat16)
+            return lk.Rows(rows * (0.5 if len(rows) > 1 else 1))
+
+    assert "differ by 0.5 " in find_variation(Brief(context_length=512, max_outputs=512))
 
 
 @pytest.mark.parametrize(
