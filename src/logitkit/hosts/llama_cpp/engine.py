@@ -1,6 +1,5 @@
 """The Engine for llama.cpp. It checks every argument, because llama.cpp aborts on bad ones."""
 
-import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import llama_cpp
 
 from logitkit.engine import Feed, JsonSchema, Message, check_feeds, check_integer
 from logitkit.hosts.chat import tokenize_chat
+from logitkit.hosts.lifetime import Closable
 from logitkit.hosts.llama_cpp.chat import ChatTemplate
 from logitkit.hosts.llama_cpp.context import Context, ContextOptions, Entry
 from logitkit.hosts.llama_cpp.grammar import Grammar
@@ -19,15 +19,15 @@ from logitkit.kernels import Rows
 
 
 class _Parts(NamedTuple):
-    """All that keeps native memory alive, so that dropping it closes the engine."""
-
     context: Context
     vocabulary: Vocabulary
     chat: ChatTemplate | None
 
 
-class LlamaEngine:
+class LlamaEngine(Closable[_Parts]):
     """See `logitkit.Engine`."""
+
+    _closed_state = "is closed, or its Llama is"
 
     def __init__(self, model: Model, options: ContextOptions) -> None:
         context, vocabulary = Context(model, options), Vocabulary(model.handle)
@@ -43,10 +43,8 @@ class LlamaEngine:
         self.size: int = llama_cpp.llama_model_size(model.handle.pointer)
         self.invariant = False
         self.version = 0
-        self._open_parts: _Parts | None = _Parts(context, vocabulary, chat)
+        super().__init__(_Parts(context, vocabulary, chat))
         self._cached: list[list[int]] = [[] for _ in range(self.max_sequences)]
-        self._rows: Rows | None = None
-        self._lock = threading.RLock()  # Two threads in one context would crash the process.
         model.handle.users.add(self)
 
     def __repr__(self) -> str:
@@ -110,31 +108,12 @@ class LlamaEngine:
                     self._step_back(sequence, length)
             return len(cached)
 
-    def close(self) -> None:
-        with self._lock:
-            self._expire_rows()
-            self._open_parts = None
-
-    @property
-    def _parts(self) -> _Parts:
-        if (parts := self._open_parts) is None:
-            raise ValueError(f"the engine for {self.name} is closed, or its Llama is")
-        return parts
-
-    def _expire_rows(self) -> None:
-        if self._rows is not None:
-            self._rows.expire()
-            self._rows = None
-
     def _step_back(self, sequence: int, length: int) -> None:
         context = self._parts.context
         if not context.remove(sequence, length):
             context.remove(sequence, length := 0)
         del self._cached[sequence][length:]
         self.version += 1
-
-    def _check_sequence(self, sequence: int) -> int:
-        return check_integer("sequence", sequence, 0, self._parts.context.max_sequences - 1)
 
     def _batches(self, feeds: Sequence[Feed]) -> list[list[Entry]]:
         """Every output goes at the end of the last batch, since each decode overwrites the rows."""

@@ -59,7 +59,8 @@ class MlxSampler:
         # Later processors may write to the logits, so a row that is kept is copied.
         raw = on_host(logits).copy() if sampler.reports_raw else None
         if sampler.adjusts:
-            adjusted = mx.array(sampler.adjust(on_host(logits))).reshape(logits.shape)
+            row = sampler.filter_logits(on_host(logits), cuts=False)
+            adjusted = mx.array(row).reshape(logits.shape)
             # Rounding as the host does keeps its ties. Capped logits are too close for that.
             logits = adjusted if sampler.softcaps else adjusted.astype(logits.dtype)
         self._waiting = shown, raw

@@ -4,9 +4,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from logitkit.kernels import Rows, filter_logits, report_raw
+from logitkit.kernels import Rows, report_raw
 from logitkit.sampler import Sampler
-from logitkit.sampler.constraint import Row
 
 # The settings of the first half, and their values when off.
 ADJUSTMENTS = {
@@ -42,11 +41,6 @@ class SplitSampler(Sampler):
             )
         self.adjusts = bool(on or self._processors)
         self.softcaps = "softcap" in on
-
-    def adjust(self, logits: NDArray[Any]) -> Any:
-        """The row after the biases, bans, leading penalties and processors."""
-        row = Row(self._chain, Rows(logits), logits.shape[-1], None, adjusted=False)
-        return filter_logits(self._process(row, None))
 
     def draw(self, logprobs: NDArray[Any]) -> int:
         return self._chain.sample(logprobs, None, None, None, "raise", self.adjusts)

@@ -1,6 +1,5 @@
 """The Engine for transformers."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from logitkit.engine import Feed, Grammar, JsonSchema, Message, check_feeds, check_integer
 from logitkit.hosts.chat import tokenize_chat
+from logitkit.hosts.lifetime import Closable
 from logitkit.hosts.transformers.engine_model import Held, Runner
 from logitkit.hosts.transformers.tokenizer import Vocabulary
 from logitkit.kernels import Rows
@@ -24,7 +24,7 @@ class _Parts(NamedTuple):
     vocabulary: Vocabulary
 
 
-class TransformersEngine:
+class TransformersEngine(Closable[_Parts]):
     """See `logitkit.Engine`."""
 
     def __init__(
@@ -45,10 +45,8 @@ class TransformersEngine:
         self.size = sum(weight.nbytes for weight in model.parameters())
         self.invariant = False
         self.version = 0
-        self._open_parts: _Parts | None = _Parts(runner, vocabulary)
+        super().__init__(_Parts(runner, vocabulary))
         self._sequences = [Held()] * self.max_sequences
-        self._rows: Rows | None = None
-        self._lock = threading.RLock()
 
     def __repr__(self) -> str:
         return f"<transformers engine for {self.name}{'' if self._open_parts else ', closed'}>"
@@ -100,26 +98,6 @@ class TransformersEngine:
                 self.version += 1
                 self._sequences[sequence] = Held(tokens[:length], cells[:length])
             return length
-
-    def close(self) -> None:
-        with self._lock:
-            self._expire_rows()
-            self._open_parts = None
-
-    @property
-    def _parts(self) -> _Parts:
-        if (parts := self._open_parts) is None:
-            raise ValueError(f"the engine for {self.name} is closed")
-        return parts
-
-    def _expire_rows(self) -> None:
-        if self._rows is not None:
-            self._rows.expire()
-            self._rows = None
-
-    def _check_sequence(self, sequence: int) -> int:
-        _ = self._parts
-        return check_integer("sequence", sequence, 0, self.max_sequences - 1)
 
 
 def _batches(feeds: Sequence[Feed], size: int) -> Iterator[list[Feed]]:
