@@ -13,6 +13,11 @@ import pytest
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
+def pytest_configure():
+    """A shell's background job inherits an ignored SIGINT, and so would the commands under test."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 @pytest.fixture(scope="session")
 def smol_repo(tmp_path_factory):
     """The real model's name. It is converted anew in each run, away from the user's cache."""
