@@ -125,7 +125,7 @@ def test_the_kernels_need_only_numpy():
     code = (
         "import sys, numpy; before = set(sys.modules); import logitkit; logitkit.sample([0.0]);"
         "added = {name.split('.')[0] for name in set(sys.modules) - before};"
-        "print(*added - sys.stdlib_module_names)"
+        "print(*added - sys.stdlib_module_names - {'numpy'})"
     )
     assert [name for name in run_python(code).stdout.split() if "cython" not in name] == [
         "logitkit"
