@@ -114,6 +114,16 @@ class Engine(Tokenizer, Protocol):
         """Release the model. Using the engine afterwards raises; closing again does nothing."""
 
 
+def check_engine(engine: object) -> None:
+    if not isinstance(engine, Engine):
+        raise TypeError(f"expected an engine from logitkit.load, got {type(engine).__name__}")
+
+
+def check_bool(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
 def check_integer(name: str, value: SupportsIndex, low: int, high: int | None = None) -> int:
     """`value` as an int from `low` to `high`, both included."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):

@@ -9,14 +9,13 @@ from typing import Any
 
 from logitkit.cli import models
 from logitkit.cli.flags import add_flag
-from logitkit.cli.terminal import printable, to_json, write
+from logitkit.cli.terminal import printable, progress_bar, to_json, write
 from logitkit.decoding.gate.checks import run_checks
 from logitkit.decoding.gate.engines import DRAFT_LENGTH, checked_length, engine_subject
 from logitkit.decoding.gate.plan import TESTS, Plan
 from logitkit.decoding.gate.report import Check, GateReport
 from logitkit.decoding.gate.trial import Progress
 from logitkit.engine import Engine
-from logitkit.hosts.extras import needs_extra
 
 SUMMARY = "test that drafting leaves a model's sampled text unchanged"
 
@@ -140,10 +139,8 @@ def _print(text: str) -> None:
 @contextmanager
 def _progress(shown: bool | None) -> Iterator[Progress]:
     """A bar for each test, gone before its result is printed."""
-    with needs_extra("llama"):
-        from tqdm import tqdm
 
-    with tqdm(unit=" runs", leave=False, disable=None if shown is None else not shown) as bar:
+    with progress_bar("runs", shown) as bar:
 
         def advance(test: str, done: int, total: int) -> None:
             if done == 1:

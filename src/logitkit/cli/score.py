@@ -8,12 +8,11 @@ from typing import Any
 from logitkit.cli import models, score_output
 from logitkit.cli.records import STANDARD_INPUT, Record, is_json_lines, read_records
 from logitkit.cli.score_figures import Summary, token_figures
-from logitkit.cli.terminal import printable, write
+from logitkit.cli.terminal import printable, progress_bar, write
 from logitkit.decoding.scoring import Score
 from logitkit.decoding.scoring.scorer import Scorer
 from logitkit.decoding.scoring.windows import CHUNKINGS, Windowing
 from logitkit.engine import Engine, check_integer
-from logitkit.hosts.extras import needs_extra
 
 SUMMARY = "measure how well a model predicts texts, or how close it is to another model"
 
@@ -160,10 +159,7 @@ class _Job:
         }
         self._total = Summary()
         self._used_windows = windowing.whole_chunks
-        with needs_extra("llama"):
-            from tqdm import tqdm
-        hidden = None if arguments.progress is None else not arguments.progress
-        self.bar = resources.enter_context(tqdm(unit=" tokens", leave=False, disable=hidden))
+        self.bar = resources.enter_context(progress_bar("tokens", arguments.progress))
 
     def score(self, record: Record) -> str | None:
         """Print a record's score, or return why it has none. If the model fails, that raises."""

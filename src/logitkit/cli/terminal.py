@@ -1,9 +1,15 @@
-"""Writing to standard output."""
+"""Writing to the terminal."""
 
 import json
 import math
 import sys
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, NoReturn
+
+from logitkit.hosts.extras import needs_extra
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -18,6 +24,13 @@ def write(text: str) -> None:
 def write_texts(texts: list[str]) -> None:
     """Each ends its last line, and a rule stands between two."""
     write("---\n".join(text if text.endswith("\n") else text + "\n" for text in texts))
+
+
+def progress_bar(unit: str, shown: bool | None) -> "tqdm[NoReturn]":
+    """On standard error. With None, it shows if that is a terminal."""
+    with needs_extra("llama"):
+        from tqdm import tqdm
+    return tqdm(unit=f" {unit}", leave=False, disable=None if shown is None else not shown)
 
 
 def to_json(fields: Mapping[str, object]) -> str:

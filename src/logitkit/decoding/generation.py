@@ -1,6 +1,6 @@
 """`generate` and `stream`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, overload
 
 from logitkit.decoding.drawing import make_sampler
@@ -56,7 +56,7 @@ def stream(
     **settings: Any,
 ) -> Stream:
     """Like `generate`, but yield the text as it is made. The arguments are checked at once."""
-    request = Request(engine, prompt, max_tokens, stop, _end_tokens(settings), reuse_prompt)
+    request = Request(engine, prompt, max_tokens, stop, settings.get("end_tokens"), reuse_prompt)
     drafts = DraftOptions(draft, draft_rule, draft_length)
     return _start(request, 1, seed, grammar, json_schema, drafts, settings)
 
@@ -93,7 +93,7 @@ def generate(
     With `n`, it returns a list of that many samples, decoded together.
     An exception on the way, Ctrl-C included, carries the result so far as `.generation`.
     """
-    request = Request(engine, prompt, max_tokens, stop, _end_tokens(settings), reuse_prompt)
+    request = Request(engine, prompt, max_tokens, stop, settings.get("end_tokens"), reuse_prompt)
     drafts = DraftOptions(draft, draft_rule, draft_length)
     count = 1 if n is None else check_integer("n", n, 1)
     chunks = _start(request, count, seed, grammar, json_schema, drafts, settings)
@@ -108,10 +108,6 @@ def generate(
         vars(error)["generation"] = result()
         raise
     return result()
-
-
-def _end_tokens(settings: dict[str, Any]) -> Iterable[int]:
-    return () if (tokens := settings.get("end_tokens")) is None else tokens
 
 
 def _start(

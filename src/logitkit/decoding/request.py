@@ -5,7 +5,7 @@ from typing import Any
 
 from logitkit.decoding.result import FinishReason
 from logitkit.decoding.text import TextStream
-from logitkit.engine import Engine, Message, check_integer, check_tokens
+from logitkit.engine import Engine, Message, check_bool, check_engine, check_integer, check_tokens
 
 Prompt = str | Sequence[int] | Sequence[Message]
 Stop = str | Iterable[str] | None
@@ -20,13 +20,11 @@ class Request:
         prompt: Prompt,
         max_tokens: int | None,
         stop: Stop,
-        end_tokens: Iterable[int] = (),
+        end_tokens: Iterable[int] | None = None,
         reuse_prompt: bool = False,
     ) -> None:
-        if not isinstance(engine, Engine):
-            raise TypeError(f"expected an engine from logitkit.load, got {type(engine).__name__}")
-        if not isinstance(reuse_prompt, bool):
-            raise TypeError(f"reuse_prompt must be True or False, got {reuse_prompt!r}")
+        check_engine(engine)
+        check_bool("reuse_prompt", reuse_prompt)
         self.engine, self.reuse_prompt = engine, reuse_prompt
         self.prompt, is_chat = tokenize_prompt(engine, prompt)
         if not self.prompt:
@@ -39,7 +37,8 @@ class Request:
             )
         self.max_tokens = None if max_tokens is None else check_integer("max_tokens", max_tokens, 0)
         self._stop_strings, self._stop_tokens = _read_stops(engine, stop)
-        self._end_tokens = engine.end_tokens.union(check_tokens(end_tokens, engine.vocab_size))
+        further = () if end_tokens is None else check_tokens(end_tokens, engine.vocab_size)
+        self._end_tokens = engine.end_tokens.union(further)
         starts_a_text = is_chat or not any(map(engine.token_bytes, self.prompt))
         self._strip_space = starts_a_text and _puts_space_before_texts(engine)
 

@@ -7,13 +7,13 @@ import sys
 import warnings
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from logitkit.engine import Engine, check_bool
 from logitkit.hosts.extras import needs_extra
 
 if TYPE_CHECKING:
     from llama_cpp import Llama
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from logitkit.engine import Engine
     from logitkit.hosts.llama_cpp.engine import LlamaEngine
     from logitkit.hosts.llama_cpp.view import Logits
     from logitkit.hosts.transformers.batch import Seed
@@ -67,8 +67,7 @@ def load(
         invariant: Choose settings under which logits do not depend on batching, and measure whether
             that holds. `engine.invariant` has the verdict, and a warning says why if it does not.
     """
-    if not isinstance(invariant, bool):
-        raise TypeError(f"invariant must be True or False, got {invariant!r}")
+    check_bool("invariant", invariant)
     if engine not in (None, "llama.cpp", "transformers"):
         raise ValueError(f"engine must be 'llama.cpp' or 'transformers', got {engine!r}")
     torch = sys.modules.get("torch")

@@ -9,7 +9,7 @@ from logitkit.kernels import Rows
 Parts = TypeVar("Parts")
 
 
-class Closable(Generic[Parts]):
+class HostEngine(Generic[Parts]):
     """`parts` is all that keeps the model's memory alive, so dropping it closes the engine."""
 
     name: str

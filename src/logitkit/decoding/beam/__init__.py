@@ -7,7 +7,7 @@ from logitkit.decoding.beam.rules import EarlyStopping, LengthForm, Rules
 from logitkit.decoding.beam.search import Search
 from logitkit.decoding.drawing import make_sampler
 from logitkit.decoding.request import Prompt, Request, Stop
-from logitkit.engine import Engine
+from logitkit.engine import Engine, check_bool
 from logitkit.sampler.beams import check_beam_settings
 
 __all__ = ["Hypothesis", "beam_search"]
@@ -50,10 +50,8 @@ def beam_search(
         beams, results, length_penalty, length_form, early_stopping, diversity_penalty, groups
     )
     check_beam_settings(settings)
-    if not isinstance(history, bool):
-        raise TypeError(f"history must be True or False, got {history!r}")
-    end_tokens = settings.get("end_tokens")
-    request = Request(engine, prompt, max_tokens, stop, () if end_tokens is None else end_tokens)
+    check_bool("history", history)
+    request = Request(engine, prompt, max_tokens, stop, settings.get("end_tokens"))
     request.check_sequences("beams", rules.beams)
     sampler = make_sampler(engine, 0, settings | {"end_tokens": request.final_tokens})
     shape = {name: settings.get(name) for name in ("softcap", "vocab_size")}

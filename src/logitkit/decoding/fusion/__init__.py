@@ -7,7 +7,7 @@ from logitkit.decoding.fusion.members import seat_members
 from logitkit.decoding.fusion.merging import Merger
 from logitkit.decoding.fusion.vocabulary import incompatibility, list_engines
 from logitkit.decoding.request import Prompt
-from logitkit.engine import Engine
+from logitkit.engine import Engine, check_bool
 
 __all__ = ["Provenance", "engines_in", "fuse", "incompatibility", "provenance_of"]
 
@@ -34,8 +34,7 @@ def fuse(
     """
     engines = list_engines(engines)
     merger = Merger.checked(len(engines), weights, mode, plausibility)
-    if not isinstance(fallback, bool):
-        raise TypeError(f"fallback must be True or False, got {fallback!r}")
+    check_bool("fallback", fallback)
     if reason := incompatibility(engines):
         raise ValueError(f"these models cannot be fused: {reason}")
     return FusedEngine(seat_members(engines, merger, prompts), merger, fallback)

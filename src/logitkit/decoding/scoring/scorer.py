@@ -10,7 +10,7 @@ from logitkit.decoding.scoring.reader import Reader
 from logitkit.decoding.scoring.result import Score
 from logitkit.decoding.scoring.sheet import Sheet
 from logitkit.decoding.scoring.windows import Chunking, Window, Windowing, even_chunks
-from logitkit.engine import Engine, check_integer
+from logitkit.engine import Engine, check_engine, check_integer
 
 Progress = Callable[[int, int], object]
 
@@ -30,8 +30,7 @@ class Scorer:
         self.engine = engine
         self._engines = engines = [engine] if against is None else [engine, against]
         for each in engines:
-            if not isinstance(each, Engine):
-                raise TypeError(f"expected an engine from logitkit.load, got {type(each).__name__}")
+            check_engine(each)
         if against is engine:
             raise ValueError("against is the engine itself: load the model a second time")
         if against is not None and (reason := incompatibility(engines)):

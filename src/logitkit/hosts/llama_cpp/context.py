@@ -10,7 +10,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from logitkit.engine import check_integer
+from logitkit.engine import check_bool, check_integer
 from logitkit.hosts.cores import usable_cores
 from logitkit.hosts.llama_cpp.model import Model, not_a_generator
 from logitkit.hosts.llama_cpp.native import Handle, first_cause, native_call
@@ -53,8 +53,8 @@ class ContextOptions:
             raise ValueError(
                 f"n_batch must be at least max_sequences ({self.max_sequences}), got {self.n_batch}"
             )
-        if not isinstance(self.flash_attn, bool | None):
-            raise TypeError(f"flash_attn must be True or False, got {self.flash_attn!r}")
+        if self.flash_attn is not None:
+            check_bool("flash_attn", self.flash_attn)
         if self.kv_type not in (None, *KV_TYPES):
             raise ValueError(f"kv_type must be one of {', '.join(KV_TYPES)}, got {self.kv_type!r}")
 

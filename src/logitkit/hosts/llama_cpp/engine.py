@@ -7,7 +7,7 @@ import llama_cpp
 
 from logitkit.engine import Feed, JsonSchema, Message, check_feeds, check_integer
 from logitkit.hosts.chat import tokenize_chat
-from logitkit.hosts.lifetime import Closable
+from logitkit.hosts.lifetime import HostEngine
 from logitkit.hosts.llama_cpp.chat import ChatTemplate
 from logitkit.hosts.llama_cpp.context import Context, ContextOptions, Entry
 from logitkit.hosts.llama_cpp.grammar import Grammar
@@ -24,7 +24,7 @@ class _Parts(NamedTuple):
     chat: ChatTemplate | None
 
 
-class LlamaEngine(Closable[_Parts]):
+class LlamaEngine(HostEngine[_Parts]):
     """See `logitkit.Engine`."""
 
     _closed_state = "is closed, or its Llama is"

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from logitkit.engine import Feed, Grammar, JsonSchema, Message, check_feeds, check_integer
 from logitkit.hosts.chat import tokenize_chat
-from logitkit.hosts.lifetime import Closable
+from logitkit.hosts.lifetime import HostEngine
 from logitkit.hosts.transformers.engine_model import Held, Runner
 from logitkit.hosts.transformers.tokenizer import Vocabulary
 from logitkit.kernels import Rows
@@ -24,7 +24,7 @@ class _Parts(NamedTuple):
     vocabulary: Vocabulary
 
 
-class TransformersEngine(Closable[_Parts]):
+class TransformersEngine(HostEngine[_Parts]):
     """See `logitkit.Engine`."""
 
     def __init__(
