@@ -69,6 +69,16 @@ def test_flags_hold_for_chats_and_after_a_switch_of_models(client, smol_repo, ti
     assert "Paris" not in answer.choices[0].message.content
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_that_names_no_model_is_told_the_served_name(client, smol_repo, stream):
+    arguments = {"model": openai.NOT_GIVEN, "max_tokens": 1, "stream": stream}
+    for result in (
+        client.completions.create(prompt="It", **arguments),
+        client.chat.completions.create(messages=CHAT, **arguments),
+    ):
+        assert {each.model for each in (result if stream else [result])} == {smol_repo}
+
+
 def test_min_tokens_with_a_bias(client, engine):
     bias = {"2": 100, str(engine.tokenize("x")[0]): 60}
     assert complete(client, logit_bias=bias, extra_body={"min_tokens": 3}) == "xxx"

@@ -84,6 +84,8 @@ def _attach_on_load(settings: Mapping[str, Any]) -> None:
 
     def load_attached(model: ModelSettings) -> llama_cpp.Llama:
         attach(llm := load(model), dict(settings))
+        # The host answers with this when a request names no model, and reads the file no more.
+        llm.model_path = model.model_alias or model.model
         return llm
 
     setattr(LlamaProxy, load.__name__, staticmethod(load_attached))
