@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.21)
 project(logitkit VERSION 0.1.0 LANGUAGES C)
 
 option(LOGITKIT_WERROR "Treat compiler warnings as errors" OFF)
+option(LOGITKIT_CUDA "Build the CUDA kernels, with nvcc" OFF)
 option(LOGITKIT_TESTS "Build the C tests" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -12,11 +13,12 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 # The contract rounds every product before it is added.
-add_compile_options(-ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra)
-add_compile_options($<$<CONFIG:>:-O3>) # for a parent project with no build type
+set(flags -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra)
 if(LOGITKIT_WERROR)
-  add_compile_options(-Werror)
+  list(APPEND flags -Werror)
 endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${flags}>")
+add_compile_options($<$<CONFIG:>:-O3>) # for a parent project with no build type
 
 if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_INSTALL_INCLUDEDIR logitkit/include)

@@ -1,5 +1,5 @@
 find_package(Threads REQUIRED)
-add_compile_options(-Wshadow -Wconversion -Wstrict-prototypes)
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wshadow;-Wconversion;-Wstrict-prototypes>")
 
 file(GLOB sources CONFIGURE_DEPENDS cpu/*.c cpu/api/*.c sampler/*.c)
 add_library(logitkit STATIC ${sources})
@@ -28,6 +28,10 @@ else()
   logitkit_add_isa(neon)
 endif()
 logitkit_add_isa(generic)
+
+if(LOGITKIT_CUDA)
+  add_subdirectory(cuda)
+endif()
 
 if(PROJECT_IS_TOP_LEVEL)
   include(GNUInstallDirs)

@@ -9,6 +9,8 @@
 
 /* -ln E lies in (-3.2, 41), so a token this far under the best, in units of T, never wins. */
 #define LK_NOISE_REACH 45.0
+/* E is under 23, so the best token scores more than this. */
+#define LK_LEAST_WINNING_SCORE (-3.2)
 
 /* Each use of randomness has noise of its own. Values never change, and are never reused. */
 typedef enum lk_noise_use {
@@ -26,9 +28,13 @@ typedef struct lk_noise {
     uint32_t step, sequence, use;
 } lk_noise;
 
+/* The words of indices 4 * group to 4 * group + 3. */
+LK_INLINE lk_philox_words lk_noise_words(const lk_noise *noise, uint32_t stream, uint32_t group) {
+    return lk_philox(group, noise->step, noise->sequence, 4 * noise->use + stream, noise->seed);
+}
+
 LK_INLINE uint32_t lk_noise_word(const lk_noise *noise, uint32_t stream, uint32_t index) {
-    return lk_philox(index >> 2, noise->step, noise->sequence, 4 * noise->use + stream, noise->seed)
-        .word[index & 3];
+    return lk_noise_words(noise, stream, index >> 2).word[index & 3];
 }
 
 /* The least of a block's 64 exponentials is Exp(64) and sits at a uniform place; the others exceed

@@ -51,6 +51,21 @@ LK_INLINE float lk_narrow(double value) {
                                                     : (float)value;
 }
 
+/* Floats as integers in the same order, with both zeros at 0. */
+LK_INLINE int32_t lk_key_order(float key) {
+    int32_t bits;
+    memcpy(&bits, &key, sizeof bits);
+    return bits < 0 ? -(bits & INT32_MAX) : bits;
+}
+
+LK_INLINE float lk_key_from_order(int32_t order) {
+    return lk_float_from_bits(order < 0 ? (uint32_t)-order | 0x80000000u : (uint32_t)order);
+}
+
+LK_INLINE float lk_next_key(float key) {
+    return key < INFINITY ? lk_key_from_order(lk_key_order(key) + 1) : key;
+}
+
 /* A cap of 0 is off. Infinities pass through, so that bans stay and +inf is still refused. */
 LK_INLINE double lk_capped(double x, double cap) {
     return cap > 0 && isfinite(x) ? cap * tanh(x / cap) : x;
@@ -61,8 +76,16 @@ LK_INLINE double lk_biased(double y, double offset) {
     return offset == -INFINITY ? offset : y + offset;
 }
 
-LK_INLINE double lk_repetition_penalised(double y, double penalty) {
-    return y > 0 ? y / penalty : y * penalty;
+typedef struct lk_penalties {
+    double repetition, frequency, presence;
+} lk_penalties;
+
+/* For a token that was seen. The penalties act on (y - zero) / unit. */
+LK_INLINE double lk_penalised(double y, lk_penalties by, int32_t counted, double zero,
+                              double unit) {
+    double offset = counted ? counted * by.frequency + by.presence : 0;
+    y -= zero;
+    return (y > 0 ? y / by.repetition : y * by.repetition) + zero - offset * unit;
 }
 
 LK_INLINE double lk_log_weight(double y, double best, double temperature) {
@@ -77,5 +100,5 @@ LK_INLINE double lk_score(double y, double best, double temperature, double expo
 LK_INLINE double lk_least_with_weight(double weight, double best, double temperature) {
     double log_weight = log(weight) - 0x1p-54;
     double y = best + fmax(temperature * log_weight, -DBL_MAX);
-    return lk_log_weight(y, best, temperature) < log_weight ? nextafter(y, INFINITY) : y;
+    return lk_log_weight(y, best, temperature) < log_weight ? nextafter(y, (double)INFINITY) : y;
 }

@@ -91,6 +91,7 @@ static lk_status report(lk_call *call, failure first) {
 
 static __attribute__((noinline)) lk_status check_and_run(lk_call *call, const lk_kernel *kernel,
                                                          const void *arguments, int64_t group) {
+    if (call->rows.device != LK_CPU) return lk_refuse(call, -1, "device must be LK_CPU");
     lk_status status = lk_check_call(call);
     if (status == LK_OK) status = kernel->check(call, arguments);
     if (status != LK_OK) return status;

@@ -45,7 +45,6 @@ static lk_status check_buffers(lk_call *call) {
                          " rows of %" PRId64 " from id %" PRId64 " in %" PRId64,
                          LK_MAX_VOCABULARY, LK_MAX_BUFFERS, rows->count, rows->width,
                          rows->first_id, rows->buffer_count);
-    if (rows->device != LK_CPU) return lk_refuse(call, -1, "device must be LK_CPU");
     if (!rows->buffers) return lk_refuse(call, -1, "buffers is NULL");
     if (!(rows->plausibility >= 0 && rows->plausibility <= 1))
         return lk_refuse(call, -1, "plausibility must be in [0, 1], got %g", rows->plausibility);
@@ -189,6 +188,37 @@ lk_status lk_check_warm(lk_call *call) {
         if (lk_settings_of(call, row)->temperature == 0)
             return lk_refuse(call, row_to_blame(call, row),
                              "temperature must be finite and > 0 here, got 0");
+    return LK_OK;
+}
+
+lk_status lk_check_mixture(lk_call *call) {
+    if (call->rows.plausibility > 0)
+        return lk_refuse(call, -1, "plausibility does not apply to a merge of probabilities");
+    for (int64_t i = 0; i < call->rows.buffer_count; i++)
+        if (call->rows.buffers[i].weight < 0)
+            return lk_refuse(call, -1, "weights must be >= 0 to merge probabilities, got %g",
+                             call->rows.buffers[i].weight);
+    return LK_OK;
+}
+
+lk_status lk_check_scores(lk_call *call, const double *scores) {
+    if (lk_check_pointer(call, scores, "scores")) return LK_BAD_ARGUMENT;
+    for (int64_t row = 0; row < call->rows.count; row++)
+        if (!isfinite(scores[row]))
+            return lk_refuse(call, row, "a beam's score must be finite, got %g", scores[row]);
+    return LK_OK;
+}
+
+lk_status lk_check_draft_tokens(lk_call *call, const int64_t *tokens, int64_t length) {
+    if (length && lk_check_pointer(call, tokens, "the draft tokens")) return LK_BAD_ARGUMENT;
+    for (int64_t i = 0; i < call->rows.count / (length + 1) * length; i++) {
+        if (!within(tokens[i], -1, call->rows.width - 1))
+            return lk_refuse(call, i + i / length,
+                             "draft tokens must be in [0, %" PRId64 ") or -1, got %" PRId64,
+                             call->rows.width, tokens[i]);
+        if (tokens[i] >= 0 && i % length && tokens[i - 1] < 0)
+            return lk_refuse(call, i + i / length, "-1 ends a draft, but a token follows it");
+    }
     return LK_OK;
 }
 

@@ -29,6 +29,9 @@ lk_status lk_check_output(lk_call *call, const void *output);
 lk_status lk_check_report(lk_call *call, const lk_report *report);
 lk_status lk_check_targets(lk_call *call, const int64_t *targets, const int64_t *ignore_index);
 lk_status lk_check_uniform(lk_call *call, int64_t row, double uniform);
+lk_status lk_check_mixture(lk_call *call);
+lk_status lk_check_scores(lk_call *call, const double *scores);
+lk_status lk_check_draft_tokens(lk_call *call, const int64_t *tokens, int64_t length);
 /* Makes room in the row's sampler for this many tokens. */
 lk_status lk_check_room(lk_call *call, int64_t row, size_t count);
 /* For the kernels that have no meaning at temperature 0. */

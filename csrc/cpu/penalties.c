@@ -24,16 +24,13 @@ LK_INLINE double *logit_of(target where, uint32_t id) {
 LK_INLINE void apply_penalties(target where) {
     const lk_sampler *sampler = where.row->sampler;
     const lk_plan *plan = sampler->plan;
-    const double repetition = plan->config.repetition_penalty, zero = where.row->zero;
-    const double frequency = plan->config.frequency_penalty,
-                 presence = plan->config.presence_penalty;
+    const lk_penalties penalties = lk_plan_penalties(plan);
+    const double zero = where.row->zero;
     for (size_t i = 0; i < sampler->tally.seen.count; i++) {
         lk_seen seen = sampler->tally.seen.items[i];
         double *y =
             lk_set_has(&plan->penalty_exempt, seen.token) ? NULL : logit_of(where, seen.token);
-        if (!y || *y == -INFINITY) continue;
-        double offset = seen.counted ? seen.counted * frequency + presence : 0;
-        *y = lk_repetition_penalised(*y - zero, repetition) + zero - offset * where.scale;
+        if (y && *y != -INFINITY) *y = lk_penalised(*y, penalties, seen.counted, zero, where.scale);
     }
 }
 

@@ -3,8 +3,6 @@
 #include "mass.h"
 #include "nucleus.h"
 
-/* E is under 23, so the best token scores more than this. */
-#define LEAST_WINNING_SCORE (-3.2)
 /* Each lost race leaves, on average, 1 / e of the weight; after this many, listing it is cheap. */
 #define MOST_RACES 5
 #define LEAST_RACED_TOP_P 0.02
@@ -20,7 +18,7 @@ typedef struct race {
 
 static void restart(race *state) {
     state->winner = (lk_token){-INFINITY, -1, 0};
-    state->score = LEAST_WINNING_SCORE;
+    state->score = LK_LEAST_WINNING_SCORE;
 }
 
 static void score_exactly(race *state, double y, int32_t id) {

@@ -8,6 +8,7 @@
 
 #include <stdbool.h>
 
+#include "contract/layout.h"
 #include "contract/noise.h"
 #include "contract/rules.h"
 #include "scratch.h"
@@ -42,16 +43,6 @@ typedef struct lk_row {
     float top_key;
     double best; /* the greatest y */
 } lk_row;
-
-LK_INLINE char *lk_row_start(const lk_layout *layout, int64_t row) {
-    return (char *)layout->data + (layout->offsets ? layout->offsets[row] : row * layout->stride);
-}
-
-/* `end`, or the vocab_size of the rows or the settings if that is less. */
-LK_INLINE int64_t lk_end_of_tokens(const lk_rows *rows, const lk_settings *settings, int64_t end) {
-    if (rows->vocab_size && rows->vocab_size < end) end = rows->vocab_size;
-    return settings->vocab_size && settings->vocab_size < end ? settings->vocab_size : end;
-}
 
 /* Reads the mask and biases, and nothing of the dense tokens. */
 void lk_row_open(lk_row *row);
@@ -136,21 +127,6 @@ float lk_row_key_above(const lk_row *row, double y);
 
 /* Rank 1. Its id is -1 if the row has changed since the scan. */
 lk_token lk_row_best(const lk_row *row);
-
-/* Floats as integers in the same order, with both zeros at 0. */
-LK_INLINE int32_t lk_key_order(float key) {
-    int32_t bits;
-    memcpy(&bits, &key, sizeof bits);
-    return bits < 0 ? -(bits & INT32_MAX) : bits;
-}
-
-LK_INLINE float lk_key_from_order(int32_t order) {
-    return lk_float_from_bits(order < 0 ? (uint32_t)-order | 0x80000000u : (uint32_t)order);
-}
-
-LK_INLINE float lk_next_key(float key) {
-    return key < INFINITY ? lk_key_from_order(lk_key_order(key) + 1) : key;
-}
 
 /* Unlike fmax and fmin, these compile to one instruction. */
 LK_INLINE double lk_greater(double a, double b) { return a > b ? a : b; }

@@ -37,7 +37,8 @@ typedef enum lk_status {
 /* ---- Rows: what every kernel reads ---- */
 
 typedef enum lk_dtype { LK_FLOAT32, LK_FLOAT16, LK_BFLOAT16, LK_FLOAT64 } lk_dtype;
-typedef enum lk_device { LK_CPU } lk_device;
+/* The functions here take LK_CPU alone. The CUDA kernels are reached through Python. */
+typedef enum lk_device { LK_CPU, LK_CUDA } lk_device;
 
 /* Where each row of an array starts: at data + offsets[row] if there are offsets, or else at
  * data + row * stride. Both count bytes. */

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 #include "array.h"
-#include "logitkit.h"
+#include "contract/rules.h"
 
 typedef LK_ARRAY(uint64_t) lk_id_set;
 
@@ -47,6 +47,12 @@ typedef struct lk_plan {
 
 lk_status lk_plan_new(const lk_sampler_config *config, lk_plan **plan, char error[LK_ERROR_SIZE]);
 void lk_plan_release(lk_plan *plan);
+
+static inline lk_penalties lk_plan_penalties(const lk_plan *plan) {
+    const lk_sampler_config *config = &plan->config;
+    return (lk_penalties){config->repetition_penalty, config->frequency_penalty,
+                          config->presence_penalty};
+}
 
 /* order.c: fills the stages, their counts and the kind. */
 lk_status lk_plan_order(lk_plan *plan, char error[LK_ERROR_SIZE]);

@@ -30,6 +30,9 @@ struct lk_sampler {
 /* lk_sampler_reserve must have made room. */
 void lk_sampler_record(lk_sampler *sampler, uint32_t token, double control);
 
+/* The first of its settings that has no CUDA kernel, or NULL. */
+const char *lk_missing_on_device(const lk_sampler *sampler);
+
 /* Mirostat's mu, or adaptive-p's mean. */
 double lk_sampler_control(const lk_sampler *sampler);
 

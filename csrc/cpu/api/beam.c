@@ -23,13 +23,8 @@ static lk_status check(lk_call *call, const void *arguments) {
     const step *out = arguments;
     if (out->k < 1 || out->k > LK_MAX_VOCABULARY)
         return lk_refuse(call, -1, "k must be in [1, %d], got %" PRId64, LK_MAX_VOCABULARY, out->k);
-    if (lk_check_warm(call) || lk_check_pointer(call, out->scores, "scores") ||
-        lk_check_pointer(call, out->extensions, "extensions"))
-        return LK_BAD_ARGUMENT;
-    for (int64_t row = 0; row < call->rows.count; row++)
-        if (!isfinite(out->scores[row]))
-            return lk_refuse(call, row, "a beam's score must be finite, got %g", out->scores[row]);
-    return LK_OK;
+    if (lk_check_warm(call) || lk_check_scores(call, out->scores)) return LK_BAD_ARGUMENT;
+    return lk_check_pointer(call, out->extensions, "extensions");
 }
 
 static lk_status extend_row(lk_row *row, const void *arguments) {

@@ -20,13 +20,7 @@ static lk_status check_warm_output(lk_call *call, const void *out) {
 }
 
 static lk_status check_mixture(lk_call *call, const void *out) {
-    if (call->rows.plausibility > 0)
-        return lk_refuse(call, -1, "plausibility does not apply to a merge of probabilities");
-    for (int64_t i = 0; i < call->rows.buffer_count; i++)
-        if (call->rows.buffers[i].weight < 0)
-            return lk_refuse(call, -1, "weights must be >= 0 to merge probabilities, got %g",
-                             call->rows.buffers[i].weight);
-    return check_warm_output(call, out);
+    return lk_check_mixture(call) ? LK_BAD_ARGUMENT : check_warm_output(call, out);
 }
 
 static lk_status adjust_row(lk_row *row, const void *out) {

@@ -27,13 +27,8 @@ static void mark(const lk_row *row, const void *out) {
     ((const verdicts *)out)->tokens[row->index] = -1;
 }
 
-static lk_status check_draft_token(lk_call *call, const lk_drafts *drafts, int64_t row) {
+static lk_status check_draft_logit(lk_call *call, const lk_drafts *drafts, int64_t row) {
     place at = place_of(drafts, row);
-    if (at.token < -1 || at.token >= call->rows.width)
-        return lk_refuse(call, row, "draft tokens must be in [0, %" PRId64 ") or -1, got %" PRId64,
-                         call->rows.width, at.token);
-    if (at.token >= 0 && at.position && place_of(drafts, row - 1).token < 0)
-        return lk_refuse(call, row, "-1 ends a draft, but a token follows it");
     const lk_buffer *logits = drafts->logits;
     if (logits && at.token >= 0 &&
         !isfinite(lk_widen(logits->dtype, lk_row_start(&logits->layout, at.draft_row) +
@@ -51,7 +46,7 @@ static lk_status prepare(lk_call *call, const void *arguments) {
     int64_t positions = drafts->length + 1;
     if (lk_check_pointer(call, call->samplers, "samplers") ||
         lk_check_pointer(call, out->tokens, "tokens") ||
-        (drafts->length && lk_check_pointer(call, drafts->tokens, "the draft tokens")))
+        lk_check_draft_tokens(call, drafts->tokens, drafts->length))
         return LK_BAD_ARGUMENT;
     if (call->rows.count % positions || call->rows.first_id)
         return lk_refuse(call, -1, "logits must have %" PRId64 " whole rows a sequence", positions);
@@ -61,7 +56,7 @@ static lk_status prepare(lk_call *call, const void *arguments) {
     for (int64_t row = 0; row < call->rows.count; row++) {
         if (call->samplers[row] != call->samplers[row - row % positions])
             return lk_refuse(call, row, "the rows of a sequence must have one sampler");
-        if (check_draft_token(call, drafts, row)) return LK_BAD_ARGUMENT;
+        if (check_draft_logit(call, drafts, row)) return LK_BAD_ARGUMENT;
         lk_status status = row % positions ? LK_OK : lk_check_room(call, row, (size_t)positions);
         if (status != LK_OK) return status;
     }

@@ -68,7 +68,7 @@ cdef object torch_if_tensor(object value):
 def like(source, result):
     """A NumPy result as a kernel would give it for this input."""
     torch = torch_if_tensor(source)
-    return result if torch is None else torch.from_numpy(result)
+    return torch.from_numpy(result) if torch is not None and type(result) is ndarray else result
 
 
 cdef cnp.ndarray zeroed(size_t count, size_t size):

@@ -15,6 +15,10 @@ cdef extern from "logitkit.h" nogil:
         LK_OK
         LK_BAD_ARGUMENT
         LK_NO_MEMORY
+        LK_ROW_CHANGED
+
+    ctypedef enum lk_device:
+        LK_CUDA
 
     ctypedef enum lk_dtype:
         LK_FLOAT32
@@ -48,6 +52,7 @@ cdef extern from "logitkit.h" nogil:
 
     ctypedef struct lk_rows:
         size_t size
+        lk_device device
         const lk_buffer *buffers
         int64_t buffer_count, count, width, vocab_size
         double plausibility

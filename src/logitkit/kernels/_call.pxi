@@ -37,6 +37,7 @@ cdef class Call:
     cdef cnp.ndarray logits  # the first buffer
     cdef tuple arrays  # all buffers, if the logits are Rows
     cdef object torch
+    cdef Launch launch  # None on the CPU
     cdef list kept
     cdef bint marking
     cdef PyThreadState *paused
@@ -57,16 +58,32 @@ cdef class Call:
         buffer.token_stride = array.strides[array.ndim - 1]
         return self.keep(lay_out(array, &buffer.layout))
 
+    cdef int move_to(self, object library) except -1:
+        self.launch = Launch.__new__(Launch)
+        self.launch.library, self.native.rows.device = library, c.LK_CUDA
+        return 0
+
+    cdef inline bint takes_column(self, int column, object values, str name,
+                                  c.lk_setting_kind kind) except -1:
+        """Whether these values lie on the logits' device, where the kernel will read them."""
+        return self.launch is not None and self.launch.take_column(
+            column, values, name, self.batch_shape(), kind
+        )
+
     cdef int read_rows(self, Rows rows) except -1:
         rows.check()
-        self.arrays, self.logits = rows.arrays, rows.arrays[0]
+        self.arrays = rows.arrays
+        if rows.library is not None:
+            self.move_to(rows.library)
+            self.arrays = tuple([self.launch.take(array, "rows").view for array in rows.arrays])
+        self.logits = self.arrays[0]
         self.native.rows.vocab_size, self.native.rows.plausibility = rows.limit, rows.plausibility
         cdef Py_ssize_t i, count = len(rows.arrays)
         cdef c.lk_buffer *buffers = &self.buffer
         if count > 1:
             buffers = <c.lk_buffer *>self.allocate(count, sizeof(c.lk_buffer))
         for i in range(count):
-            self.describe(&buffers[i], rows.arrays[i])
+            self.describe(&buffers[i], self.arrays[i])
             buffers[i].dtype = <c.lk_dtype><int>rows.dtypes[i]
             buffers[i].weight = rows.weights[i]
         self.native.rows.buffers, self.native.rows.buffer_count = buffers, count
@@ -90,6 +107,8 @@ cdef class Call:
 
     cdef int set_by_row(self, int place, object value) except -1:
         cdef int64_t row, count = self.native.rows.count
+        if self.takes_column(place, value, SETTING_NAMES[place], c.lk_setting_infos[place].kind):
+            return 0
         cdef list values = self.per_row(value, SETTING_NAMES[place])
         if values is None:
             store_setting(&self.settings, place, value)
@@ -115,7 +134,13 @@ cdef class Call:
         return 0
 
     cdef int set_mask(self, object mask) except -1:
-        cdef cnp.ndarray array = borrow_mask(mask, &self.native.rows.mask)
+        cdef cnp.ndarray array
+        if self.launch is not None and library_of(mask) is not None:
+            array = self.launch.take_mask(mask, &self.native.rows.mask)
+        else:
+            array = borrow_mask(mask, &self.native.rows.mask)
+            if self.launch is not None:
+                self.launch.request.mask_on_host = True
         if (cnp.PyArray_SIZE(array) != self.native.rows.mask.length
                 and shape_of(array)[:array.ndim - 1] != self.batch_shape()):
             raise ValueError(
@@ -171,6 +196,9 @@ cdef class Call:
             idle_scratch, self.native.scratch = self.native.scratch, idle_scratch
             idle_scratch_size = self.native.scratch_size
         PyMem_RawFree(self.native.scratch)
+        return self.conclude(status)
+
+    cdef inline int conclude(self, c.lk_status status) except -1:
         if status == c.LK_NO_MEMORY:
             raise MemoryError("no memory for a sampler's history")
         if status == c.LK_OK or (self.marking and status != c.LK_BAD_ARGUMENT):
@@ -200,18 +228,24 @@ cdef class Call:
         return False
 
 
+cdef int describe_mask(cnp.ndarray view, bint flags, bint words, object mask,
+                       c.lk_mask *native) except -1:
+    if not flags and not words:
+        raise TypeError(f"mask must be booleans or a 32-bit bitmask, got {mask.dtype}")
+    if view.ndim == 0:
+        raise ValueError("mask must have a last axis of tokens, got a scalar")
+    native.kind = c.LK_MASK_BYTES if flags else c.LK_MASK_BITS
+    native.length = view.shape[view.ndim - 1]
+    return 0
+
+
 cdef cnp.ndarray borrow_mask(object mask, c.lk_mask *native):
     """Sets the kind and length, and returns the mask with contiguous rows."""
     cdef cnp.ndarray array = mask if type(mask) is ndarray else as_numpy(mask, "mask")
-    if cnp.PyArray_ISBOOL(array):
-        native.kind = c.LK_MASK_BYTES
-    elif cnp.PyArray_ISINTEGER(array) and cnp.PyArray_ITEMSIZE(array) == 4:
-        native.kind = c.LK_MASK_BITS
-    else:
-        raise TypeError(f"mask must be booleans or a 32-bit bitmask, got {array.dtype}")
-    if array.ndim == 0:
-        raise ValueError("mask must have a last axis of tokens, got a scalar")
-    native.length = array.shape[array.ndim - 1]
+    describe_mask(
+        array, cnp.PyArray_ISBOOL(array),
+        cnp.PyArray_ISINTEGER(array) and cnp.PyArray_ITEMSIZE(array) == 4, array, native,
+    )
     if (array.strides[array.ndim - 1] == cnp.PyArray_ITEMSIZE(array)
             and cnp.PyArray_ISNOTSWAPPED(array)):
         return array
@@ -244,8 +278,15 @@ cdef Call open_call(object logits, object errors):
     if type(logits) is Rows:
         call.read_rows(logits)
     else:
-        call.logits = borrow_logits(logits, "logits", &call.buffer.dtype)
-        call.torch = torch_if_tensor(logits)
+        library = library_of(logits)
+        if library is None:
+            call.logits = borrow_logits(logits, "logits", &call.buffer.dtype)
+            call.torch = torch_if_tensor(logits)
+        else:
+            call.move_to(library)
+            call.logits = placed_logits(
+                call.launch.take(logits, "logits"), logits, "logits", &call.buffer.dtype
+            )
         call.buffer.weight = 1
         call.describe(&call.buffer, call.logits)
         rows.buffers, rows.buffer_count = &call.buffer, 1

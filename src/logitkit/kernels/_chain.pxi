@@ -3,9 +3,11 @@ import numpy as np
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.string cimport memset
 
 from logitkit.kernels cimport _c as c
+from logitkit.kernels cimport _cuda as cuda
 
 
 STAGES = tuple([c.lk_stage_names[stage].decode() for stage in range(c.LK_STAGE_COUNT)])
@@ -78,7 +80,12 @@ cdef class Chain:
     cdef bint final_logprobs
     cdef c.lk_settings raw  # what still applies to the model's own distribution
     cdef readonly str kind
-    cdef readonly tuple report
+    cdef tuple last_report
+    cdef readonly str missing_on_device
+    cdef cuda.lk_mirror mirror
+    cdef object memory  # the mirror's
+    cdef int32_t device
+    cdef tuple unread  # a report that is still on the device: its arrays, and the row
 
     def __init__(self, dict settings):
         cdef Config config = Config(settings)
@@ -90,6 +97,8 @@ cdef class Chain:
             raise MemoryError() if status == c.LK_NO_MEMORY else ValueError(error.decode())
         self.kind = CHAIN_KINDS[c.lk_sampler_kind(self.native)]
         self.logprobs, self.final_logprobs = config.native.logprobs, config.native.final_logprobs
+        cdef const char *missing = cuda.lk_missing_on_device(self.native)
+        self.missing_on_device = missing.decode() if missing else None
         self.raw = DEFAULT_SETTINGS
         self.raw.softcap = config.native.settings.softcap
         self.raw.vocab_size = config.native.settings.vocab_size
@@ -97,18 +106,47 @@ cdef class Chain:
     def __dealloc__(self):
         c.lk_sampler_free(self.native)
 
-    cdef inline c.lk_sampler *idle(self) except NULL:
+    @property
+    def report(self):
+        if self.unread is not None:
+            self.last_report, self.unread = read_report(self), None
+        return self.last_report
+
+    cdef inline c.lk_sampler *unused(self) except NULL:
         """Draws release the GIL, so another thread could change the sampler under one."""
         if self.busy or not self.native:
             raise RuntimeError("this Sampler is in use: by another thread, or twice in one batch")
         return self.native
+
+    cdef inline c.lk_sampler *idle(self) except NULL:
+        """The sampler, with all that was drawn for it on a device."""
+        self.unused()
+        if self.mirror.pending:
+            self.catch_up()
+        return self.native
+
+    cdef int catch_up(self) except -1:
+        cdef char error[c.LK_ERROR_SIZE]
+        cdef c.lk_status status
+        require_backend()
+        self.busy = True
+        with nogil:
+            status = backend.catch_up(self.native, &self.mirror, self.device, error)
+        self.busy = False
+        if status == c.LK_ROW_CHANGED:
+            raise RuntimeError(f"CUDA failed: {error.decode()}")
+        return 0 if status == c.LK_OK else self.changed(status)
+
+    cdef void drop_mirror(self) noexcept:
+        memset(&self.mirror, 0, sizeof(self.mirror))
+        self.memory = None
 
     cdef int changed(self, c.lk_status status) except -1:
         if status == c.LK_NO_MEMORY:
             raise MemoryError("no memory for a sampler's history")
         if status != c.LK_OK:
             raise ValueError(f"the history is full: it holds {c.LK_MAX_HISTORY} tokens")
-        self.report = None
+        self.last_report = self.unread = None
         return 0
 
     def copy(self):
@@ -117,13 +155,15 @@ cdef class Chain:
         if not twin.native:
             raise MemoryError("no memory for a sampler's history")
         twin.logprobs, twin.final_logprobs, twin.raw = self.logprobs, self.final_logprobs, self.raw
-        twin.kind, twin.report = self.kind, self.report
+        twin.kind, twin.missing_on_device = self.kind, self.missing_on_device
+        twin.last_report = self.report
         return twin
 
     def reset(self, seed, prompt):
         cdef cnp.ndarray tokens = token_array(prompt, "prompt")
         cdef uint64_t key = seed_of(seed)
-        self.changed(c.lk_sampler_reset(self.idle(), key, ids_of(tokens)))
+        self.changed(c.lk_sampler_reset(self.unused(), key, ids_of(tokens)))
+        self.drop_mirror()
 
     def accept(self, token, control=None):
         cdef int64_t number = integer(token, "token", 0, c.LK_MAX_VOCABULARY - 1)
@@ -137,6 +177,9 @@ cdef class Chain:
         cdef int64_t drawn = c.lk_sampler_history(self.idle()).tokens.count
         count = integer(count, "the count of tokens to rewind", 0, drawn)
         self.changed(c.lk_sampler_rewind(self.native, count))
+        cdef int64_t left = c.lk_sampler_history(self.native).prompt.count + drawn - count
+        if left < self.mirror.agreed:
+            self.mirror.agreed, self.mirror.rewound = left, True
 
     def history(self):
         """(prompt, tokens, controls)"""
@@ -157,8 +200,10 @@ cdef class Chain:
         call.torch = None
         return call
 
-    cdef inline int claim(self) except -1:
-        self.idle()
+    cdef inline int claim(self, bint on_device=False) except -1:
+        if not on_device:
+            self.idle()
+        self.unused()
         self.busy = True
         return 0
 
@@ -171,6 +216,8 @@ cdef class Chain:
         return self.write(self.open(logits, None, None, "raise", adjusted), c.lk_filter_logits)
 
     cdef object write(self, Call call, transform kernel):
+        if call.launch is not None:
+            return launch_rows(call, kernel, None, [self]).reshape(-1)
         self.claim()
         try:
             return write_rows(call, kernel, None).reshape(-1)
@@ -200,6 +247,8 @@ cdef class Chain:
 
     def sample(self, logits, mask, logit_bias, draw, errors, bint adjusted):
         cdef Call call = self.open(logits, mask, logit_bias, errors, adjusted)
+        if call.launch is not None:
+            return sample_on_device(call, [self], (), draw)
         cdef double uniform = 0 if draw is None else real(draw, "draw")
         cdef double *uniforms = NULL if draw is None else &uniform
         cdef int64_t token
@@ -213,13 +262,17 @@ cdef class Chain:
         self.take(&report, token)
         return token
 
-    cdef inline int ask(self, Call call, c.lk_report *report, bint final) except -1:
-        """Makes room for a report of this kind, if it is the kind wanted."""
-        report.k = self.logprobs if self.final_logprobs == final else -1
+    cdef inline int check_logprobs(self, Call call) except -1:
         if self.logprobs > call.native.rows.width:
             raise ValueError(
                 f"logprobs must be in [0, {call.native.rows.width}], got {self.logprobs}"
             )
+        return 0
+
+    cdef inline int ask(self, Call call, c.lk_report *report, bint final) except -1:
+        """Makes room for a report of this kind, if it is the kind wanted."""
+        report.k = self.logprobs if self.final_logprobs == final else -1
+        self.check_logprobs(call)
         if report.k >= 0:
             report.ids = <int64_t *>call.allocate(2 * report.k, 8)
             report.values = <double *>(report.ids + report.k)
@@ -227,11 +280,11 @@ cdef class Chain:
 
     cdef inline int take(self, const c.lk_report *report, int64_t token) except -1:
         cdef int64_t i, count = 0
-        self.report = None
+        self.last_report = self.unread = None
         if report.k >= 0 and token >= 0:
             while count < report.k and report.ids[count] >= 0:
                 count += 1
-            self.report = (
+            self.last_report = (
                 token, report.logprob, report.rank,
                 [report.ids[i] for i in range(count)], [report.values[i] for i in range(count)],
             )
@@ -256,17 +309,20 @@ cdef Call open_batch(list chains, logits, errors):
     return call
 
 
-cdef int claim_all(Call call, list chains) except -1:
+cdef int claim_all(Call call, list chains, Py_ssize_t rows_each=1) except -1:
     """Gives the call a sampler for each row. `release_all` must follow, unless this raises."""
-    cdef c.lk_sampler **samplers = <c.lk_sampler **>call.allocate(len(chains), sizeof(void *))
-    cdef Py_ssize_t row
+    cdef c.lk_sampler **samplers = <c.lk_sampler **>call.allocate(
+        len(chains) * rows_each, sizeof(void *)
+    )
+    cdef Py_ssize_t row, i
     for row in range(len(chains)):
         try:
-            (<Chain?>chains[row]).claim()
+            (<Chain?>chains[row]).claim(call.launch is not None)
         except BaseException:
             release_all(chains[:row])
             raise
-        samplers[row] = (<Chain>chains[row]).native
+        for i in range(row * rows_each, (row + 1) * rows_each):
+            samplers[i] = (<Chain>chains[row]).native
     call.native.samplers = samplers
     return 0
 
@@ -276,14 +332,16 @@ cdef void release_all(list chains) noexcept:
         (<Chain>chain).busy = False
 
 
-def sample_chains(list chains, logits, mask, logit_bias, errors):
+def sample_chains(list chains, logits, mask, errors):
     """One draw for each chain, from its row. If it raises, no chain has changed."""
     cdef Call call = open_batch(chains, logits, errors)
     cdef Py_ssize_t row, count = len(chains)
+    call.adjust(None, None, mask, None)
+    if call.launch is not None:
+        return sample_on_device(call, chains, (count,), None)
     cdef cnp.ndarray tokens = np.full(count, -1, np.int64)
     cdef int64_t *drawn = <int64_t *>cnp.PyArray_DATA(tokens)
     cdef c.lk_report *reports = <c.lk_report *>call.allocate(count, sizeof(c.lk_report))
-    call.adjust(None, logit_bias, mask, None)
     for row in range(count):
         (<Chain?>chains[row]).ask(call, &reports[row], True)
     claim_all(call, chains)

@@ -5,13 +5,22 @@ cimport numpy as cnp
 from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t
 
 from logitkit.kernels cimport _c as c
+from logitkit.kernels cimport _cuda as cuda
 
 
 ctypedef c.lk_status (*reduction)(c.lk_call *, double *) noexcept nogil
 
 
-cdef object reduce_rows(Call call, reduction kernel):
+cdef object launch_numbers(Call call, cuda.lk_operation operation):
+    numbers = call.launch.numbers(call.batch_shape())
+    call.launch.run(call, operation)
+    return numbers
+
+
+cdef object reduce_rows(Call call, reduction kernel, cuda.lk_operation operation):
     cdef double value
+    if call.launch is not None:
+        return launch_numbers(call, operation)
     if call.is_single():
         call.finish(kernel(call.start(), &value))
         return value
@@ -25,7 +34,7 @@ def logsumexp(logits, *, temperature=1.0, softcap=None, logit_bias=None, mask=No
     """ln sum exp(y / temperature) of each row: a float, or a float64 array for a batch."""
     return reduce_rows(
         open_tempered(logits, temperature, softcap, logit_bias, mask, vocab_size, errors),
-        c.lk_logsumexp,
+        c.lk_logsumexp, cuda.LK_OP_LOGSUMEXP,
     )
 
 
@@ -34,17 +43,28 @@ def entropy(logits, *, temperature=1.0, softcap=None, logit_bias=None, mask=None
     """The entropy of each row's softmax, in nats."""
     return reduce_rows(
         open_tempered(logits, temperature, softcap, logit_bias, mask, vocab_size, errors),
-        c.lk_entropy,
+        c.lk_entropy, cuda.LK_OP_ENTROPY,
     )
+
+
+cdef int check_target_shape(Call call, object targets) except -1:
+    if tuple(targets.shape) != call.batch_shape():
+        raise ValueError(
+            f"targets must have one id per row, shape {call.batch_shape()}, "
+            f"got shape {tuple(targets.shape)}"
+        )
+    return 0
+
+
+cdef int launch_with_targets(Call call, object targets) except -1:
+    if not call.takes_column(cuda.LK_COLUMN_target, targets, "targets", c.LK_INTEGER):
+        return call.launch.send_column(cuda.LK_COLUMN_target, target_ids(call, targets))
+    return check_target_shape(call, targets)
 
 
 cdef cnp.ndarray target_ids(Call call, object targets):
     cdef cnp.ndarray array = as_numpy(targets, "targets")
-    if shape_of(array) != call.batch_shape():
-        raise ValueError(
-            f"targets must have one id per row, shape {call.batch_shape()}, "
-            f"got shape {shape_of(array)}"
-        )
+    check_target_shape(call, array)
     if cnp.PyArray_ISSIGNED(array):
         return np.array(array, np.int64, order="C")  # a copy, which no other thread can rewrite
     return np.array(
@@ -63,6 +83,10 @@ def nll(logits, targets, *, temperature=1.0, softcap=None, logit_bias=None, mask
     )
     cdef int64_t target, ignored = integer(ignore_index, "ignore_index", INT64_MIN, INT64_MAX)
     cdef double value
+    if call.launch is not None:
+        launch_with_targets(call, targets)
+        call.launch.request.ignore_index = ignored
+        return launch_numbers(call, cuda.LK_OP_NLL)
     if call.is_single():
         target = integer(targets, "targets", INT64_MIN, INT64_MAX)
         call.finish(c.lk_nll(call.start(), &target, ignored, &value))
@@ -78,10 +102,15 @@ def report_tokens(logits, targets, n=0, *, temperature=1.0, softcap=None, vocab_
                   errors="raise"):
     """(log-probabilities, ranks, top ids, top log-probabilities) for each row's target.
 
-    Ranks start at 1; a target at -inf has rank -1. All four are NumPy arrays.
+    Ranks start at 1; a target at -inf has rank -1. All four are NumPy arrays, or on the device.
     """
     cdef Call call = open_tempered(logits, temperature, softcap, None, None, vocab_size, errors)
     cdef int64_t row, count = call.native.rows.count, k = integer(n, "n", 0, call.native.rows.width)
+    if call.launch is not None:
+        launch_with_targets(call, targets)
+        found = call.launch.report(call.batch_shape(), k)
+        call.launch.run(call, cuda.LK_OP_REPORT)
+        return found
     cdef cnp.ndarray ids = target_ids(call, targets)
     cdef cnp.ndarray logprobs = call.new_result(cnp.NPY_FLOAT64)
     cdef cnp.ndarray ranks = call.new_result(cnp.NPY_INT64)

@@ -21,6 +21,7 @@ cdef class Rows:
     """
 
     cdef tuple arrays, dtypes
+    cdef object library  # None, or that of `arrays`, which then lie on a device
     cdef tuple leases  # its own first, then those of what it was merged from
     cdef readonly tuple weights
     cdef readonly double plausibility
@@ -28,11 +29,12 @@ cdef class Rows:
 
     def __init__(self, logits, *, vocab_size=None):
         cdef c.lk_dtype dtype
-        cdef cnp.ndarray array = borrow_logits(logits, "logits", &dtype)
+        self.library = library_of(logits)
+        array = hold_logits(logits, self.library, "logits", &dtype)
         self.arrays, self.dtypes, self.weights = (array,), (<int>dtype,), (1.0,)
         self.leases = (Lease(),)
         if vocab_size is not None:
-            self.limit = integer(vocab_size, "vocab_size", 1, array.shape[array.ndim - 1])
+            self.limit = integer(vocab_size, "vocab_size", 1, width_of(array))
 
     @staticmethod
     def merged(rows, weights=None, *, vocab_size=None, plausibility=0.0):
@@ -53,14 +55,14 @@ cdef class Rows:
 
     @property
     def buffers(self):
-        """The borrowed arrays. bfloat16 from DLPack shows as uint16."""
+        """The borrowed arrays. On the CPU, bfloat16 from DLPack shows as uint16."""
         self.check()
         return self.arrays
 
     @property
     def shape(self):
         self.check()
-        return shape_of(self.arrays[0])
+        return tuple(self.arrays[0].shape)
 
     @property
     def vocab_size(self):
@@ -74,12 +76,11 @@ cdef class Rows:
 
     def __len__(self):
         self.check()
-        cdef cnp.ndarray array = self.arrays[0]
-        return array.shape[0] if array.ndim > 1 else 1
+        array = self.arrays[0]
+        return len(array) if array.ndim > 1 else 1
 
     def __getitem__(self, index):
         self.check()
-        cdef cnp.ndarray array
         if not isinstance(index, slice):
             index = whole_number(index, "a row index")
         cdef Rows part = Rows.__new__(Rows)
@@ -87,7 +88,7 @@ cdef class Rows:
             (array if array.ndim > 1 else array[None])[index] for array in self.arrays
         ])
         part.dtypes, part.weights, part.leases = self.dtypes, self.weights, self.leases
-        part.limit, part.plausibility = self.limit, self.plausibility
+        part.limit, part.plausibility, part.library = self.limit, self.plausibility, self.library
         return part
 
     cdef int check(self) except -1:
@@ -99,14 +100,33 @@ cdef class Rows:
         return 0
 
 
-cdef inline cnp.ndarray borrow_logits(object logits, str name, c.lk_dtype *dtype):
-    cdef cnp.ndarray array = borrow_floats(logits, name, dtype)
+cdef inline cnp.ndarray check_width(cnp.ndarray array, str name):
     if array.ndim == 0 or not 1 <= array.shape[array.ndim - 1] <= c.LK_MAX_VOCABULARY:
         raise ValueError(
             f"{name} must have a last axis of 1 to {c.LK_MAX_VOCABULARY} tokens, "
             f"got shape {shape_of(array)}"
         )
     return array
+
+
+cdef inline cnp.ndarray borrow_logits(object logits, str name, c.lk_dtype *dtype):
+    return check_width(borrow_floats(logits, name, dtype), name)
+
+
+cdef inline cnp.ndarray placed_logits(Placed placed, object logits, str name, c.lk_dtype *dtype):
+    dtype[0] = placed.float_type(name, logits)
+    return check_width(placed.view, name)
+
+
+cdef object hold_logits(object logits, object library, str name, c.lk_dtype *dtype):
+    if library is None:
+        return borrow_logits(logits, name, dtype)
+    placed_logits(place(logits, name), logits, name, dtype)
+    return logits.detach() if getattr(logits, "requires_grad", False) else logits
+
+
+cdef inline Py_ssize_t width_of(object array) except -1:
+    return array.shape[array.ndim - 1]
 
 
 cdef list list_of_rows(object rows):
@@ -144,6 +164,10 @@ cdef Rows merge_lazily(list members, object weights, object width=None):
     cdef c.lk_dtype dtype
     cdef list arrays = [], dtypes = [], factors = [], leases = []
     for member, weight in zip(members, merge_weights(weights, len(members))):
+        library = (<Rows>member).library if type(member) is Rows else library_of(member)
+        if arrays and library is not whole.library:
+            raise ValueError("rows must all be in CPU memory, or all of one library on one GPU")
+        whole.library = library
         if type(member) is Rows:
             part = member
             part.check()
@@ -157,16 +181,19 @@ cdef Rows merge_lazily(list members, object weights, object width=None):
             if part.limit and not 0 < whole.limit < part.limit:
                 whole.limit = part.limit
         else:
-            arrays.append(borrow_logits(member, "rows", &dtype))
+            arrays.append(hold_logits(member, library, "rows", &dtype))
             dtypes.append(<int>dtype)
             factors.append(weight)
     if width is not None:
-        narrowest = min([array.shape[array.ndim - 1] for array in arrays])
+        narrowest = min([width_of(array) for array in arrays])
         width = integer(width, "vocab_size", 1, narrowest)
         arrays, whole.limit = [array[..., :width] for array in arrays], min(whole.limit, width)
     for array in arrays:
-        if not cnp.PyArray_SAMESHAPE(array, arrays[0]):
-            raise ValueError(f"rows must have one shape, got {arrays[0].shape} and {array.shape}")
+        if not (cnp.PyArray_SAMESHAPE(array, arrays[0]) if whole.library is None
+                else array.shape == arrays[0].shape):
+            raise ValueError(
+                f"rows must have one shape, got {tuple(arrays[0].shape)} and {tuple(array.shape)}"
+            )
     whole.arrays, whole.dtypes, whole.weights = tuple(arrays), tuple(dtypes), tuple(factors)
     whole.leases = (Lease(), *leases)
     return whole

@@ -3,6 +3,7 @@ cimport numpy as cnp
 from libc.stdint cimport UINT32_MAX, int64_t, uint32_t, uint64_t
 
 from logitkit.kernels cimport _c as c
+from logitkit.kernels cimport _cuda as cuda
 
 
 cdef inline int64_t counter(object value, str name) except -1:
@@ -15,6 +16,8 @@ cdef int fill_draws(Call call, c.lk_draw *draws, seed, step, sequence, draw) exc
     if draw is not None:
         if seed is not None or step is not None or sequence is not None:
             raise ValueError("draw takes the place of seed, step and sequence: pass it alone")
+        if call.takes_column(cuda.LK_COLUMN_draw, draw, "draw", c.LK_REAL):
+            draw = 0.0
         uniforms = call.per_row(draw, "draw")
         for row in range(count):
             draws[row].use_uniform = True
@@ -25,6 +28,16 @@ cdef int fill_draws(Call call, c.lk_draw *draws, seed, step, sequence, draw) exc
             "seed needs step, which must change with each token: the same noise at every step "
             "makes a text repeat itself"
         )
+    if call.launch is not None:
+        call.launch.request.seeded = seed is not None and not (
+            isinstance(seed, (list, tuple)) and any([each is None for each in seed])
+        )
+        if call.takes_column(cuda.LK_COLUMN_sequence, sequence, "sequence", c.LK_INTEGER):
+            sequence = 0
+        if call.takes_column(cuda.LK_COLUMN_step, step, "step", c.LK_INTEGER):
+            step = 0
+        if call.takes_column(cuda.LK_COLUMN_seed, seed, "seed", c.LK_INTEGER):
+            seed, sequence = 0, 0 if sequence is None and seed.ndim else sequence
     seeds, steps = call.per_row(seed, "seed"), call.per_row(step, "step")
     sequences = call.per_row(sequence, "sequence")
     cdef uint64_t shared = seed_of(seed) if seeds is None else 0
@@ -43,6 +56,18 @@ cdef int fill_draws(Call call, c.lk_draw *draws, seed, step, sequence, draw) exc
     return 0
 
 
+cdef c.lk_draw *draws_of(Call call, seed, step, sequence, draw) except NULL:
+    cdef c.lk_draw *draws = <c.lk_draw *>call.allocate(call.native.rows.count, sizeof(c.lk_draw))
+    fill_draws(call, draws, seed, step, sequence, draw)
+    return draws
+
+
+cdef object launch_tokens(Call call, cuda.lk_operation operation):
+    tokens = call.launch.tokens(call.batch_shape())
+    call.launch.run(call, operation)
+    return tokens
+
+
 def sample(logits, *, temperature=1.0, top_k=None, top_p=None, min_p=None, temperature_last=False,
            softcap=None, logit_bias=None, mask=None, vocab_size=None, seed=None, step=None,
            sequence=None, draw=None, errors="raise"):
@@ -56,13 +81,15 @@ def sample(logits, *, temperature=1.0, top_k=None, top_p=None, min_p=None, tempe
     call.adjust(softcap, logit_bias, mask, vocab_size)
     cdef c.lk_draw one_draw
     cdef int64_t token
+    if call.launch is not None:
+        call.launch.request.draws = draws_of(call, seed, step, sequence, draw)
+        return launch_tokens(call, cuda.LK_OP_SAMPLE)
     if call.is_single():
         fill_draws(call, &one_draw, seed, step, sequence, draw)
         call.finish(c.lk_sample(call.start(), &one_draw, &token))
         return token
     cdef cnp.ndarray tokens = call.new_result(cnp.NPY_INT64)
-    cdef c.lk_draw *draws = <c.lk_draw *>call.allocate(call.native.rows.count, sizeof(c.lk_draw))
-    fill_draws(call, draws, seed, step, sequence, draw)
+    cdef c.lk_draw *draws = draws_of(call, seed, step, sequence, draw)
     call.finish(c.lk_sample(call.start(), draws, <int64_t *>cnp.PyArray_DATA(tokens)))
     return call.deliver(tokens)
 
@@ -72,6 +99,8 @@ def argmax(logits, *, softcap=None, logit_bias=None, mask=None, vocab_size=None,
     cdef Call call = open_call(logits, errors)
     call.adjust(softcap, logit_bias, mask, vocab_size)
     cdef int64_t token
+    if call.launch is not None:
+        return launch_tokens(call, cuda.LK_OP_ARGMAX)
     if call.is_single():
         call.finish(c.lk_argmax(call.start(), &token))
         return token
@@ -85,6 +114,10 @@ ctypedef c.lk_status (*top_kernel)(c.lk_call *, int64_t, int64_t *, double *) no
 
 cdef tuple leaders(Call call, top_kernel kernel, object count, str name):
     cdef int64_t k = integer(count, name, 0, call.native.rows.width)
+    if call.launch is not None:
+        found = call.launch.leaders(call.batch_shape(), k, call.is_wide())
+        call.launch.run(call, cuda.LK_OP_TOP_K if kernel == c.lk_top_k else cuda.LK_OP_TOP_LOGPROBS)
+        return found
     cdef cnp.ndarray ids = call.new_result(cnp.NPY_INT64, k)
     cdef cnp.ndarray values = call.new_result(cnp.NPY_FLOAT64, k)
     cdef double *wide = <double *>cnp.PyArray_DATA(values)

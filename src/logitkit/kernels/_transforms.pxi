@@ -5,6 +5,7 @@ cimport numpy as cnp
 from cpython.buffer cimport PyObject_CheckBuffer
 
 from logitkit.kernels cimport _c as c
+from logitkit.kernels cimport _cuda as cuda
 
 
 ctypedef c.lk_status (*transform)(c.lk_call *, const c.lk_output *) noexcept nogil
@@ -18,15 +19,22 @@ cdef enum Overlap:
 cdef cnp.ndarray borrow_out(Call call, object out, c.lk_dtype wanted):
     cdef c.lk_dtype dtype = c.LK_FLOAT16
     cdef cnp.ndarray array = None
+    cdef Placed placed
     if getattr(out, "requires_grad", False):
         raise ValueError("out must not require grad: autograd would not see the write")
-    if isinstance(out, ndarray):
+    if call.launch is not None:
+        if library_of(out) is not call.launch.library:
+            raise TypeError(f"out must be like the logits, on their device, got {type(out)}")
+        placed = call.launch.take(out, "out")
+        array = placed.view if float_type(placed.code, placed.bits, &dtype) >= 0 else None
+    elif isinstance(out, ndarray):
         array = out
     elif hasattr(type(out), "__dlpack__"):
         array = borrow_dlpack(out, "out", &dtype)
     elif PyObject_CheckBuffer(out):
         array = np.asarray(memoryview(out))
-    if array is None or not is_native_float(array, &dtype) or dtype != wanted:
+    if array is None or (call.launch is None and not is_native_float(array, &dtype)) or (
+            dtype != wanted):
         raise TypeError(
             f"out must be an array of {'float64' if wanted == c.LK_FLOAT64 else 'float32'}, "
             f"got {getattr(out, 'dtype', type(out).__name__)}"
@@ -76,7 +84,43 @@ cdef cnp.ndarray new_rows(Call call):
     return rows
 
 
+cdef object launch_rows(Call call, transform kernel, object out, list chains=None):
+    cdef Launch launch = call.launch
+    cdef c.lk_output *output = &launch.request.results.rows
+    cdef cuda.lk_operation operation = (
+        cuda.LK_OP_ADJUST if kernel == c.lk_adjust
+        else cuda.LK_OP_FILTER if kernel == c.lk_filter_logits
+        else cuda.LK_OP_LOG_SOFTMAX if kernel == c.lk_log_softmax else cuda.LK_OP_MERGE_PROBS
+    )
+    cdef cnp.ndarray target
+    cdef Overlap shared
+    output.dtype = c.LK_FLOAT64 if call.is_wide() else c.LK_FLOAT32
+    result = None
+    if out is not None:
+        target = borrow_out(call, out, output.dtype)
+        shared = overlap(call, target)
+        # The other two read more of a row than the token that they write.
+        if target.strides[target.ndim - 1] == cnp.PyArray_ITEMSIZE(target) and (
+                shared == APART or shared == SAME and kernel in (c.lk_adjust, c.lk_log_softmax)):
+            result = out
+            call.keep(lay_out(target, &output.layout))
+    if result is None:
+        result = launch.empty(
+            shape_of(call.logits), "float64" if call.is_wide() else "float32", &output.layout.data
+        )
+        output.layout.stride = call.native.rows.width * (8 if call.is_wide() else 4)
+    if chains is None:
+        launch.run(call, operation)
+    else:
+        launch_chains(call, chains, operation)
+    if out is not None and result is not out:
+        out[...] = result
+    return result if out is None else out
+
+
 cdef object write_rows(Call call, transform kernel, object out):
+    if call.launch is not None:
+        return launch_rows(call, kernel, out)
     cdef c.lk_output output
     cdef cnp.ndarray target = None, result
     cdef Overlap shared = APART

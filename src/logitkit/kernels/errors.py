@@ -13,3 +13,8 @@ class LogitsError(ValueError):
 
     def __str__(self) -> str:
         return f"row {self.row}: {self.cause}"
+
+
+def refused_on_device(row: int) -> LogitsError:
+    """For a -1 or NaN that was read back. A device does not say which of the causes it was."""
+    return LogitsError(row, "a logit is NaN or +inf, or no token is left")

@@ -15,6 +15,7 @@ from logitkit.kernels import (
     filter_logits,
     fold_prompt,
     like,
+    on_device,
     report_raw,
     sample_chains,
 )
@@ -83,6 +84,11 @@ class Sampler:
         report = self._chain.report
         return None if report is None else Logprobs(*report)
 
+    @property
+    def missing_on_device(self) -> str | None:
+        """The first of its settings that keeps it from drawing on a GPU."""
+        return "processors" if self._processors else self._chain.missing_on_device
+
     def reset(self, prompt: Iterable[int] = ()) -> None:
         """Start a new text after these token ids."""
         seed = self._seed if self._seeded else fold_prompt(None, ())
@@ -111,10 +117,11 @@ class Sampler:
 
         `mask` and `logit_bias` add to the sampler's own for this draw. `allowed` stands for a mask
         that is costly to make: given token ids it returns a boolean for each, and given None the
-        whole mask.
+        whole mask. For a row on a GPU, the token is a 0-d array there, and -1 if refused.
         """
-        if self._is_native and allowed is None:
+        if allowed is None and (self._is_native or (not self._processors and on_device(logits))):
             return self._chain.sample(logits, mask, logit_bias, draw, errors, False)
+        _refuse_on_device(logits, "processors" if self._processors else "allowed")
         if errors not in ("raise", "mark"):
             raise ValueError(f'errors must be "raise" or "mark", got {errors!r}')
         if mask is not None and allowed is not None:
@@ -145,6 +152,7 @@ class Sampler:
         """
         rows = logits if isinstance(logits, Rows) else Rows(logits)
         if self._processors:
+            _refuse_on_device(rows, "processors")
             row = constraint.Row(self._chain, rows, rows.shape[-1], None, adjusted=False)
             rows = self._process(row, None)
         if cuts:
@@ -214,6 +222,14 @@ class Sampler:
         return type(self).from_state, (self.state(), self._processors)
 
 
+def _refuse_on_device(logits: Any, what: str) -> None:
+    if on_device(logits):
+        raise NotImplementedError(
+            f"{what} would have to read the logits on the host: leave that out, or give this "
+            "Sampler logits in CPU memory"
+        )
+
+
 def _check_processors(processors: Iterable[Processor] | None) -> tuple[Processor, ...]:
     if processors is None:
         return ()
@@ -236,9 +252,10 @@ def sample_batch(
         raise TypeError(f"samplers must be a list of Sampler, got {samplers!r:.80}") from None
     special = [sampler for sampler in samplers if not sampler._is_native]
     if any(sampler._processors for sampler in special):
+        _refuse_on_device(logits, "processors")
         return _sample_in_turn(samplers, logits, mask, errors)
-    tokens = sample_chains(chains, logits, mask, None, errors)
-    if special:
+    tokens = sample_chains(chains, logits, mask, errors)
+    if special and not on_device(logits):
         drawn = zip(chains, tokens.tolist(), strict=True)
         report_raw([chain if token >= 0 else None for chain, token in drawn], logits)
     return tokens

@@ -5,7 +5,7 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from logitkit.kernels import verify_chains
+from logitkit.kernels import on_device, verify_chains
 from logitkit.sampler.sampler import Sampler
 
 Rule = Literal["coupled", "ratio"]
@@ -31,7 +31,7 @@ def verify(
     *,
     rule: Rule = "coupled",
     draft_logits: Any = None,
-) -> list[int] | list[list[int]]:
+) -> Any:
     """Record and return the accepted start of a draft, and one token more.
 
     Args:
@@ -45,7 +45,8 @@ def verify(
         draft_logits: For "ratio", [K, V] or [B, K, V]: logits whose plain softmax is the q that
             each token was drawn from. None says that the tokens were certain.
 
-    If it raises, no sampler has changed.
+    If it raises, no sampler has changed. For logits on a GPU, the result is an array there, [K + 1]
+    or [B, K + 1], padded with -1. A sequence that needed a refused row gets -1 throughout.
     """
     if rule not in ("coupled", "ratio"):
         raise ValueError(f'rule must be "coupled" or "ratio", got {rule!r}')
@@ -63,12 +64,14 @@ def verify(
                 "verify takes no Sampler with processors or logprobs: for the coupled rule, call "
                 "sample on each row until a token differs from the draft's"
             )
-    drafts = np.asarray(tokens)
-    if drafts.size and not np.can_cast(drafts.dtype, np.int64):
+    drafts = tokens if on_device(logits) and on_device(tokens) else np.asarray(tokens)
+    if not on_device(drafts) and drafts.size and not np.can_cast(drafts.dtype, np.int64):
         raise TypeError(f"tokens must be token ids, got {drafts.dtype}")
     chains = [each._chain for each in samplers]
     found = verify_chains(
         chains, logits, drafts[None] if single else drafts, rule == "ratio", draft_logits
     )
+    if on_device(logits):
+        return found[0] if single else found
     texts = [[token for token in row if token >= 0] for row in found.tolist()]
     return texts[0] if single else texts

@@ -1,0 +1,251 @@
+/* Checking a request, and the launches that answer it. */
+#include <inttypes.h>
+
+#include "errand.h"
+#include "sampler/sampler.h"
+
+#define LARGEST_TEAM 16
+/* With fewer blocks each, members spend longer meeting than reading. */
+#define LEAST_SHARE 64
+/* Without clusters, a second launch pays only from this many blocks a row. */
+#define LEAST_SPLIT 512
+
+static int32_t forced_team;
+static bool forced_split;
+
+static void set_shape(int32_t team, bool split) {
+    forced_team = team;
+    forced_split = split;
+}
+
+static bool is_on_device(const lk_request *request, lk_column_name name) {
+    return request->columns[name].bits && !request->columns[name].on_host;
+}
+
+static bool is_random(const lk_call *call, const lk_request *request) {
+    for (int64_t i = 0; i < call->settings_count; i++)
+        if (call->settings[i].temperature > 0) return true;
+    return is_on_device(request, LK_COLUMN_temperature);
+}
+
+/* A graph replays its arguments as they were captured. */
+static lk_status check_replay(lk_errand *errand) {
+    lk_call *call = errand->call;
+    const lk_request *request = errand->request;
+    bool varies = is_on_device(request, LK_COLUMN_draw) ||
+                  (request->seeded && is_on_device(request, LK_COLUMN_step));
+    bool repeats = request->operation == LK_OP_SAMPLE && !varies && is_random(call, request);
+    if (!(repeats || call->samplers) || !lk_cuda_is_capturing(errand->queue)) return LK_OK;
+    if (call->samplers)
+        return lk_refuse(call, -1,
+                         "a Sampler cannot be captured in a CUDA graph, since its history grows: "
+                         "capture logitkit.sample, with step on the device");
+    return lk_refuse(call, -1,
+                     "a captured draw would repeat its noise at every replay: pass a seed, and "
+                     "step as a device array that changes between replays");
+}
+
+static lk_status check_request(lk_errand *errand) {
+    lk_call *call = errand->call;
+    const lk_request *request = errand->request;
+    const lk_column *target = &request->columns[LK_COLUMN_target];
+    if (lk_check_call(call)) return LK_BAD_ARGUMENT;
+    if (call->rows.count > INT32_MAX / LARGEST_TEAM)
+        return lk_refuse(call, -1, "a batch on a GPU has at most %d rows, got %" PRId64,
+                         INT32_MAX / LARGEST_TEAM, call->rows.count);
+    for (int64_t row = 0; request->draws && row < call->rows.count; row++)
+        if (request->draws[row].use_uniform &&
+            lk_check_uniform(call, row, request->draws[row].uniform))
+            return LK_BAD_ARGUMENT;
+    lk_status status = LK_OK;
+    switch (request->operation) {
+    case LK_OP_SAMPLE:
+    case LK_OP_ARGMAX:
+    case LK_OP_TOP_K:
+    case LK_OP_ADJUST:
+    case LK_OP_FILTER: return check_replay(errand);
+    case LK_OP_VERIFY:
+        if (target->on_host && lk_check_draft_tokens(call, target->data, request->draft_length))
+            return LK_BAD_ARGUMENT;
+        return check_replay(errand);
+    case LK_OP_NLL:
+    case LK_OP_REPORT:
+        if (target->on_host)
+            status =
+                lk_check_targets(call, target->data,
+                                 request->operation == LK_OP_NLL ? &request->ignore_index : NULL);
+        break;
+    case LK_OP_BEAM: status = lk_check_scores(call, request->columns[LK_COLUMN_score].data); break;
+    case LK_OP_MERGE_PROBS: status = lk_check_mixture(call); break;
+    default: break;
+    }
+    return status || lk_check_warm(call) ? LK_BAD_ARGUMENT : check_replay(errand);
+}
+
+static void *for_each_row(lk_errand *errand, const lk_job *job, size_t size) {
+    return lk_device_memory(errand, (size_t)job->count * size, -1);
+}
+
+static void launch(lk_errand *errand, lk_cuda_kernel kernel, const lk_job *job, int64_t blocks) {
+    if (!errand->status) lk_note(errand, lk_cuda_launch(errand->queue, kernel, job, blocks));
+}
+
+static int64_t covering(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
+static void decide(lk_errand *errand, lk_job *job) {
+    int32_t processors = 0, clustered = 1, blocks = job->width / LK_BLOCK, team = 1;
+    if (!errand->status)
+        lk_note(errand, lk_cuda_abilities(errand->queue.device, &processors, &clustered));
+    bool split = forced_split || clustered < 2;
+    int32_t largest = split || clustered > LARGEST_TEAM ? LARGEST_TEAM : clustered;
+    while (2 * team <= largest &&
+           (forced_team ? team < forced_team
+                        : 2 * team * job->count <= processors && blocks >= 2 * team * LEAST_SHARE &&
+                              (!split || blocks >= LEAST_SPLIT)))
+        team *= 2;
+    split &= team > 1;
+
+    job->table_stride = (int64_t)job->slots * LK_SLOT_SIZE;
+    if (!job->tables && (split || job->table_stride > LK_SHARED_TABLE))
+        job->tables = for_each_row(errand, job, (size_t)job->table_stride);
+    job->team = team;
+    job->phase = split ? LK_PHASE_SCAN : LK_PHASE_BOTH;
+    launch(errand, LK_DECIDE, job, job->count * team);
+    if (!split) return;
+    job->team = 1;
+    job->phase = LK_PHASE_DECIDE;
+    launch(errand, LK_DECIDE, job, job->count);
+}
+
+static lk_job unadjusted(lk_job job) {
+    job.unmasked = true;
+    job.sparse = NULL;
+    return job;
+}
+
+static void read_alone(lk_job *job, lk_source source) {
+    job->source = source;
+    job->source.weight = 1;
+    job->source_count = 1;
+}
+
+/* The best logit of each row of one source alone, and for LK_OP_LOG_SOFTMAX its sum. */
+static const lk_summary *summarise(lk_errand *errand, lk_job job, lk_operation operation,
+                                   lk_source source) {
+    job = unadjusted(job);
+    read_alone(&job, source);
+    job.operation = operation;
+    job.wide = source.dtype == LK_FLOAT64;
+    job.judged = NULL;
+    job.tokens = job.ranks = job.top_ids = NULL;
+    job.numbers = NULL;
+    job.summaries = for_each_row(errand, &job, sizeof(lk_summary));
+    decide(errand, &job);
+    return job.summaries;
+}
+
+static void write_rows(lk_errand *errand, lk_job job) {
+    decide(errand, &job);
+    /* Enough thread blocks to even out the processors' work, each with whole rounds of a row. */
+    int64_t most = covering(job.width, LK_THREADS * 8), wanted = covering(1024, job.count);
+    job.team = (int32_t)(wanted < most ? wanted : most);
+    launch(errand, LK_WRITE_ROWS, &job, job.count * job.team);
+}
+
+static void merge_probs(lk_errand *errand, lk_job job, const lk_source *sources) {
+    job.operation = LK_OP_LOG_SOFTMAX;
+    for (int32_t i = 0, count = job.source_count; i < count; i++) {
+        read_alone(&job, sources[i]);
+        job.shift = log(sources[i].weight);
+        job.accumulates = i > 0;
+        write_rows(errand, job);
+    }
+}
+
+static void verify(lk_errand *errand, lk_job *job) {
+    int64_t sequences = job->count / (job->draft_length + 1);
+    if (errand->request->draft_logits) {
+        lk_job drafts = *job;
+        drafts.count = sequences * job->draft_length;
+        drafts.samplers = 0;
+        drafts.vocab_size = 0;
+        drafts.exact_total = true;
+        job->proposed = summarise(errand, drafts, LK_OP_LOG_SOFTMAX, job->proposal);
+    }
+    decide(errand, job);
+    launch(errand, LK_SETTLE_DRAFTS, job, covering(sequences, LK_THREADS));
+}
+
+static void extend_beams(lk_errand *errand, lk_job *job) {
+    job->merged = (lk_merged_beams){job->tokens, job->ranks, job->numbers, job->top_values, job->k};
+    job->unmasked = true;
+    job->tokens = job->ranks = NULL;
+    job->numbers = NULL;
+    if (job->k > job->width) job->k = job->width;
+    job->top_ids = for_each_row(errand, job, 16 * (size_t)job->k);
+    job->top_values = job->top_ids ? job->top_ids + job->count * job->k : NULL;
+    decide(errand, job);
+    launch(errand, LK_MERGE_BEAMS, job, covering(job->count * job->k, LK_THREADS));
+}
+
+static void report_raw(lk_errand *errand, const lk_job *drawn) {
+    bool wanted = false;
+    for (int64_t i = 0; i < drawn->count; i++) {
+        const lk_sampler_config *config = &errand->call->samplers[i]->plan->config;
+        wanted |= config->logprobs >= 0 && !config->final_logprobs;
+    }
+    if (!wanted) return;
+    lk_job job = unadjusted(*drawn);
+    job.operation = LK_OP_REPORT;
+    job.columns[LK_COLUMN_target] = (lk_column){job.tokens, 8, LK_SIGNED, 64, false};
+    job.tokens = NULL;
+    decide(errand, &job);
+}
+
+static void answer(lk_errand *errand, lk_source *sources) {
+    lk_job job;
+    lk_describe_job(errand, &job, sources);
+    if (job.sparse_room) {
+        job.sparse_stride = (int64_t)job.slots * LK_SPARSE_SLOT_SIZE +
+                            covering(job.sparse_room, 2) * 2 * LK_SPARSE_TOKEN_SIZE;
+        job.sparse = for_each_row(errand, &job, (size_t)job.sparse_stride);
+    }
+    if (job.k > LK_LIST) {
+        job.list_stride = (job.k < job.width ? job.k : job.width) * (int64_t)sizeof(lk_ranked);
+        job.long_lists = for_each_row(errand, &job, (size_t)job.list_stride);
+    }
+    if (job.plausibility > 0) job.judged = summarise(errand, job, LK_OP_ADJUST, job.judge);
+    if (job.operation >= LK_OP_ADJUST)
+        job.summaries = for_each_row(errand, &job, sizeof(lk_summary));
+
+    bool records = job.samplers && (job.operation == LK_OP_SAMPLE || job.operation == LK_OP_VERIFY);
+    int64_t positions = job.draft_length + 1;
+    for (int64_t i = 0; records && !errand->status && i < job.count / positions; i++)
+        errand->request->mirrors[i]->pending += positions;
+    switch (job.operation) {
+    case LK_OP_ADJUST:
+    case LK_OP_FILTER:
+    case LK_OP_LOG_SOFTMAX: write_rows(errand, job); break;
+    case LK_OP_MERGE_PROBS: merge_probs(errand, job, sources); break;
+    case LK_OP_VERIFY: verify(errand, &job); break;
+    case LK_OP_BEAM: extend_beams(errand, &job); break;
+    default: decide(errand, &job);
+    }
+    if (job.operation == LK_OP_SAMPLE && job.numbers) report_raw(errand, &job);
+}
+
+static lk_status run(lk_call *call, const lk_request *request) {
+    lk_errand errand = {call, request, {request->device, request->stream}, {0}, LK_OK};
+    lk_source sources[LK_MAX_BUFFERS];
+    call->error_row = -1;
+    errand.status = check_request(&errand);
+    if (!errand.status && call->rows.count) answer(&errand, sources);
+    free(errand.parcel.items);
+    return errand.status;
+}
+
+__attribute__((visibility("default"))) const lk_backend *lk_cuda_backend(void) {
+    static lk_backend backend = {0, run, lk_catch_up, set_shape};
+    backend.device_type = lk_cuda_device_type;
+    return &backend;
+}

@@ -1,0 +1,69 @@
+/* One step of beam search: each beam lists its best tokens, and a second kernel merges them. */
+#pragma once
+
+#include "report.cuh"
+#include "sparse.cuh"
+
+/* False if the adjustments make the row a bad one. */
+OUTLINED bool extend_beam() {
+    Pool pool = cut(false);
+    if (pool.last.id < 0) return false;
+    const Scale scale = scale_of(pool);
+    const bool narrowed = !is_whole(pool) || row.masks[0].data || row.masks[1].data;
+    if (narrowed || job.sparse) {
+        __syncthreads();
+        if (!thread()) {
+            /* Log-probabilities are y on another scale, so adjusting them needs no row written. */
+            row.zero = scale.best + scale.temperature * scale.log_total;
+            row.unit = scale.temperature;
+            row.kept = pool.last;
+            row.masked = row.masks[0].data || row.masks[1].data;
+            row.bare = false;
+            row.mass_temperature = 0;
+        }
+        __syncthreads();
+        if (job.sparse) list_sparse();
+        scan_again(narrowed);
+        if (!find_best()) return false;
+    }
+    if (row.best > -INFINITY)
+        write_top(WHOLE_ROW, scale);
+    else
+        pad_top(0, -INFINITY);
+    return true;
+}
+
+/* A thread for each beam's extension finds its place among all. If a beam was refused, every score
+ * is NaN and `beams` names the first such. */
+__global__ void __launch_bounds__(LK_THREADS) merge_beams(const __grid_constant__ lk_job given) {
+    take_job(given);
+    const lk_merged_beams &out = job.merged;
+    const int64_t own = (int64_t)blockIdx.x * LK_THREADS + thread(), beam = own / job.k;
+    const double *logprobs = (const double *)job.top_values;
+    if (beam >= job.count) return;
+    const double score = column_real(LK_COLUMN_score, beam) + logprobs[own];
+    /* As unsigned, the padding's -1 comes last. */
+    const uint64_t token = (uint64_t)job.top_ids[own];
+    int64_t place = 0;
+    for (int64_t other = 0; other < job.count; other++) {
+        if (isnan(logprobs[other * job.k])) {
+            if (own < out.count)
+                out.tokens[own] = -1, out.beams[own] = other,
+                out.scores[own] = out.logprobs[own] = NAN;
+            return;
+        }
+        double so_far = column_real(LK_COLUMN_score, other);
+        for (int64_t i = other * job.k; i < (other + 1) * job.k && place < out.count; i++) {
+            double rival = so_far + logprobs[i];
+            uint64_t rival_token = (uint64_t)job.top_ids[i];
+            if (rival < score) break;
+            place += rival > score || other < beam ||
+                     (other == beam && (rival_token != token ? rival_token < token : i < own));
+        }
+    }
+    if (place >= out.count) return;
+    out.tokens[place] = job.top_ids[own];
+    out.beams[place] = job.top_ids[own] < 0 ? -1 : beam;
+    out.scores[place] = score;
+    out.logprobs[place] = logprobs[own];
+}

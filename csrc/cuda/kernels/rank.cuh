@@ -1,0 +1,125 @@
+/* The best tokens, in order. */
+#pragma once
+
+#include "mass.cuh"
+
+static __shared__ Token list[LK_LIST];
+static __shared__ int list_count;
+/* Beside the list: a histogram, or the scores of its tokens. */
+static __shared__ union {
+    double real[LK_LIST];
+    int whole[LK_LIST];
+} tally;
+
+OUTLINED Token block_first(Token own) {
+    return across_block(own, partial.ranked,
+                        [](Token a, Token b) { return ranks_before(b, a) ? b : a; });
+}
+
+/* No greater than the best y of a block with this top. */
+DEVICE double under_top(float top) {
+    return row.exact_tops ? top : -lk_next_key(lk_next_key(-top));
+}
+
+OUTLINED Token search_first() {
+    Token own = NO_TOKEN;
+    visit_tokens(under_top(row.top), WHOLE_ROW, [&](Token token) {
+        if (ranks_before(token, own)) own = token;
+    });
+    return block_first(own);
+}
+
+/* Rank 1. Its id is -1 if the row has changed since the scan. */
+DEVICE Token first_token() {
+    if (!row.exact_tops) return search_first();
+    int id = (row.first_block + row.top_block) * LK_BLOCK + lane();
+    double low = y_at(id), high = y_at(id + 32);
+    id = __reduce_min_sync(ALL, low == row.best ? id : high == row.best ? id + 32 : INT_MAX);
+    return {row.best, id == INT_MAX ? -1 : id, 0};
+}
+
+/* Sets the row's top and best. False for NaN or +inf; with no token left, `best` is -inf. */
+DEVICE bool find_best() {
+    Leader own = {INT_MIN, 0};
+    FOR_OWN_SLOTS(slot) {
+        float top = row.table[slot].top;
+        int order = isnan(top) ? INT_MAX : lk_key_order(top);
+        if (order > own.value) own = {order, block_of(slot)};
+    }
+    own = block_leader(own);
+    if (own.value == INT_MAX) return false;
+    if (!thread()) {
+        row.best = row.top = own.value == INT_MIN ? -INFINITY : lk_key_from_order(own.value);
+        row.top_block = own.place;
+    }
+    __syncthreads();
+    if (row.exact_tops || row.top == -INFINITY) return true;
+    double best = search_first().y;
+    if (!thread()) row.best = best;
+    __syncthreads();
+    return best < INFINITY;
+}
+
+DEVICE void clear_list() {
+    __syncthreads();
+    if (!thread()) list_count = 0;
+    __syncthreads();
+}
+
+DEVICE int append(Token *tokens, int room, Token token) {
+    int place = atomicAdd(&list_count, 1);
+    if (place < room) tokens[place] = token;
+    return place;
+}
+
+/* Returns how many there are, even if they did not fit. */
+OUTLINED int collect(double floor, Token last, Token *tokens, int room) {
+    clear_list();
+    visit_tokens(floor, last, [&](Token token) { append(tokens, room, token); });
+    __syncthreads();
+    return list_count;
+}
+
+/* A bitonic network whose steps all put the earlier token first, so the count may be any. */
+OUTLINED void sort(Token *tokens, int count) {
+    for (int size = 2; size < 2 * count; size *= 2) {
+        for (int gap = size / 2; gap; gap /= 2) {
+            for (int pair = thread();; pair += LK_THREADS) {
+                int low = (pair & -gap) * 2 + (pair & (gap - 1));
+                if (low >= count) break;
+                int high = 2 * gap == size ? low ^ (size - 1) : low + gap;
+                if (high >= count) continue;
+                Token a = tokens[low], b = tokens[high];
+                if (ranks_before(b, a)) tokens[low] = b, tokens[high] = a;
+            }
+            /* A warp has 64 tokens to itself while the gap is under that. */
+            if (gap > 32 || (gap == 1 && size >= 64))
+                __syncthreads();
+            else
+                __syncwarp();
+        }
+    }
+    __syncthreads();
+}
+
+/* The k-th greatest top is a floor for the k-th token. This is a little under it, if it is found.
+ */
+OUTLINED double guess_floor(int k) {
+    if (k > row.blocks || row.end - row.begin <= LK_LIST / 4) return -INFINITY;
+    int least = INT_MAX;
+    FOR_OWN_SLOTS(slot) {
+        float top = row.table[slot].top;
+        if (top > -INFINITY) least = min(least, lk_key_order(top));
+    }
+    tally.whole[2 * thread()] = tally.whole[2 * thread() + 1] = 0;
+    const float top = row.top, range = fminf(top - lk_key_from_order(block_least(least)), 64);
+    if (!(range > 1e-30f && top < INFINITY)) return under_top(top);
+    const float scale = (LK_LIST - 1) / range;
+    FOR_OWN_SLOTS(slot) {
+        float depth = (top - row.table[slot].top) * scale;
+        if (depth < LK_LIST) atomicAdd(&tally.whole[(int)depth], 1);
+    }
+    __syncthreads();
+    int bucket = cross(tally.whole[2 * thread()], tally.whole[2 * thread() + 1], 0, k, false).index;
+    return under_top(top - (bucket + 1.01f) / scale);
+}

@@ -1,0 +1,57 @@
+/* Verifying drafts: each row gives the token that would follow the draft before it, and a second
+ * kernel keeps those up to the first miss. */
+#pragma once
+
+#include "race.cuh"
+
+OUTLINED Token by_ratio(const Pool &pool) {
+    Token token = {y_at(row.target), row.target, 0};
+    if (job.proposed) {
+        int64_t index = row.first_draft + row.drafted;
+        double x = read_item(job.proposal, items_of(job.proposal, index), token.id);
+        if (isnan(job.proposed[index].best) || !isfinite(x)) return NO_TOKEN;
+    }
+    if (pool.last.id < 0) return NO_TOKEN;
+    if (row.settings.temperature == 0) return pool.last;
+    double total = pool_mass(pool, true);
+    double p = is_within(token, pool.last) ? weight_of(token.y, pool.temperature) / total : 0;
+    lk_noise test = row.noise;
+    test.use = LK_USE_RATIO;
+    if (lk_uniform(&test) * proposed(token.id) < p) return token;
+    for (bool on = true;; on = false) {
+        __syncthreads();
+        if (!thread()) residual.on = on, residual.total = total;
+        __syncthreads();
+        token = race(pool);
+        if (token.id >= 0 || !on) return token; /* else p is q but for rounding */
+    }
+}
+
+DEVICE bool is_end(const lk_mirrored *sampler, int64_t token) {
+    const uint32_t *ends = (const uint32_t *)((const char *)sampler + sampler->end_tokens.start);
+    for (uint32_t i = 0; i < sampler->end_tokens.count; i++)
+        if (ends[i] == token) return true;
+    return false;
+}
+
+__global__ void __launch_bounds__(LK_THREADS) settle_drafts(const __grid_constant__ lk_job given) {
+    take_job(given);
+    const int positions = job.draft_length + 1;
+    const int64_t sequence = (int64_t)blockIdx.x * LK_THREADS + thread();
+    if (sequence >= job.count / positions) return;
+    const lk_mirrored *sampler = unpack<const lk_mirrored *>(job.samplers)[sequence];
+    int64_t *tokens = job.tokens + sequence * positions;
+    int count = 1;
+    while (count < positions && tokens[count - 1] >= 0 && !is_end(sampler, tokens[count - 1]) &&
+           tokens[count - 1] ==
+               column_integer(LK_COLUMN_target, sequence * job.draft_length + count - 1))
+        count++;
+    if (tokens[count - 1] < 0) count = 0;
+    uint32_t *history = (uint32_t *)((char *)sampler + sampler->history);
+    for (int i = 0; i < positions; i++) {
+        if (i < count)
+            history[++history[0]] = (uint32_t)tokens[i];
+        else
+            tokens[i] = -1;
+    }
+}

@@ -1,0 +1,91 @@
+#include "launch.h"
+
+#include <mutex>
+
+#include "kernels/decide.cuh"
+
+const int32_t lk_cuda_device_type = LK_DEVICE_TYPE;
+
+constexpr int MOST_DEVICES = 256;
+
+static const char *abilities_of(int device, const platform::Abilities **found) {
+    static platform::Abilities known[MOST_DEVICES];
+    static std::mutex lock;
+    if (device < 0 || device >= MOST_DEVICES) return "there is no such device";
+    std::lock_guard<std::mutex> guard(lock);
+    *found = &known[device];
+    if (known[device].processors) return nullptr;
+    platform::Scope scope(device);
+    platform::Abilities asked = {};
+    const char *failure = scope.failure;
+    if (!failure) failure = platform::prepare(decide, device, LK_THREADS, LK_SHARED_TABLE, &asked);
+    if (!failure) known[device] = asked;
+    return failure;
+}
+
+const char *lk_cuda_abilities(int32_t device, int32_t *processors, int32_t *largest_team) {
+    const platform::Abilities *abilities;
+    if (const char *failure = abilities_of(device, &abilities)) return failure;
+    *processors = abilities->processors;
+    *largest_team = abilities->largest_team;
+    return nullptr;
+}
+
+const char *lk_cuda_launch(lk_queue queue, lk_cuda_kernel kernel, const lk_job *given,
+                           int64_t blocks) {
+    static void (*const kernels[])(lk_job) = {decide, write_rows, settle_drafts, merge_beams};
+    const platform::Abilities *abilities;
+    if (const char *failure = abilities_of(queue.device, &abilities)) return failure;
+    platform::Shape shape = {blocks, LK_THREADS};
+    if (kernel == LK_DECIDE) {
+        shape.team = given->phase == LK_PHASE_BOTH ? given->team : 1;
+        shape.shared = given->tables ? 0 : (size_t)given->slots * LK_SLOT_SIZE;
+        shape.early = abilities->largest_team > 1;
+    }
+    platform::Scope scope(queue.device);
+    return scope.failure ? scope.failure
+                         : platform::launch(kernels[kernel], shape, queue.stream, *given);
+}
+
+bool lk_cuda_is_capturing(lk_queue queue) {
+    platform::Scope scope(queue.device);
+    return platform::is_capturing(queue.stream);
+}
+
+template <int COUNT> struct Words {
+    uint32_t items[COUNT];
+};
+
+template <int COUNT>
+__global__ void put_words(uint32_t *to, int count, const __grid_constant__ Words<COUNT> words) {
+    for (int i = thread(); i < count; i += (int)blockDim.x) to[i] = words.items[i];
+}
+
+template <int COUNT>
+static const char *upload(char *to, const char *from, size_t size, void *stream) {
+    const char *failure = nullptr;
+    Words<COUNT> words = {};
+    for (size_t done = 0; done < size && !failure; done += sizeof words) {
+        size_t part = size - done < sizeof words ? size - done : sizeof words;
+        memcpy(&words, from + done, part);
+        failure = platform::launch(put_words<COUNT>, {1, COUNT < LK_THREADS ? COUNT : LK_THREADS},
+                                   stream, (uint32_t *)(to + done), (int)(part / 4), words);
+    }
+    return failure;
+}
+
+const char *lk_cuda_upload(lk_queue queue, void *to, const void *from, size_t size) {
+    platform::Scope scope(queue.device);
+    auto send = size <= 256 ? upload<64> : size <= 4000 ? upload<1000> : upload<8000>;
+    return scope.failure ? scope.failure : send((char *)to, (const char *)from, size, queue.stream);
+}
+
+const char *lk_cuda_copy(lk_queue queue, void *to, const void *from, size_t size) {
+    platform::Scope scope(queue.device);
+    return scope.failure ? scope.failure : platform::copy_on_device(to, from, size, queue.stream);
+}
+
+const char *lk_cuda_download(int32_t device, void *to, const void *from, size_t size) {
+    platform::Scope scope(device);
+    return scope.failure ? scope.failure : platform::download(to, from, size);
+}

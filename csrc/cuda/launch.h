@@ -1,0 +1,39 @@
+/* The kernels and the runtime, as plain C sees them. Each returns why it failed, or NULL. */
+#pragma once
+
+#include "job.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The most shared memory that a row's table takes. Two thread blocks then share a processor. */
+#define LK_SHARED_TABLE (60 * 1024)
+
+typedef struct lk_queue {
+    int32_t device;
+    void *stream;
+} lk_queue;
+
+typedef enum lk_cuda_kernel {
+    LK_DECIDE,
+    LK_WRITE_ROWS,
+    LK_SETTLE_DRAFTS,
+    LK_MERGE_BEAMS
+} lk_cuda_kernel;
+
+extern const int32_t lk_cuda_device_type;
+
+/* `largest_team` is 1 on a GPU without clusters. */
+const char *lk_cuda_abilities(int32_t device, int32_t *processors, int32_t *largest_team);
+const char *lk_cuda_launch(lk_queue queue, lk_cuda_kernel kernel, const lk_job *job,
+                           int64_t blocks);
+bool lk_cuda_is_capturing(lk_queue queue);
+/* Whole words. They travel as kernel arguments, which never waits and can be captured. */
+const char *lk_cuda_upload(lk_queue queue, void *to, const void *from, size_t size);
+const char *lk_cuda_copy(lk_queue queue, void *to, const void *from, size_t size);
+const char *lk_cuda_download(int32_t device, void *to, const void *from, size_t size);
+
+#ifdef __cplusplus
+}
+#endif

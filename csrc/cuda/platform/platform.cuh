@@ -1,0 +1,149 @@
+/* All that is particular to NVIDIA's instructions and runtime. The tests put an emulator in its
+ * place, so that the same kernels also run where there is no GPU. */
+#pragma once
+
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <stdint.h>
+
+#define LK_DEVICE_TYPE 2 /* DLPack's CUDA */
+#define DEVICE static __device__ __forceinline__
+#define OUTLINED static __device__ __noinline__
+
+DEVICE float max_or_nan(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
+/* Within 2 ulp. */
+DEVICE float quick_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+/* Within 4e-7, or 3 ulp. */
+DEVICE float quick_log(float x) { return __logf(x); }
+
+DEVICE float widen_half(uint32_t bits) { return __half2float(__ushort_as_half((uint16_t)bits)); }
+
+template <class T> DEVICE T read_input(const void *address) { return __ldg((const T *)address); }
+
+DEVICE void prefetch(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+DEVICE char *dynamic_shared() {
+    extern __shared__ __align__(16) char memory[];
+    return memory;
+}
+
+#if __CUDA_ARCH__ >= 900
+DEVICE void team_starts() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void team_arrives() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+DEVICE void team_waits() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+DEVICE char *in_leader(char *shared) { return (char *)__cluster_map_shared_rank(shared, 0); }
+/* A kernel is placed while the one before it ends, and waits here for that one's writes. */
+DEVICE void await_stream() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+DEVICE void team_starts() {}
+DEVICE void team_arrives() {}
+DEVICE void team_waits() {}
+DEVICE char *in_leader(char *shared) { return shared; }
+DEVICE void await_stream() {}
+#endif
+
+/* Functions that can fail return the cause, or NULL. */
+namespace platform {
+
+inline const char *cause(cudaError_t error) {
+    if (error == cudaSuccess) return nullptr;
+    cudaGetLastError();
+    return cudaGetErrorString(error);
+}
+
+/* Makes a device current, until the end of the scope. */
+class Scope {
+    int before = -1;
+
+  public:
+    const char *failure;
+    explicit Scope(int device) {
+        int current;
+        failure = cause(cudaGetDevice(&current));
+        if (!failure && current != device && !(failure = cause(cudaSetDevice(device))))
+            before = current;
+    }
+    ~Scope() {
+        if (before >= 0) cudaSetDevice(before);
+    }
+};
+
+struct Abilities {
+    int processors;
+    int largest_team; /* 1 without clusters */
+};
+
+template <class Kernel>
+const char *prepare(Kernel kernel, int device, int threads, int shared, Abilities *abilities) {
+    cudaFuncAttributes compiled;
+    const char *failure;
+    if ((failure = cause(cudaFuncGetAttributes(&compiled, kernel))) ||
+        (failure = cause(
+             cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared))) ||
+        (failure = cause(cudaDeviceGetAttribute(&abilities->processors,
+                                                cudaDevAttrMultiProcessorCount, device))))
+        return failure;
+    abilities->largest_team = 1;
+    if (compiled.ptxVersion < 90) return nullptr;
+    cudaLaunchConfig_t config = {dim3(16), dim3(threads), (size_t)shared, nullptr, nullptr, 0};
+    failure =
+        cause(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+    return failure ? failure
+                   : cause(cudaOccupancyMaxPotentialClusterSize(&abilities->largest_team, kernel,
+                                                                &config));
+}
+
+struct Shape {
+    int64_t blocks;
+    int threads;
+    int team = 1;
+    size_t shared = 0;
+    bool early = false; /* the kernel calls await_stream */
+};
+
+template <class... Arguments>
+const char *launch(void (*kernel)(Arguments...), Shape shape, void *stream,
+                   const Arguments &...arguments) {
+    cudaLaunchAttribute attributes[2] = {};
+    cudaLaunchConfig_t config = {dim3((unsigned)shape.blocks), dim3(shape.threads), shape.shared,
+                                 (cudaStream_t)stream,         attributes,          0};
+    if (shape.team > 1) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+        attributes[config.numAttrs++].val.clusterDim = {(unsigned)shape.team, 1, 1};
+    }
+    if (shape.early) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    void *addresses[] = {(void *)&arguments...};
+    return cause(cudaLaunchKernelExC(&config, (const void *)kernel, addresses));
+}
+
+inline bool is_capturing(void *stream) {
+    cudaStreamCaptureStatus status;
+    return cause(cudaStreamIsCapturing((cudaStream_t)stream, &status)) ||
+           status != cudaStreamCaptureStatusNone;
+}
+
+inline const char *copy_on_device(void *to, const void *from, size_t size, void *stream) {
+    return cause(cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, (cudaStream_t)stream));
+}
+
+/* Waits for every stream: the one that wrote it may be gone. */
+inline const char *download(void *to, const void *from, size_t size) {
+    const char *failure = cause(cudaDeviceSynchronize());
+    return failure ? failure : cause(cudaMemcpy(to, from, size, cudaMemcpyDeviceToHost));
+}
+
+} // namespace platform

@@ -1,0 +1,290 @@
+/* Stands in for csrc/cuda/platform/platform.cuh, so that the CUDA kernels run on a CPU.
+ *
+ * Each CUDA thread is a fiber that runs until it meets the others. Fibers take turns in an order
+ * that flips from launch to launch, so a missing barrier shows; one that is never met aborts. */
+#pragma once
+
+#include <math.h>
+#include <setjmp.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <functional>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#define LK_DEVICE_TYPE 1 /* DLPack's CPU */
+#define DEVICE static inline
+#define OUTLINED static __attribute__((noinline))
+#define __device__
+#define __global__ static
+#define __shared__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __align__(n) alignas(n)
+
+using std::max;
+using std::min;
+struct alignas(8) uint2 {
+    uint32_t x, y;
+};
+struct alignas(16) uint4 {
+    uint32_t x, y, z, w;
+};
+struct alignas(8) float2 {
+    float x, y;
+};
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
+static struct {
+    unsigned x;
+} threadIdx, blockIdx, blockDim;
+
+namespace fibers {
+
+constexpr int MOST = 1024, STACK = 1 << 16;
+
+struct Meeting {
+    unsigned present, round;
+    uint32_t values[2][MOST];
+};
+
+static jmp_buf places[MOST], scheduler;
+static bool finished[MOST], moved;
+static int running, direction = 1;
+static Meeting whole_block, warps[MOST / 32];
+static struct {
+    const Meeting *meeting;
+    unsigned round;
+} waits[MOST];
+static std::function<void()> body;
+
+static inline void pause() {
+    if (!_setjmp(places[threadIdx.x])) _longjmp(scheduler, 1);
+}
+
+/* Returns what each of `count` threads brought. */
+static inline const uint32_t *meet(Meeting &meeting, unsigned count, unsigned seat,
+                                   uint32_t value) {
+    unsigned round = meeting.round;
+    meeting.values[round & 1][seat] = value;
+    if (++meeting.present == count) meeting.present = 0, meeting.round++;
+    waits[threadIdx.x] = {&meeting, round};
+    pause();
+    return meeting.values[round & 1];
+}
+
+static void live() {
+    for (;;) {
+        pause();
+        body();
+        finished[threadIdx.x] = true;
+        running--;
+    }
+}
+
+static __attribute__((noinline)) void resume(unsigned fiber) {
+    threadIdx.x = fiber;
+    if (!_setjmp(scheduler)) _longjmp(places[fiber], 1);
+}
+
+static __attribute__((noinline)) void spawn(unsigned fiber) {
+    ucontext_t context;
+    getcontext(&context);
+    /* Staggered, or all stacks would share a few cache sets. */
+    context.uc_stack = {malloc(STACK + 64 * fiber), 0, STACK + 64 * fiber};
+    makecontext(&context, live, 0);
+    threadIdx.x = fiber;
+    if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+/* A warp runs as far as it can before the next one starts. */
+static void run_block(int threads) {
+    static int spawned;
+    while (spawned < threads) spawn(spawned++);
+    for (int i = 0; i < threads; i++) finished[i] = false, waits[i] = {};
+    for (running = threads; running;) {
+        moved = false;
+        for (int start = 0; start < threads; start += 32) {
+            for (bool busy = true; std::exchange(busy, false);) {
+                for (int i = start; i < start + 32; i++) {
+                    int fiber = direction > 0 ? i : threads - 1 - i;
+                    auto wait = waits[fiber];
+                    if (finished[fiber] || (wait.meeting && wait.meeting->round == wait.round))
+                        continue;
+                    resume(fiber);
+                    moved = busy = true;
+                }
+            }
+        }
+        if (!moved) fputs("some threads never reach a barrier\n", stderr), abort();
+    }
+}
+
+static inline const uint32_t *in_warp(uint32_t value) {
+    return meet(warps[threadIdx.x / 32], 32, threadIdx.x % 32, value);
+}
+
+template <class T> static inline T shuffle(T value, unsigned from) {
+    uint32_t words[sizeof value / 4];
+    memcpy(words, &value, sizeof value);
+    for (uint32_t &word : words) word = in_warp(word)[from];
+    memcpy(&value, words, sizeof value);
+    return value;
+}
+
+static std::vector<char> dynamic;
+
+} // namespace fibers
+
+DEVICE void __syncthreads() { fibers::meet(fibers::whole_block, blockDim.x, threadIdx.x, 0); }
+DEVICE void __syncwarp() { fibers::in_warp(0); }
+
+DEVICE int __syncthreads_count(bool vote) {
+    const uint32_t *votes = fibers::meet(fibers::whole_block, blockDim.x, threadIdx.x, vote);
+    return (int)std::count(votes, votes + blockDim.x, 1u);
+}
+
+template <class T> DEVICE T __shfl_sync(unsigned, T value, int lane) {
+    return fibers::shuffle(value, lane);
+}
+template <class T> DEVICE T __shfl_xor_sync(unsigned, T value, int distance) {
+    return fibers::shuffle(value, (threadIdx.x % 32) ^ distance);
+}
+template <class T> DEVICE T __shfl_up_sync(unsigned, T value, unsigned distance) {
+    unsigned lane = threadIdx.x % 32;
+    return fibers::shuffle(value, lane >= distance ? lane - distance : lane);
+}
+
+DEVICE uint32_t __ballot_sync(unsigned, bool vote) {
+    const uint32_t *votes = fibers::in_warp(vote);
+    uint32_t bits = 0;
+    for (int i = 0; i < 32; i++) bits |= votes[i] << i;
+    return bits;
+}
+
+DEVICE int __reduce_min_sync(unsigned, int value) {
+    const int *values = (const int *)fibers::in_warp(value);
+    return *std::min_element(values, values + 32);
+}
+DEVICE int __reduce_max_sync(unsigned, int value) {
+    const int *values = (const int *)fibers::in_warp(value);
+    return *std::max_element(values, values + 32);
+}
+
+template <class T, class U> DEVICE T atomicExch(T *at, U value) {
+    return std::exchange(*at, value);
+}
+template <class T, class U> DEVICE T atomicAdd(T *at, U value) {
+    return atomicExch(at, *at + value);
+}
+template <class T, class U> DEVICE T atomicOr(T *at, U value) {
+    return atomicExch(at, *at | value);
+}
+DEVICE int atomicMax(int *at, int value) { return atomicExch(at, max(*at, value)); }
+
+DEVICE int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+DEVICE int __popcll(uint64_t bits) { return __builtin_popcountll(bits); }
+DEVICE int __ffs(int bits) { return __builtin_ffs(bits); }
+DEVICE int __ffsll(long long bits) { return __builtin_ffsll(bits); }
+DEVICE int __clzll(long long bits) { return bits ? __builtin_clzll(bits) : 64; }
+
+DEVICE long long __double_as_longlong(double value) {
+    long long bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+DEVICE float __double2float_ru(double value) {
+    float nearest = (float)value;
+    return nearest < value ? nextafterf(nearest, INFINITY) : nearest;
+}
+
+DEVICE float max_or_nan(float a, float b) { return isnan(a) || isnan(b) ? NAN : max(a, b); }
+DEVICE float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+DEVICE float quick_log(float x) { return logf(x); }
+
+DEVICE float widen_half(uint32_t bits) {
+    uint32_t exponent = bits >> 10 & 31, fraction = bits & 1023;
+    float size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                                : ldexpf(exponent ? 1024 + fraction : 2 * fraction, exponent - 25);
+    return bits >> 15 ? -size : size;
+}
+
+/* A GPU faults on these. */
+template <class T> DEVICE T read_input(const void *address) {
+    if ((uintptr_t)address % sizeof(T)) fputs("a misaligned load\n", stderr), abort();
+    T value;
+    memcpy(&value, address, sizeof value);
+    return value;
+}
+
+DEVICE void prefetch(const void *) {}
+DEVICE char *dynamic_shared() { return fibers::dynamic.data(); }
+/* A team's members run one after another on the same memory, the leader last. */
+DEVICE void team_starts() {}
+DEVICE void team_arrives() {}
+DEVICE void team_waits() {}
+DEVICE char *in_leader(char *shared) { return shared; }
+DEVICE void await_stream() {}
+
+namespace platform {
+
+struct Scope {
+    const char *failure = nullptr;
+    explicit Scope(int) {}
+};
+
+struct Abilities {
+    int processors, largest_team;
+};
+
+template <class Kernel> const char *prepare(Kernel, int, int, int, Abilities *abilities) {
+    *abilities = {4, 16};
+    return nullptr;
+}
+
+struct Shape {
+    int64_t blocks;
+    int threads;
+    int team = 1;
+    size_t shared = 0;
+    bool early = false;
+};
+
+template <class... Arguments>
+const char *launch(void (*kernel)(Arguments...), Shape shape, void *,
+                   const Arguments &...arguments) {
+    static std::mutex lock;
+    std::lock_guard<std::mutex> guard(lock);
+    if (shape.blocks < 1) return "invalid configuration argument";
+    fibers::body = [&] { kernel(arguments...); };
+    fibers::direction = -fibers::direction;
+    blockDim.x = shape.threads;
+    for (int64_t block = shape.blocks - 1; block >= 0; block--) {
+        if (block % shape.team == shape.team - 1) fibers::dynamic.assign(shape.shared, 0x7e);
+        blockIdx.x = (unsigned)block;
+        fibers::run_block(shape.threads);
+    }
+    return nullptr;
+}
+
+inline bool is_capturing(void *) { return getenv("LOGITKIT_EMULATE_CAPTURE"); }
+
+inline const char *copy_on_device(void *to, const void *from, size_t size, void *) {
+    memcpy(to, from, size);
+    return nullptr;
+}
+
+inline const char *download(void *to, const void *from, size_t size) {
+    return copy_on_device(to, from, size, nullptr);
+}
+
+} // namespace platform
