@@ -114,6 +114,18 @@ class Engine(Tokenizer, Protocol):
         """Release the model. Using the engine afterwards raises; closing again does nothing."""
 
 
+@runtime_checkable
+class Pipelined(Protocol):
+    """What an Engine with rows on a device may add, so that the device never waits for the host."""
+
+    def read_ahead(self, sequences: Sequence[int], tokens: Any) -> list[int]:
+        """Queue the pass for a device array of one new token a sequence, and then read the array.
+
+        Earlier rows expire, but the cache and `version` stay as they are. If the next change is a
+        `feed` of just these tokens, it returns that pass's rows; any other discards the pass.
+        """
+
+
 def check_engine(engine: object) -> None:
     if not isinstance(engine, Engine):
         raise TypeError(f"expected an engine from logitkit.load, got {type(engine).__name__}")

@@ -7,7 +7,7 @@ import llama_cpp
 import numpy as np
 import pytest
 from decoding.table_engine import TableEngine
-from hosts.tiny_gguf import IDS
+from hosts.tiny_vocabulary import IDS
 from llama_cpp.llama_grammar import JSON_GBNF
 
 import logitkit as lk

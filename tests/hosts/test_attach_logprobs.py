@@ -8,7 +8,8 @@ import weakref
 
 import numpy as np
 import pytest
-from hosts.tiny_gguf import IDS, write_mamba
+from hosts.tiny_gguf import write_mamba
+from hosts.tiny_vocabulary import IDS
 from llama_cpp import Llama, LlamaGrammar, LlamaRAMCache
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from scipy.special import log_softmax

@@ -6,8 +6,9 @@ import threading
 import numpy as np
 import pytest
 from hosts.feeding import alone, assert_close, logits
-from hosts.tiny_gguf import IDS, write_mamba
+from hosts.tiny_gguf import write_mamba
 from hosts.tiny_transformers import make_model, make_tokenizer
+from hosts.tiny_vocabulary import IDS
 
 import logitkit as lk
 from logitkit import Feed

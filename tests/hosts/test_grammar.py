@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from hosts.tiny_gguf import IDS
+from hosts.tiny_vocabulary import IDS
 from llama_cpp import LlamaGrammar, llama_grammar
 
 import logitkit as lk

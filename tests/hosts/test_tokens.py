@@ -3,7 +3,8 @@
 import random
 
 import pytest
-from hosts.tiny_gguf import IDS, write_llama
+from hosts.tiny_gguf import write_llama
+from hosts.tiny_vocabulary import IDS
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import logitkit as lk

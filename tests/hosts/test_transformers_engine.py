@@ -8,18 +8,27 @@ import numpy as np
 import pytest
 import torch
 from hosts.feeding import alone, assert_close, logits
-from hosts.tiny_gguf import IDS
 from hosts.tiny_transformers import make_model, make_tokenizer
+from hosts.tiny_vocabulary import IDS
 from tokenizers import decoders, models
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaModel, T5Config
 
 import logitkit as lk
 from logitkit import Feed
 from logitkit.cli import main
+from logitkit.hosts.transformers import engine_model
 
 
 def load(model, **options):
     return lk.load(model, **{"tokenizer": make_tokenizer()} | options)
+
+
+def split_model():
+    model = make_model()
+    model.lm_head.to("meta")
+    return model
 
 
 @pytest.fixture
@@ -201,7 +210,8 @@ def test_context_ends_where_the_rotation_would_change():
     [
         (lambda: make_model("mamba"), "recurrent"),
         (lambda: make_model("bert"), "cannot run"),
-        (lambda: make_model().to("meta"), "runs on the CPU"),
+        (lambda: make_model().to("meta"), "is on meta, but logitkit runs on the CPU and on CUDA"),
+        (split_model, "weights on cpu and on meta"),
         (lambda: LlamaModel(LlamaConfig(**make_model().config.to_dict())), "no head"),
     ],
 )
@@ -216,6 +226,7 @@ def test_models_that_would_run_wrongly_are_refused(make, message):
         *[
             ({name: value}, ValueError, f"{name} does not apply")
             for name, value in {
+                "device": "cpu",
                 "file": "a.gguf",
                 "revision": "main",
                 "weight_type": "f32",
@@ -249,6 +260,12 @@ def test_bad_sources(folder, tiny_gguf):
     refused(folder / "absent", "no folder", FileNotFoundError)
     refused(folder, "weight_type must be", weight_type="q8_0")
     refused(folder, "revision does not apply", revision="main")
+    refused(folder, "device must be 'cpu'", device="gpu")
+    refused(folder, "device must be a string", TypeError, device=0)
+    refused(folder, "device is cuda:99, but torch finds", device="cuda:99")
+    refused(folder, "is on meta", device="meta")
+    with pytest.raises(ValueError, match="takes n_gpu_layers"):
+        lk.load(tiny_gguf, device="cpu")
     wordpiece = make_tokenizer()
     wordpiece.backend_tokenizer.decoder = decoders.WordPiece()
     refused(folder, "neither byte-level", tokenizer=wordpiece)
@@ -281,3 +298,36 @@ def test_command_line_takes_an_engine_for_each_model(folder, tiny_gguf, capsys):
     status, _, err = run("-m", folder, *engines)
     assert status == 1
     assert "once for each" in err
+    status, _, err = run("-m", folder, "--engine", "transformers", "--device", "cuda:99")
+    assert status == 1
+    assert "device is cuda:99" in err
+
+
+def test_a_model_that_has_moved_is_refused():
+    engine = load(model := make_model())
+    model.to("meta")
+    with pytest.raises(ValueError, match="moved from cpu to meta"):
+        engine.feed([Feed(0, [5])])
+
+
+def test_a_pass_keeps_to_the_models_device_and_reads_nothing_from_it(monkeypatch):
+    """A tensor on "meta" has no values to read."""
+
+    class OneDevice(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
+            assert len({each.device for each in tensors if each.ndim}) <= 1, func
+            return func(*args, **kwargs or {})
+
+    monkeypatch.setattr(engine_model, "require_kernels", lambda *_: None)
+    monkeypatch.setattr(engine_model.Runner, "_try_out", lambda _: 320)
+    runner, held = engine_model.Runner(make_model().to("meta"), "m"), [engine_model.Held()] * 2
+    with OneDevice():
+        for feeds in (
+            [Feed(0, [4, 5, 6], 0)],
+            [Feed(0, [7, 8], 2), Feed(1, [4])],
+            [Feed(0, [9]), Feed(1, [5])],
+            [Feed(1, [6])],
+        ):
+            found = runner.run(feeds, held)
+            assert (found.is_meta, len(found)) == (True, sum(feed.outputs for feed in feeds))

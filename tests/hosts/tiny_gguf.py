@@ -1,25 +1,18 @@
 """Tiny GGUF files with random weights, for the kinds of model that SmolLM2 is not."""
 
-import string
-
 import gguf
 import numpy as np
 from gguf import TokenType
+from hosts.tiny_vocabulary import BYTES, PIECES, TEMPLATE
 
 WIDTH = 32
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}"
-    "[{{ m.role }}] {{ m.content | trim }}{{ eos_token }}"
-    "{% endfor %}[assistant]"
-)
 TOKENS = {
     "<unk>": TokenType.UNKNOWN,
     "<s>": TokenType.CONTROL,
     "</s>": TokenType.CONTROL,
-    **{f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)},
-    **dict.fromkeys(["▁", *string.ascii_lowercase, "▁a", "▁h", "▁hi", "x" * 200], TokenType.NORMAL),
+    **dict.fromkeys(BYTES, TokenType.BYTE),
+    **dict.fromkeys(PIECES, TokenType.NORMAL),
 }
-IDS = {token: index for index, token in enumerate(TOKENS)}
 
 
 def write_llama(path, template=TEMPLATE, *, causal=True, **writer_options):

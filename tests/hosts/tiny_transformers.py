@@ -1,7 +1,7 @@
 """Tiny transformers models with random weights, under the vocabulary of the tiny GGUF files."""
 
 import torch
-from hosts.tiny_gguf import IDS, TEMPLATE
+from hosts.tiny_vocabulary import IDS, TEMPLATE
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, TokenizersBackend
 

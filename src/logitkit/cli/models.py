@@ -47,6 +47,7 @@ def add_flags(parser: argparse.ArgumentParser, *, fusion: bool = True) -> None:
             choices=["llama.cpp", "transformers"],
             help="what runs the models; once, or once for each --model (default: llama.cpp)",
         )
+        add_flag(group, "device", str, "for transformers: cpu (default), cuda or cuda:N")
         _add_fusion_flags(parser)
 
 
@@ -88,6 +89,7 @@ def load_model(
         raise ValueError("give --engine once, or once for each --model")
     # Any engine has 4 sequences by default, and more cost a recurrent model memory.
     more: dict[str, Any] = {"max_sequences": sequences} if sequences > 4 else {}
+    more["device"] = arguments.device
     more["invariant"] = bool(getattr(arguments, "invariant", False))
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"logitkit: {message}", file=sys.stderr)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from logitkit.decoding.arrays import read_token
 from logitkit.decoding.spelling import breaker_sequences, word_sequences
 from logitkit.engine import Grammar, Tokenizer
 from logitkit.sampler import Sampler
@@ -43,7 +44,7 @@ def check_settings(seed: int | None, settings: Mapping[str, Any]) -> None:
 
 def draw(sampler: Sampler, row: Any, grammar: Grammar | None) -> int:
     if grammar is None:
-        return sampler.sample(row)
-    token = sampler.sample(row, allowed=grammar.allowed)
+        return read_token(sampler.sample(row))
+    token = read_token(sampler.sample(row, allowed=grammar.allowed))
     grammar.accept(token)
     return token

@@ -1,18 +1,19 @@
 """The decoding loop: continuations of one prompt, advanced together."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from time import perf_counter
 
+from logitkit.decoding.arrays import checked_token
 from logitkit.decoding.cache import Cache
 from logitkit.decoding.drawing import draw
 from logitkit.decoding.fusion import provenance_of
 from logitkit.decoding.request import Request
 from logitkit.decoding.result import FinishReason, Generation, Timings
 from logitkit.decoding.speculation import Speculation
-from logitkit.engine import Grammar
-from logitkit.kernels import Rows
-from logitkit.sampler import Logprobs, Sampler
+from logitkit.engine import Engine, Grammar, Pipelined
+from logitkit.kernels import Rows, on_device, to_host
+from logitkit.sampler import Logprobs, Sampler, sample_batch
 
 
 class Continuation:
@@ -30,11 +31,22 @@ class Continuation:
         self._provenance = provenance_of(request.engine)._replace(fallbacks=())
         sampler.reset(request.prompt)
 
-    def advance(self, rows: Rows, draft: Sequence[int]) -> list[str]:
-        """Take a token from each row until one is not the draft's. Return the text now final."""
+    @property
+    def is_plain(self) -> bool:
+        """Whether its sampler alone decides each token."""
+        return self.speculation is None and self._grammar is None
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """No pass follows the last token, and reading logprobs would wait for one."""
+        is_last = len(self._steps) + 1 == self._request.most_tokens
+        return not is_last and "logprobs" not in self.sampler._settings
+
+    def advance(self, tokens: Iterable[int], draft: Sequence[int]) -> list[str]:
+        """Take tokens until one is not the draft's. Return the text now final."""
         self._provenance = provenance_of(self._request.engine)
         start, chunks = len(self.context), []
-        for token, guess in zip(self._draws(rows, draft), [*draft, None], strict=False):
+        for token, guess in zip(tokens, [*draft, None], strict=False):
             if chunk := self._append(token):
                 chunks.append(chunk)
             if token != guess or self.finish_reason:
@@ -43,7 +55,7 @@ class Continuation:
             self.speculation.settle(self.context[start:])
         return chunks
 
-    def _draws(self, rows: Rows, draft: Sequence[int]) -> Iterable[int]:
+    def draws(self, rows: Rows, draft: Sequence[int]) -> Iterable[int]:
         if draft and self.speculation and self.speculation.by_ratio:
             return self.speculation.verify_by_ratio(rows)
         # Lazily, so that no sampler, grammar or processor sees what follows a miss.
@@ -81,6 +93,7 @@ def decode(
     """Run continuation i in the engine's sequence i, and yield (i, text) as text becomes final.
 
     Each round feeds every text's last token, and a lone one's draft, and draws from the rows.
+    A `Pipelined` engine is shown the tokens before they are read, and so starts the next round.
     """
     if request.max_tokens == 0:
         return
@@ -89,7 +102,7 @@ def decode(
     with timings.adding_to("prompt"):
         cache = Cache(request.engine, request.prompt, reuse=request.reuse_prompt)
 
-    def next_rows(first: bool) -> tuple[list[int], list[Rows]]:
+    def next_rows(first: bool) -> tuple[list[int], Rows]:
         with timings.adding_to("decode"):
             draft = speculation.propose(target_forgets=cache.forgets) if speculation else []
         if first and draft:
@@ -101,22 +114,27 @@ def decode(
             batch = cache.feed(texts, draft)
             if speculation:
                 speculation.time_target(len(cache) - held, perf_counter() - started)
-            if len(live) == 1:
-                return draft, [batch]
             for sequence in range(1, len(live)) if first else ():
                 cache.fork(sequence)
-            return draft, [batch[:1] if first else batch[i : i + 1] for i in range(len(live))]
+            return draft, batch
 
     first = True
     while live:
-        draft, rows = next_rows(first)
-        first = False
-        with timings.adding_to("sampling"):
+        draft, batch = next_rows(first)
+        is_queued = on_device(batch)
+        # The first token is not kept waiting while a pass is queued.
+        if is_queued and not first and all(each.is_plain for each in live.values()):
+            draws = _draw_together(request.engine, live, batch, timings)
+        else:
+            draws = _draw_in_turn(live, batch, draft, shared=first)
+        # A device is still busy with the prompt when the first draw begins.
+        with timings.adding_to("prompt" if is_queued and first and not draft else "sampling"):
             chunks = [
                 (i, chunk)
-                for (i, each), own in zip(live.items(), rows, strict=True)
-                for chunk in each.advance(own, draft)
+                for (i, each), tokens in zip(live.items(), draws, strict=True)
+                for chunk in each.advance(tokens, draft)
             ]
+        first = False
         with timings.adding_to("decode"):
             others_go_on = any(each.finish_reason is None for each in live.values())
             for i, each in list(live.items()):
@@ -125,3 +143,24 @@ def decode(
                 if each.finish_reason:
                     del live[i]
         yield from chunks
+
+
+def _draw_in_turn(
+    live: Mapping[int, Continuation], batch: Rows, draft: Sequence[int], *, shared: bool
+) -> Iterator[Iterable[int]]:
+    for row, each in enumerate(live.values()):
+        yield each.draws(batch if shared or len(live) == 1 else batch[row : row + 1], draft)
+
+
+def _draw_together(
+    engine: Engine, live: Mapping[int, Continuation], batch: Rows, timings: Timings
+) -> Iterator[Iterable[int]]:
+    """One draw on the device for all texts, and one read."""
+    with timings.adding_to("sampling"):
+        unread = sample_batch([each.sampler for each in live.values()], batch)
+    with timings.adding_to("decode"):
+        if isinstance(engine, Pipelined) and all(each.can_run_ahead for each in live.values()):
+            tokens = engine.read_ahead(list(live), unread)
+        else:
+            tokens = to_host(unread).tolist()
+    return ([checked_token(token)] for token in tokens)

@@ -12,6 +12,7 @@ from logitkit.hosts.extras import needs_extra
 
 if TYPE_CHECKING:
     from llama_cpp import Llama
+    from torch import device as Device
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from logitkit.hosts.llama_cpp.engine import LlamaEngine
@@ -30,6 +31,7 @@ def load(
     *,
     engine: str | None = None,
     tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase | None = None,
+    device: str | Device | None = None,
     file: str | None = None,
     revision: str | None = None,
     weight_type: str | None = None,
@@ -53,6 +55,8 @@ def load(
             transformers takes `revision`, `weight_type` ("f32", the default, "bf16" or "f16"),
             `n_ctx` (for each sequence), `n_batch` and `max_sequences`.
         tokenizer: For transformers: a tokenizer, or its repo or folder. A loaded model needs it.
+        device: For transformers: where a repo or folder is loaded. "cpu" (the default), "cuda" or
+            "cuda:N". A loaded model runs where it is.
         file: The GGUF file to take from the repo or folder.
         revision: The repo's branch, tag or commit.
         weight_type: What safetensors become: "q8_0" (the default), "f16" or "f32".
@@ -78,6 +82,7 @@ def load(
         loaded = loading.load_engine(
             model,
             tokenizer,
+            device=device,
             file=file,
             revision=revision,
             weight_type=weight_type,
@@ -93,6 +98,8 @@ def load(
         return _measured(loaded) if invariant else loaded
     if tokenizer is not None:
         raise ValueError("tokenizer does not apply to llama.cpp: a GGUF holds its own")
+    if device is not None:
+        raise ValueError("device is for the transformers engine: llama.cpp takes n_gpu_layers")
     with needs_extra("llama"):
         from logitkit.hosts.llama_cpp.context import ContextOptions
         from logitkit.hosts.llama_cpp.loading import load_engine

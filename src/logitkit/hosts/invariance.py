@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitkit.engine import LONGEST_DRAFT, Engine, Feed, clear_cache
-from logitkit.kernels import filter_logits
+from logitkit.kernels import filter_logits, to_host
 
 _SHORT_CONTEXT = 3
 _LONG_CONTEXT = 264  # llama.cpp may split attention another way from 256 tokens on.
@@ -69,4 +69,4 @@ def _rows(engine: Engine, tokens: Sequence[int], start: int, count: int) -> Logi
     """The rows of `count` tokens from `start` on, after as much of the cache as can be kept."""
     kept = engine.truncate(0, min(start, len(engine.tokens(0))))
     rows = engine.feed([Feed(0, tokens[kept : start + count], count)])
-    return np.asarray(filter_logits(rows, errors="mark"))  # a float copy, whatever the dtype
+    return to_host(filter_logits(rows, errors="mark"))  # a float copy, whatever the dtype

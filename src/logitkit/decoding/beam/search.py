@@ -10,7 +10,7 @@ from logitkit.decoding.beam.rules import Rules
 from logitkit.decoding.request import Request
 from logitkit.decoding.result import FinishReason
 from logitkit.engine import Feed, clear_cache
-from logitkit.kernels import Rows, filter_logits
+from logitkit.kernels import Rows, filter_logits, to_host
 from logitkit.sampler import Sampler
 from logitkit.sampler.beams import Extension, extend
 
@@ -104,7 +104,7 @@ class Search:
     def _rows_to_keep(self, rows: Rows, count: int) -> list[Any]:
         if self._history is None:
             return [None] * count
-        return [filter_logits(rows[beam], **self._history) for beam in range(count)]
+        return [to_host(filter_logits(rows[beam], **self._history)) for beam in range(count)]
 
     def _best_extensions(
         self, group: Group, rows: Rows, taken: Counter[int], count: int

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from logitkit.decoding.arrays import check_same_side, checked_token
 from logitkit.decoding.fusion.members import Member, context_length
 from logitkit.decoding.fusion.merging import Merger
 from logitkit.engine import (
@@ -17,7 +18,7 @@ from logitkit.engine import (
     check_feeds,
     check_integer,
 )
-from logitkit.kernels import Rows, argmax
+from logitkit.kernels import Rows, argmax, to_host
 
 
 class Provenance(NamedTuple):
@@ -227,16 +228,21 @@ class FusedEngine:
             for member in seated
             for feed in feeds
         ]
-        if not any(own):
+        if any(own):
+            rows = engine.feed([feed for feed in own if feed])
+        if not count:  # Some members may not have run, so none lends its rows.
             return {
                 member.place: Rows(np.empty((0, self.vocab_size), np.float32)) for member in seated
             }
-        rows = engine.feed([feed for feed in own if feed])
-        if self._fallback:
-            argmax(rows)  # NaN is a failure too, and must be seen before it is merged.
+        if self._fallback:  # NaN is a failure too, and must be seen before it is merged.
+            for row, token in enumerate(np.ravel(to_host(argmax(rows)))):
+                checked_token(token, row)
         return {member.place: rows[i * count : (i + 1) * count] for i, member in enumerate(seated)}
 
     def _merge(self, parts: dict[int, Rows]) -> Rows:
+        check_same_side(
+            "a fusion", ((each.engine.name, parts[each.place]) for each in self._working)
+        )
         models, method, fallbacks = self.provenance
         for member in self._working:
             inner = provenance_of(member.engine)

@@ -14,7 +14,7 @@ from logitkit.decoding.gate.subject import Subject
 from logitkit.decoding.generation import generate, stream
 from logitkit.decoding.request import tokenize_prompt
 from logitkit.engine import LONGEST_DRAFT, Engine, Feed, check_integer, clear_cache
-from logitkit.kernels import filter_logits
+from logitkit.kernels import filter_logits, to_host
 
 DRAFT_LENGTH = 3
 
@@ -80,4 +80,4 @@ def _rows(
         outputs = max(0, high - max(low, len(prompt) - 1))
         rows = engine.feed([Feed(0, tokens[low:high], outputs)])
         for row in range(outputs):
-            yield filter_logits(rows[row]).reshape(-1)[: engine.vocab_size]
+            yield to_host(filter_logits(rows[row])).reshape(-1)[: engine.vocab_size]

@@ -11,7 +11,8 @@ from logitkit.decoding.scoring.passage import Passage
 from logitkit.decoding.scoring.result import Comparison, Ids, Score, Values
 from logitkit.decoding.scoring.windows import Windowing
 from logitkit.engine import Engine
-from logitkit.kernels import LogitsError, Rows, report_tokens
+from logitkit.kernels import LogitsError, Rows, report_tokens, to_host
+from logitkit.kernels.errors import refused_on_device
 
 
 class _Report(NamedTuple):
@@ -67,9 +68,13 @@ class Sheet:
     def _report(self, engine: Engine, rows: Rows, positions: Ids) -> _Report:
         targets = self.passage.text[positions]
         try:
-            return _Report(*report_tokens(rows, targets, self._kept, vocab_size=engine.vocab_size))
+            found = report_tokens(rows, targets, self._kept, vocab_size=engine.vocab_size)
         except LogitsError as error:
             raise LogitsError(int(positions[error.row]), error.cause) from None
+        report = _Report(*map(to_host, found))
+        if len(refused := positions[np.isnan(report.logprobs)]):
+            raise refused_on_device(int(refused[0]))
+        return report
 
     def _score(self, model: int) -> Score:
         positions = np.concatenate([stretch.positions for stretch in self._stretches])

@@ -1,15 +1,12 @@
 """What every source of drafts offers."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, NamedTuple, Protocol
 
 
 class Proposal(NamedTuple):
     tokens: list[int]
-    logits: Sequence[NDArray[np.float64]] = ()
+    logits: Sequence[Any] = ()
     """For the ratio rule: a row whose softmax each token was drawn from, unless it was certain."""
 
 

@@ -5,8 +5,8 @@ from itertools import repeat
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from logitkit.decoding.arrays import library_of, read_token, widened
 from logitkit.decoding.cache import Cache
 from logitkit.decoding.request import Request
 from logitkit.decoding.speculation.drafter import HitRate, Proposal
@@ -54,13 +54,13 @@ class ModelDrafter:
         return repeat(self._rate.value, self._room)
 
     def propose(self, count: int) -> Proposal:
-        logits: list[NDArray[np.float64]] = []
+        logits: list[Any] = []
         for _ in range(min(count, self._room)):
             if self._cache is None:
                 self._cache = Cache(self._engine, self._prompt, reuse=self._request.reuse_prompt)
             row = self._fitted(self._cache.feed({0: self._text})[0])
             try:
-                token = self._draw(row, logits) if self._gives_logits else self._twin.sample(row)
+                token = self._draw(row, logits)
             except LogitsError:
                 break  # Whether the text can go on is for the target to say.
             self._draft.append(token)
@@ -99,16 +99,17 @@ class ModelDrafter:
         if row.shape[-1] == row.vocab_size == self._engine.vocab_size == self._width:
             return row
         known = min(self._width, self._engine.vocab_size)
-        fitted = np.full(self._width, -np.inf, np.float32)
-        fitted[:known] = merge([row], errors="mark")[:known]
-        return Rows(fitted)
+        return Rows(widened(merge([row], errors="mark")[:known], self._width))
 
-    def _draw(self, row: Rows, logits: list[NDArray[np.float64]]) -> int:
-        """Draw from a row that is written out, so that the ratio is to exactly that row."""
-        kept = np.asarray(self._twin.filter_logits(row), np.float64)
+    def _draw(self, row: Rows, logits: list[Any]) -> int:
+        """For the ratio rule, from a row that is written out: the ratio is to exactly that row."""
+        if not self._gives_logits:
+            return read_token(self._twin.sample(row))
+        library = library_of(kept := self._twin.filter_logits(row))
+        kept = library.asarray(kept, dtype=library.float64)
         with np.errstate(over="ignore"):
             scaled = (kept - kept.max()) / self._temperature
-        token = int(sample(scaled, step=len(self._text) - len(self._prompt), **self._noise))
+        token = read_token(sample(scaled, step=len(self._text) - len(self._prompt), **self._noise))
         self._twin.accept(token)
         logits.append(scaled)
         return token

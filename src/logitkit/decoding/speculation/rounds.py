@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from time import perf_counter
 
-import numpy as np
-
+from logitkit.decoding.arrays import check_same_side, checked_token, library_of, widened
 from logitkit.decoding.request import Request
 from logitkit.decoding.result import Drafting
 from logitkit.decoding.speculation.drafter import Drafter, Proposal
@@ -14,7 +13,7 @@ from logitkit.decoding.speculation.model import ModelDrafter
 from logitkit.decoding.speculation.options import DraftOptions
 from logitkit.decoding.speculation.pacing import Pacer
 from logitkit.engine import LONGEST_DRAFT
-from logitkit.kernels import Rows
+from logitkit.kernels import Rows, to_host
 from logitkit.sampler import Sampler, verify
 
 
@@ -59,9 +58,11 @@ class Speculation:
         tokens, logits = self._proposal
         padded = None
         if logits:
-            padded = np.full((len(logits), rows.shape[-1]), -np.inf)
-            padded[:, : len(logits[0])] = logits
-        return verify(self._sampler, rows, tokens, rule="ratio", draft_logits=padded)
+            check_same_side("the ratio rule", [("the target", rows), ("the draft", logits[0])])
+            padded = widened(library_of(logits[0]).stack(logits), rows.shape[-1])
+        found = verify(self._sampler, rows, tokens, rule="ratio", draft_logits=padded)
+        first, *rest = found if isinstance(found, list) else to_host(found).tolist()
+        return [checked_token(first), *(token for token in rest if token >= 0)]
 
     def settle(self, tokens: Sequence[int]) -> None:
         """These tokens came of the round. All but the last are the draft's."""

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from logitkit.engine import Feed, Grammar, JsonSchema, Message, check_feeds, check_integer
 from logitkit.hosts.chat import tokenize_chat
 from logitkit.hosts.lifetime import HostEngine
+from logitkit.hosts.transformers.devices import download_later
 from logitkit.hosts.transformers.engine_model import Held, Runner
 from logitkit.hosts.transformers.tokenizer import Vocabulary
 from logitkit.kernels import Rows
@@ -24,8 +26,17 @@ class _Parts(NamedTuple):
     vocabulary: Vocabulary
 
 
+class _Pass(NamedTuple):
+    """What these feeds make of the cache at this version. Its new cells still count as free."""
+
+    version: int
+    feeds: list[Feed]
+    logits: torch.Tensor
+    sequences: list[Held]
+
+
 class TransformersEngine(HostEngine[_Parts]):
-    """See `logitkit.Engine`."""
+    """See `logitkit.Engine` and `logitkit.engine.Pipelined`."""
 
     def __init__(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, name: str, limits: Limits
@@ -47,6 +58,7 @@ class TransformersEngine(HostEngine[_Parts]):
         self.version = 0
         super().__init__(_Parts(runner, vocabulary))
         self._sequences = [Held()] * self.max_sequences
+        self._ahead: _Pass | None = None
 
     def __repr__(self) -> str:
         return f"<transformers engine for {self.name}{'' if self._open_parts else ', closed'}>"
@@ -73,16 +85,37 @@ class TransformersEngine(HostEngine[_Parts]):
 
     def feed(self, feeds: Sequence[Feed]) -> Rows:
         with self._lock:
-            runner = self._parts.runner
-            feeds = check_feeds(self, feeds, [len(each.tokens) for each in self._sequences])
+            runner, feeds = self._parts.runner, self._check_feeds(feeds)
             self._expire_rows()
+            ahead, self._ahead = self._ahead, None
             self.version += 1
-            sequences = list(self._sequences)  # A feed that fails leaves the real ones alone.
-            for batch in _batches(feeds, self.max_outputs):
-                logits = runner.run(batch, sequences)
+            if ahead and (ahead.version, ahead.feeds) == (self.version - 1, feeds):
+                logits, sequences = ahead.logits, ahead.sequences
+            else:
+                sequences = list(self._sequences)  # A feed that fails leaves the real ones alone.
+                for batch in _batches(feeds, self.max_outputs):
+                    logits = runner.run(batch, sequences)
             self._rows = rows = Rows(logits, vocab_size=self.vocab_size)
             self._sequences = sequences
             return rows
+
+    def read_ahead(self, sequences: Sequence[int], tokens: torch.Tensor) -> list[int]:
+        with self._lock:
+            runner = self._parts.runner
+            blanks = self._check_feeds([Feed(sequence, [0]) for sequence in sequences])
+            _check_unread(tokens, len(blanks), runner.device)
+            self._expire_rows()
+            self._ahead = None
+            read, longer = download_later(tokens), list(self._sequences)
+            # A bad row's -1 must not index the embedding. No feed of it will claim this pass.
+            logits = runner.run(blanks, longer, tokens.clamp(0, self.vocab_size - 1))
+            ids = read()
+            feeds = [Feed(each.sequence, [token]) for each, token in zip(blanks, ids, strict=True)]
+            for sequence, new, _ in feeds:
+                held = longer[sequence]
+                longer[sequence] = Held((*held.tokens[:-1], *new), held.cells)
+            self._ahead = _Pass(self.version, feeds, logits, longer)
+            return ids
 
     def fork(self, source: int, target: int) -> None:
         with self._lock:
@@ -98,6 +131,24 @@ class TransformersEngine(HostEngine[_Parts]):
                 self.version += 1
                 self._sequences[sequence] = Held(tokens[:length], cells[:length])
             return length
+
+    def close(self) -> None:
+        with self._lock:
+            self._ahead = None
+            super().close()
+
+    def _check_feeds(self, feeds: Sequence[Feed]) -> list[Feed]:
+        return check_feeds(self, feeds, [len(each.tokens) for each in self._sequences])
+
+
+def _check_unread(tokens: object, count: int, device: torch.device) -> None:
+    if not isinstance(tokens, torch.Tensor):
+        raise TypeError(f"tokens must be a tensor, got {type(tokens).__name__}")
+    if (tokens.dtype, tokens.shape, tokens.device) != (torch.int64, (count,), device):
+        raise ValueError(
+            f"tokens must be int64 of shape ({count},) on {device}, "
+            f"got {tokens.dtype} of shape {tuple(tokens.shape)} on {tokens.device}"
+        )
 
 
 def _batches(feeds: Sequence[Feed], size: int) -> Iterator[list[Feed]]:

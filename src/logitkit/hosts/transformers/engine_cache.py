@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from transformers.cache_utils import Cache, CacheLayerMixin
 
+from logitkit.hosts.transformers.devices import upload
+
 Cells = NDArray[np.int64]
 
 
@@ -22,7 +24,7 @@ def free_cells(taken: Iterable[Cells], count: int) -> Cells:
 class Layout:
     """The batch of one pass. Pasts are padded on the left, as in the host's own batches."""
 
-    def __init__(self, pasts: Sequence[Cells], new: Cells) -> None:
+    def __init__(self, pasts: Sequence[Cells], new: Cells, device: torch.device) -> None:
         self.past_length = max(map(len, pasts))
         lines = [np.concatenate([past, line]) for past, line in zip(pasts, new, strict=True)]
         length = self.past_length + new.shape[1]
@@ -33,12 +35,14 @@ class Layout:
             read[row] = line[0]
             read[row, -len(line) :] = line
             mask[row, -len(line) :] = 1
-        self.attention_mask = torch.from_numpy(mask)
+        # The host would read a mask back from the device, to find that it hides nothing.
+        self.attention_mask = None if mask.all() else upload(mask, device)
         self.capacity = int(read.max()) + 1
         self._shape = read.shape
-        self._written, self._read = torch.from_numpy(new.ravel()), torch.from_numpy(read.ravel())
         in_one_piece = len(lines) == 1 and (np.diff(read[0]) == 1).all()
         self._span = slice(int(read[0, 0]), self.capacity) if in_one_piece else None
+        if not in_one_piece:
+            self._written, self._read = upload(new.ravel(), device), upload(read.ravel(), device)
 
     def extend(self, pool: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
         """Store the new states in [head, cell, feature], and return them behind their pasts."""
@@ -59,6 +63,8 @@ class CellCache(Cache):
     def arrange(self, layout: Layout) -> None:
         for layer in self._pools:
             layer.layout, layer.length = layout, layout.past_length
+            # For such a cache the host takes a mask as it is, and does not read it back.
+            layer.is_compileable = layout.attention_mask is not None
 
 
 class _Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]

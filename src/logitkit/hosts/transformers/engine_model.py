@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from logitkit.engine import Feed
+from logitkit.hosts.transformers.devices import HostMask, require_kernels, upload
 from logitkit.hosts.transformers.engine_cache import CellCache, Cells, Layout, free_cells
 
 _KEY_VALUE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
@@ -30,8 +31,7 @@ class Runner:
     def __init__(self, model: PreTrainedModel, name: str) -> None:
         self._model = model
         self._cache = CellCache(count_layers(model.config, name))
-        if devices := {str(each.device) for each in model.parameters()} - {"cpu"}:
-            raise ValueError(f"{name} has weights on {min(devices)}: the engine runs on the CPU")
+        self.device = _only_device(model, name)
         if not model.can_generate():
             raise ValueError(f"{name} has no head for text: load it with AutoModelForCausalLM")
         self._longest = trained_length(model.config)
@@ -41,8 +41,15 @@ class Runner:
         except Exception as error:  # The model's own code may raise anything.
             raise ValueError(f"the engine cannot run {name}: {error}") from error
 
-    def run(self, feeds: Sequence[Feed], sequences: list[Held]) -> torch.Tensor:
-        """One pass. It writes to free cells only, and puts the longer sequences in the list."""
+    def run(
+        self, feeds: Sequence[Feed], sequences: list[Held], unread: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """One pass. It writes to free cells only, and puts the longer sequences in the list.
+
+        `unread` has a token on the device for each feed, in place of the feed's only one.
+        """
+        if (device := self._model.device) != self.device:
+            raise ValueError(f"the model has moved from {self.device} to {device}: load it again")
         pasts = [sequences[feed.sequence] for feed in feeds]
         counts = np.array([[len(feed.tokens)] for feed in feeds])
         if (
@@ -57,15 +64,16 @@ class Runner:
         ids = np.array([np.take(feed.tokens, at) for feed, at in zip(feeds, places, strict=True)])
         positions = places + np.array([[len(past.tokens)] for past in pasts])
         first_outputs = counts - np.array([[feed.outputs] for feed in feeds])
-        wanted = torch.from_numpy((first_outputs <= columns) & (columns < counts))
+        is_output = (first_outputs <= columns) & (columns < counts)
+        wanted = torch.from_numpy(is_output).as_subclass(HostMask)
         new = free_cells((each.cells for each in sequences), ids.size).reshape(ids.shape)
-        layout = Layout([past.cells for past in pasts], new)
+        layout = Layout([past.cells for past in pasts], new, device)
         self._cache.arrange(layout)
 
-        optional = {"position_ids": torch.from_numpy(positions), "logits_to_keep": wanted}
+        optional = {"position_ids": upload(positions, device), "logits_to_keep": wanted}
         with _evaluating(self._model):
             logits: torch.Tensor = self._model(
-                input_ids=torch.from_numpy(ids),
+                input_ids=upload(ids, device) if unread is None else unread[:, None],
                 attention_mask=layout.attention_mask,
                 cache=self._cache,
                 use_cache=True,
@@ -79,21 +87,37 @@ class Runner:
         return logits if "logits_to_keep" in self._accepted else logits[wanted]
 
     def _try_out(self) -> int:
-        """Holds a padded batch of forks to a plain pass, and returns the width of the rows."""
+        """Holds padded forks and a lone step to a plain pass. Returns the width of the rows."""
         tokens = list(range(10, 18))
+        ids = torch.tensor([tokens], device=self.device)
         with _evaluating(self._model):
-            plain = self._model(input_ids=torch.tensor([tokens]), use_cache=False, return_dict=True)
+            plain = self._model(input_ids=ids, use_cache=False, return_dict=True)
         sequences = [Held(), Held()]
         self.run([Feed(0, tokens[:7], 0)], sequences)
         sequences[1] = Held(sequences[0].tokens[:2], sequences[0].cells[:2])
-        logits = self.run([Feed(0, tokens[7:], 1), Feed(1, tokens[2:5], 2)], sequences).float()
-        expected = plain.logits[0, [7, 3, 4]].float()
+        batch = self.run([Feed(0, tokens[7:], 1), Feed(1, tokens[2:5], 2)], sequences)
+        logits = torch.cat([batch, self.run([Feed(1, tokens[5:6])], sequences)]).float()
+        expected = plain.logits[0, [7, 3, 4, 5]].float()
         finite = expected.abs() < 1e30  # Some heads ban tokens.
-        precise = self._model.dtype.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
         error = (logits - expected)[finite].norm() / expected[finite].norm()
-        if error > (1e-3 if precise else 0.2):
+        if error > self._tolerance():
             raise ValueError("its logits in a padded batch with a cache differ from a plain pass's")
         return logits.shape[1]
+
+    def _tolerance(self) -> float:
+        if self._model.dtype.itemsize < 4 or torch.is_autocast_enabled(self.device.type):
+            return 0.2
+        return 0.02 if self.device.type == "cuda" else 1e-3  # TF32 may be on.
+
+
+def _only_device(model: PreTrainedModel, name: str) -> torch.device:
+    device, *others = dict.fromkeys(each.device for each in model.parameters())
+    if others:
+        raise ValueError(
+            f"{name} has weights on {device} and on {others[0]}: the engine runs on one device"
+        )
+    require_kernels(device, name)
+    return device
 
 
 def count_layers(config: PreTrainedConfig, name: str) -> int:

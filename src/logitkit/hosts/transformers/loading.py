@@ -17,6 +17,7 @@ from transformers import (
 from transformers.utils.hub import cached_file
 
 from logitkit.engine import check_integer
+from logitkit.hosts.transformers.devices import checked_device
 from logitkit.hosts.transformers.engine import Limits, TransformersEngine
 from logitkit.hosts.transformers.engine_model import count_layers, trained_length
 
@@ -29,6 +30,7 @@ def load_engine(
     *,
     revision: str | None,
     weight_type: str | None,
+    device: object,
     n_ctx: int | None,
     n_batch: int | None,
     max_sequences: int | None,
@@ -36,7 +38,12 @@ def load_engine(
 ) -> TransformersEngine:
     _refuse("the transformers engine", **others)
     if isinstance(model, PreTrainedModel):
-        _refuse("a model that is already loaded", revision=revision, weight_type=weight_type)
+        _refuse(
+            "a model that is already loaded",
+            revision=revision,
+            weight_type=weight_type,
+            device=device,
+        )
         if tokenizer is None:
             raise TypeError("a transformers model needs its tokenizer: pass tokenizer=")
         name = model.name_or_path or type(model).__name__
@@ -52,6 +59,7 @@ def load_engine(
             f"weight_type must be one of {', '.join(_WEIGHT_TYPES)} for transformers, "
             f"got {weight_type!r}"
         )
+    target = checked_device("cpu" if device is None else device)
 
     name, place = os.fspath(model), _place(model, revision)
     # What can be refused without the weights is refused before they are downloaded.
@@ -69,7 +77,7 @@ def load_engine(
     )
     if missing := report["missing_keys"]:  # The host would fill them with random numbers.
         raise ValueError(f"{name} lacks weights that {type(loaded).__name__} needs: {min(missing)}")
-    return TransformersEngine(loaded, tokenizer, name, limits)
+    return TransformersEngine(loaded.to(target), tokenizer, name, limits)
 
 
 def _refuse(subject: str, **options: object) -> None:
