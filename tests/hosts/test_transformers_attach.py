@@ -382,12 +382,10 @@ def test_bad_settings_change_nothing(model, settings, error, cause):
     assert type(model) is hf.LlamaForCausalLM
 
 
-def test_a_gpu_is_refused(model, monkeypatch):
-    attached = lk.attach(tiny_model())
-    monkeypatch.setattr(hf.LlamaForCausalLM, "device", torch.device("cuda:0"))
-    for call in (lambda: lk.attach(model), lambda: attached.generate(**BATCH)):
-        with pytest.raises(ValueError, match="the model is on cuda:0"):
-            call()
+def test_a_device_without_kernels_is_refused(model, monkeypatch):
+    monkeypatch.setattr(hf.LlamaForCausalLM, "device", torch.device("mps"))
+    with pytest.raises(ValueError, match="the model is on mps"):
+        lk.attach(model)
 
 
 def test_models_without_the_hosts_loop_are_refused(model):

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import transformers as host
 
+from logitkit.sampler import Sampler
+
 # Settings that come with each call, and the host's name for each.
 _PER_CALL = {
     **{
@@ -58,13 +60,15 @@ def check_attached_settings(settings: Mapping[str, Any]) -> None:
         raise TypeError(f"{name} is not for attach: give {_PER_CALL[name]} to each generate")
 
 
-def plan_call(prepared: list[Any], config: Any, attached: Mapping[str, Any]) -> Plan:
+def plan_call(
+    prepared: list[Any], config: Any, attached: Mapping[str, Any], *, on_gpu: bool
+) -> Plan:
     """Reads the host's own list, so its defaults, checks and spellings of "off" all hold."""
     processors = host.LogitsProcessorList(prepared)
     if renormalize := bool(processors) and type(processors[-1]) is host.LogitNormalization:
         processors.pop()
     if config.do_sample:
-        settings = {**attached, **_take_warpers(processors)}
+        settings = {**attached, **_take_warpers(processors, attached, on_gpu)}
     else:
         settings = {name: attached[name] for name in attached.keys() - _SAMPLING_ONLY}
         settings["temperature"] = 0
@@ -73,14 +77,30 @@ def plan_call(prepared: list[Any], config: Any, attached: Mapping[str, Any]) -> 
     return Plan(processors, settings | {"preset": "transformers"}, renormalize)
 
 
-def _take_warpers(processors: list[Any]) -> dict[str, Any]:
-    """Only from the end of the list: what a watermark follows has to stay before it."""
+def _take_warpers(
+    processors: list[Any], attached: Mapping[str, Any], on_gpu: bool
+) -> dict[str, Any]:
+    """Only from the end of the list: what precedes one that stays with the host must stay too."""
     settings = {}
     for kind, (setting, attribute) in reversed(_WARPERS.items()):
         if processors and type(processors[-1]) is kind and _is_plain(processors[-1]):
-            value = getattr(processors.pop(), attribute)
-            settings[setting] = value.item() if hasattr(value, "item") else value
+            value = getattr(processors[-1], attribute)
+            value = value.item() if hasattr(value, "item") else value
+            if on_gpu and Sampler(0, "transformers", **{setting: value}).missing_on_device:
+                _check_none_precedes(setting, attached)
+                break
+            processors.pop()
+            settings[setting] = value
     return settings
+
+
+def _check_none_precedes(warper: str, attached: Mapping[str, Any]) -> None:
+    """The Sampler runs after the host's warpers, so its penalties would follow their cuts."""
+    if names := attached.keys() - {"shared_noise"}:
+        raise NotImplementedError(
+            f"{warper} has no CUDA kernel, and transformers' own would run before the attached "
+            f"{min(names)}: leave one of them out, or move the model to the CPU"
+        )
 
 
 def _is_plain(warper: Any) -> bool:

@@ -15,8 +15,10 @@ import torch
 from transformers import GenerationMixin
 
 from logitkit.hosts.transformers import arguments, batch, strings
+from logitkit.hosts.transformers.devices import require_kernels
 from logitkit.hosts.transformers.hooks import require_hooks
 from logitkit.hosts.transformers.step import Step, Stops
+from logitkit.kernels import on_device
 from logitkit.sampler import Sampler
 from logitkit.sampler.settings import own_copy
 
@@ -82,8 +84,8 @@ class _Attached:
         loop = functools.partial(self._logitkit_stock_class._sample, self, input_ids, **given)
         if config.is_assistant:  # Drafts belong to another model's assisted generation.
             return loop(logits_processor, stopping_criteria, config)
-        batch.require_cpu(self.device, "the model")
-        batch.require_cpu(input_ids.device, "input_ids")
+        # The host moves the logits to where the ids are.
+        on_gpu = _draws_on_gpu(input_ids.device, "input_ids")
 
         mask, encoded = given.get("attention_mask"), None
         if self.config.is_encoder_decoder:
@@ -99,8 +101,8 @@ class _Attached:
             copies=config.num_return_sequences or 1,
             encoded=encoded,
         )
-        plan = arguments.plan_call(logits_processor, config, call.settings)
-        stops = Stops(stopping_criteria, len(input_ids))
+        plan = arguments.plan_call(logits_processor, config, call.settings, on_gpu=on_gpu)
+        stops = Stops(stopping_criteria, len(input_ids), input_ids.device)
         keeps_scores = bool(config.return_dict_in_generate and config.output_scores)
         greedy = copy.copy(config)
         greedy.do_sample = False
@@ -115,12 +117,18 @@ def attach(model: Any, settings: dict[str, Any], /) -> None:
     stock_class: Any = getattr(model, "_logitkit_stock_class", type(model))
     if stock_class._sample is not GenerationMixin._sample or "generate" in vars(model):
         raise TypeError(f"this {stock_class.__name__} has a decoding loop of its own")
-    batch.require_cpu(model.device, "the model")
+    # Offloaded weights are on "meta" between their turns.
+    on_gpu = model.device.type != "meta" and _draws_on_gpu(model.device, "the model")
     settings = {name: value for name, value in settings.items() if value is not None}
     arguments.check_attached_settings(settings)
     tokenizer = settings.pop("tokenizer", None)
     settings = own_copy(strings.in_tokens(settings, tokenizer, model.name_or_path))
-    Sampler(preset="transformers", **settings)
+    missing = Sampler(preset="transformers", **settings).missing_on_device
+    if on_gpu and missing:
+        raise NotImplementedError(
+            f"{missing} has no CUDA kernel, and transformers lacks it: "
+            "leave it out, or move the model to the CPU"
+        )
     model._logitkit_settings = settings
     model.__class__ = _attached_class(stock_class)
 
@@ -129,6 +137,11 @@ def detach(model: Any, /) -> None:
     if isinstance(model, _Attached):
         vars(model).pop("_logitkit_settings", None)
         model.__class__ = model._logitkit_stock_class
+
+
+def _draws_on_gpu(device: torch.device, subject: str) -> bool:
+    require_kernels(device, subject)
+    return on_device(torch.empty(1, device=device))
 
 
 def _call_of(model: _Attached) -> _Call:

@@ -7,20 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from logitkit.kernels import LogitsError, fold_prompt
+from logitkit.kernels import LogitsError, fold_prompt, on_device, to_host
+from logitkit.kernels.errors import refused_on_device
 from logitkit.sampler import Sampler, sample_batch
 
 Seed = int | Sequence[int] | NDArray[Any] | torch.Tensor | None
 Prompt = NDArray[np.int64]
-
-
-def require_cpu(device: torch.device, what: str) -> None:
-    # Offloaded weights are on "meta" between their turns.
-    if device.type not in ("cpu", "meta"):
-        raise ValueError(
-            f"{what} is on {device}, and logitkit's kernels run on the CPU alone: "
-            "move the model there, or let transformers sample"
-        )
 
 
 def checked_seed(seed: Any) -> int | list[int] | None:
@@ -44,8 +36,8 @@ def prompts_of(ids: torch.Tensor, mask: torch.Tensor | None) -> list[Prompt]:
     real = ids >= 0
     # The mask also covers what a cache or embeddings hold.
     if mask is not None and (own := mask[..., -ids.shape[1] :]).shape == ids.shape:
-        real &= own != 0
-    return [row[kept] for row, kept in zip(ids.numpy(), real.numpy(), strict=True)]
+        real &= own.to(ids.device) != 0
+    return [row[kept] for row, kept in zip(ids.cpu().numpy(), real.cpu().numpy(), strict=True)]
 
 
 def make_samplers(
@@ -78,6 +70,13 @@ def draw(
     samplers: Sequence[Sampler], scores: torch.Tensor, is_finished: Callable[[int], bool]
 ) -> torch.Tensor:
     """The host goes on asking for finished rows. One that has no answer gets token 0."""
+    if on_device(scores):
+        tokens = cast(torch.Tensor, sample_batch(samplers, scores))
+        # Read at once, or the host would hand a streamer the stand-in for a refused row's token.
+        for row, token in enumerate(to_host(tokens).tolist()):
+            if token < 0 and not is_finished(row):
+                raise refused_on_device(row)
+        return tokens.clamp(min=0)
     try:
         return cast(torch.Tensor, sample_batch(samplers, scores))
     except LogitsError:

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from logitkit.hosts.transformers import batch
+from logitkit.hosts.transformers.devices import require_kernels
 from logitkit.sampler import Sampler
 from logitkit.sampler.settings import own_copy
 
@@ -33,10 +34,10 @@ class LogitsProcessor(transformers.LogitsProcessor):
         self._seen = self._drawn = self._finished = torch.empty(0)
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        batch.require_cpu(scores.device, "the model")
-        if self._samplers and torch.equal(input_ids[:, :-1], self._seen):
+        if self._samplers and torch.equal(input_ids[:, :-1], self._seen.to(input_ids.device)):
             self._follow(input_ids[:, -1])
         else:
+            require_kernels(scores.device, "the model")
             self._start(input_ids)
         # After an error, the next call starts anew.
         samplers, self._samplers = self._samplers, []
@@ -55,7 +56,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
         copies = rows // len(seed) if isinstance(seed, list) and 0 < len(seed) <= rows else 1
         prompts = batch.prompts_of(input_ids, mask)
         self._samplers = batch.make_samplers(self._settings, seed, prompts, copies)
-        self._finished = torch.zeros(rows, dtype=torch.bool)
+        self._finished = torch.zeros(rows, dtype=torch.bool, device="cpu")
 
     def _follow(self, taken: torch.Tensor) -> None:
         """The host puts padding in place of a finished row's token."""

@@ -40,10 +40,10 @@ class _Drawn(torch.Tensor):
 class Stops(StoppingCriteriaList):
     """The host's criteria, remembering which rows they have ended."""
 
-    def __init__(self, criteria: StoppingCriteriaList, rows: int) -> None:
+    def __init__(self, criteria: StoppingCriteriaList, rows: int, device: torch.device) -> None:
         super().__init__(criteria)
         self._criteria = criteria
-        self._finished = torch.zeros(rows, dtype=torch.bool)
+        self._finished = torch.zeros(rows, dtype=torch.bool, device=device)
 
     def __call__(self, input_ids: Any, scores: Any, **given: Any) -> Any:
         done = self._criteria(input_ids, scores, **given)
