@@ -77,7 +77,8 @@ typedef struct lk_job {
     lk_settings settings;
     lk_draw draw;
     bool counts_rows; /* the sequence is the row's index */
-    bool has_columns, wide, exact_total, by_ratio, accumulates, unmasked;
+    bool has_setting_columns, has_draw_columns;
+    bool wide, exact_total, by_ratio, accumulates, unmasked;
     lk_offset sources, row_settings, row_draws, biases, bias_starts, samplers;
     int32_t bias_count, k, draft_length;
     lk_mask_kind mask_kind;
@@ -106,6 +107,11 @@ typedef struct lk_job {
     const char *uploaded;               /* NULL if the parcel is here */
     uint64_t parcel[LK_INLINE_PARCEL / 8];
 } lk_job;
+
+LK_INLINE bool lk_gives_probabilities(lk_operation operation) {
+    return operation != LK_OP_SAMPLE && operation != LK_OP_VERIFY && operation != LK_OP_ARGMAX &&
+           operation != LK_OP_TOP_K && operation != LK_OP_ADJUST && operation != LK_OP_FILTER;
+}
 
 /* A row has a slot for each block, padded to whole rounds of the threads. */
 #define LK_SLOT_SIZE 12

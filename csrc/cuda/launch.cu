@@ -33,18 +33,22 @@ const char *lk_cuda_abilities(int32_t device, int32_t *processors, int32_t *larg
 
 const char *lk_cuda_launch(lk_queue queue, lk_cuda_kernel kernel, const lk_job *given,
                            int64_t blocks) {
-    static void (*const kernels[])(lk_job) = {decide, write_rows, settle_drafts, merge_beams};
     const platform::Abilities *abilities;
     if (const char *failure = abilities_of(queue.device, &abilities)) return failure;
-    platform::Shape shape = {blocks, LK_THREADS};
-    if (kernel == LK_DECIDE) {
-        shape.team = given->phase == LK_PHASE_BOTH ? given->team : 1;
-        shape.shared = given->tables ? 0 : (size_t)given->slots * LK_SLOT_SIZE;
-        shape.early = abilities->largest_team > 1;
-    }
     platform::Scope scope(queue.device);
-    return scope.failure ? scope.failure
-                         : platform::launch(kernels[kernel], shape, queue.stream, *given);
+    if (scope.failure) return scope.failure;
+    platform::Shape shape = {blocks, LK_THREADS};
+    if (kernel != LK_DECIDE)
+        return platform::launch(kernel == LK_WRITE_ROWS      ? write_rows
+                                : kernel == LK_SETTLE_DRAFTS ? settle_drafts
+                                                             : merge_beams,
+                                shape, queue.stream, *given);
+    shape.team = given->phase == LK_PHASE_BOTH ? given->team : 1;
+    shape.shared = given->tables ? 0 : (size_t)given->slots * LK_SLOT_SIZE;
+    shape.early = abilities->largest_team > 1;
+    Row planned;
+    bool is_planned = plan_on_host(*given, planned);
+    return platform::launch(decide, shape, queue.stream, is_planned, planned, *given);
 }
 
 bool lk_cuda_is_capturing(lk_queue queue) {

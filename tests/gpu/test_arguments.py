@@ -5,10 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.device import HAS_GPU, put
+from support.device import capturing, put
 
 import logitkit as lk
-from logitkit.kernels import _native, on_device, report_tokens, to_host
+from logitkit.kernels import on_device, report_tokens, to_host
+from logitkit.kernels.libraries import load_backend
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -199,10 +200,19 @@ def test_draws_without_a_seed_are_fresh():
     assert len({int(lk.sample(flat)) for _ in range(5)}) > 1
 
 
-def test_a_build_without_the_kernels_names_the_command(device):
-    with pytest.raises(ImportError, match="LOGITKIT_CUDA=ON"):
-        _native.use_backend(Path("missing.so"))
-    if not HAS_GPU:
-        from support.device import emulator
+@pytest.mark.parametrize("noise", [{}, {"seed": 1, "step": 0}, {"step": True}, {"draw": 0.5}])
+def test_a_capture_that_would_repeat_its_noise_raises(noise):
+    logits, step = put(ROWS), put(0)
+    noise = {name: step if value is True else value for name, value in noise.items()}
+    with capturing():
+        lk.sample(logits, seed=1, step=step)
+        lk.sample(logits, temperature=0, **noise)
+        with pytest.raises(ValueError, match="would repeat its noise"):
+            lk.sample(logits, **noise)
+        with pytest.raises(ValueError, match="Sampler cannot be captured"):
+            lk.Sampler(1).sample(logits[0])
 
-        _native.use_backend(emulator())
+
+def test_a_build_without_the_kernels_names_the_command():
+    with pytest.raises(ImportError, match="LOGITKIT_CUDA=ON"):
+        load_backend(Path("missing.so"))

@@ -6,6 +6,7 @@ import os
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -54,6 +55,12 @@ def kernels_device():
         _native.set_launch_shape()
         if not HAS_GPU:
             _native.use_backend(None)
+
+
+def capturing():
+    if HAS_GPU:
+        return torch.cuda.graph(torch.cuda.CUDAGraph())
+    return mock.patch.dict(os.environ, LOGITKIT_EMULATE_CAPTURE="1")
 
 
 def put(array):

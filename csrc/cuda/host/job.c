@@ -88,7 +88,8 @@ static void describe_columns(lk_errand *errand, lk_job *job) {
             column.data = (void *)(uintptr_t)pack(
                 errand, column.data, job->operation == LK_OP_VERIFY ? drafted : job->count, 8);
         job->columns[name] = column;
-        job->has_columns |= column.bits && name < LK_COLUMN_target;
+        job->has_setting_columns |= column.bits && name < LK_COLUMN_seed;
+        job->has_draw_columns |= column.bits && name >= LK_COLUMN_seed && name <= LK_COLUMN_draw;
     }
 }
 

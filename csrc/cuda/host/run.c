@@ -57,29 +57,17 @@ static lk_status check_request(lk_errand *errand) {
         if (request->draws[row].use_uniform &&
             lk_check_uniform(call, row, request->draws[row].uniform))
             return LK_BAD_ARGUMENT;
-    lk_status status = LK_OK;
-    switch (request->operation) {
-    case LK_OP_SAMPLE:
-    case LK_OP_ARGMAX:
-    case LK_OP_TOP_K:
-    case LK_OP_ADJUST:
-    case LK_OP_FILTER: return check_replay(errand);
-    case LK_OP_VERIFY:
-        if (target->on_host && lk_check_draft_tokens(call, target->data, request->draft_length))
-            return LK_BAD_ARGUMENT;
-        return check_replay(errand);
-    case LK_OP_NLL:
-    case LK_OP_REPORT:
-        if (target->on_host)
-            status =
-                lk_check_targets(call, target->data,
-                                 request->operation == LK_OP_NLL ? &request->ignore_index : NULL);
-        break;
-    case LK_OP_BEAM: status = lk_check_scores(call, request->columns[LK_COLUMN_score].data); break;
-    case LK_OP_MERGE_PROBS: status = lk_check_mixture(call); break;
-    default: break;
-    }
-    return status || lk_check_warm(call) ? LK_BAD_ARGUMENT : check_replay(errand);
+    lk_operation operation = request->operation;
+    const int64_t *ignored = operation == LK_OP_NLL ? &request->ignore_index : NULL;
+    bool bad =
+        (target->on_host && (operation == LK_OP_VERIFY
+                                 ? lk_check_draft_tokens(call, target->data, request->draft_length)
+                                 : lk_check_targets(call, target->data, ignored))) ||
+        (operation == LK_OP_BEAM &&
+         lk_check_scores(call, request->columns[LK_COLUMN_score].data)) ||
+        (operation == LK_OP_MERGE_PROBS && lk_check_mixture(call)) ||
+        (lk_gives_probabilities(operation) && lk_check_warm(call));
+    return bad ? LK_BAD_ARGUMENT : check_replay(errand);
 }
 
 static void *for_each_row(lk_errand *errand, const lk_job *job, size_t size) {

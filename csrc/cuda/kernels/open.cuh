@@ -15,14 +15,7 @@ DEVICE void require(bool sound) {
     if (!sound) row.standing = REFUSED;
 }
 
-DEVICE void read_counter(lk_column_name name, uint32_t &counter) {
-    if (!has_column(name)) return;
-    int64_t value = column_integer(name, row.index);
-    require(value >= 0 && value <= UINT32_MAX);
-    counter = (uint32_t)value;
-}
-
-OUTLINED void read_columns() {
+OUTLINED void read_settings() {
 #define LK_READ(kind, name, fallback, least, most, ...)                                            \
     if (has_column(LK_COLUMN_##name)) {                                                            \
         double value = column_real(LK_COLUMN_##name, row.index);                                   \
@@ -32,17 +25,24 @@ OUTLINED void read_columns() {
     LK_SETTINGS(LK_READ)
 #undef LK_READ
     require(row.settings.vocab_size <= job.full_width);
-    if (has_column(LK_COLUMN_seed)) {
-        int64_t seed = column_integer(LK_COLUMN_seed, row.index);
-        require(seed >= 0 || job.columns[LK_COLUMN_seed].code == LK_UNSIGNED);
-        row.noise.seed = (uint64_t)seed;
+}
+
+/* A warp's first lanes each fetch one of the draw's columns, so that their waits overlap. */
+DEVICE void read_draw_columns() {
+    const lk_column_name name = (lk_column_name)(LK_COLUMN_seed + min(lane(), 3));
+    bool sound = true;
+    if (lane() < 3 && has_column(name)) {
+        int64_t value = column_integer(name, row.index);
+        if (name == LK_COLUMN_seed) row.noise.seed = (uint64_t)value;
+        if (name == LK_COLUMN_step) row.noise.step = (uint32_t)value;
+        if (name == LK_COLUMN_sequence) row.noise.sequence = (uint32_t)value;
+        sound = name == LK_COLUMN_seed ? value >= 0 || job.columns[name].code == LK_UNSIGNED
+                                       : value == (uint32_t)value;
+    } else if (lane() == 3 && has_column(name)) {
+        row.uniform = column_real(name, row.index);
+        sound = row.uniform >= 0 && row.uniform < 1;
     }
-    read_counter(LK_COLUMN_step, row.noise.step);
-    read_counter(LK_COLUMN_sequence, row.noise.sequence);
-    if (has_column(LK_COLUMN_draw)) {
-        row.uniform = column_real(LK_COLUMN_draw, row.index);
-        require(row.uniform >= 0 && row.uniform < 1);
-    }
+    if (__ballot_sync(ALL, !sound) && !lane()) row.standing = REFUSED;
 }
 
 /* A sequence's rows are worked on at once, each as if the draft before it had been accepted. */
@@ -73,6 +73,7 @@ OUTLINED void open_sampler() {
     row.history = (uint32_t *)((char *)sampler + sampler->history);
     row.recorded = (int)row.history[0];
     row.drafted = 0;
+    row.noise.use = LK_USE_TOKEN;
     if (job.operation == LK_OP_VERIFY)
         open_draft(row.index / positions, (int)(row.index % positions));
     row.noise.seed = sampler->seed;
@@ -98,22 +99,15 @@ OUTLINED void read_plausibility() {
 }
 
 /* The temperature at which the whole row will be summed; 0 if it will not. */
-DEVICE double temperature_of_sum() {
-    const lk_settings &settings = row.settings;
-    switch (job.operation) {
-    case LK_OP_ARGMAX:
-    case LK_OP_TOP_K:
-    case LK_OP_ADJUST:
-    case LK_OP_FILTER: return 0;
-    case LK_OP_SAMPLE:
-    case LK_OP_VERIFY: break;
-    default: require(settings.temperature > 0); return settings.temperature;
-    }
+LK_INLINE double temperature_of_sum(lk_operation operation, const Row &of) {
+    const lk_settings &settings = of.settings;
+    if (operation != LK_OP_SAMPLE && operation != LK_OP_VERIFY)
+        return lk_gives_probabilities(operation) ? settings.temperature : 0;
     if (settings.temperature == 0) return 0;
     if (settings.top_p == 1)
-        return row.sampler && row.sampler->final_logprobs ? settings.temperature : 0;
+        return of.sampler && of.sampler->final_logprobs ? settings.temperature : 0;
     double temperature = 1;
-    for (uint32_t order = row.order; (order & 255) != LK_STAGE_top_p; order >>= 8) {
+    for (uint32_t order = of.order; (order & 255) != LK_STAGE_top_p; order >>= 8) {
         uint32_t stage = order & 255;
         if (stage == LK_STAGE_temperature) temperature = settings.temperature;
         if (stage == LK_STAGE_top_k && settings.top_k > 0) return 0;
@@ -122,58 +116,76 @@ DEVICE double temperature_of_sum() {
     return temperature;
 }
 
-DEVICE void open_source() {
-    const lk_source &source = job.source;
-    int64_t size = lk_item_size(source.dtype);
-    row.items = start_of(source.rows, row.index) - row.begin * source.token_stride;
-    row.single = job.source_count == 1 && source.weight == 1 && !job.wide && !job.judged;
-    row.packed = source.token_stride == size && !((uintptr_t)row.items & (4 * size - 1));
-    row.masks[0] = {job.mask_kind ? (const uint8_t *)start_of(job.mask, row.index) : nullptr,
-                    job.mask_length, job.mask_kind};
-    row.masked = (row.masks[0].data || row.masks[1].data) && !job.unmasked;
-    row.exact_tops = row.single && row.cap == 0;
-    row.bare = row.exact_tops && !row.masked;
-    row.has_sparse = false;
-    row.kept = WHOLE_ROW;
-    row.zero = 0;
-    row.unit = 1;
+/* All that follows from a row's settings, sampler and masks. Where the rows of a call share those,
+ * the host does this, since one GPU thread takes longer over it than the scan takes. */
+LK_INLINE void plan_row(const lk_job &given, Row &planned) {
+    const lk_settings &settings = planned.settings;
+    planned.order = planned.sampler             ? planned.sampler->order
+                    : settings.temperature_last ? TEMPERATURE_LAST
+                                                : TEMPERATURE_FIRST;
+    planned.cap = settings.softcap;
+
+    lk_rows limits = {};
+    limits.vocab_size = given.vocab_size;
+    int end = (int)lk_end_of_tokens(&limits, &settings, given.first_id + given.width);
+    planned.begin = given.first_id;
+    planned.end = end > given.first_id ? end : given.first_id;
+    planned.first_block = planned.begin / LK_BLOCK;
+    planned.blocks = (planned.end + LK_BLOCK - 1) / LK_BLOCK - planned.first_block;
+
+    planned.single =
+        given.source_count == 1 && given.source.weight == 1 && !given.wide && !given.judged;
+    planned.masked = (given.mask_kind || planned.masks[1].data) && !given.unmasked;
+    planned.exact_tops = planned.single && planned.cap == 0;
+    planned.bare = planned.exact_tops && !planned.masked;
+    planned.has_sparse = false;
+    planned.kept = WHOLE_ROW;
+    planned.zero = planned.residual_total = 0;
+    planned.unit = 1;
+
+    planned.races = (given.operation == LK_OP_SAMPLE || given.operation == LK_OP_VERIFY) &&
+                    settings.temperature > 0 && !given.draw.use_uniform;
+    if (lk_gives_probabilities(given.operation) && settings.temperature == 0)
+        planned.standing = REFUSED;
+    double temperature = planned.standing ? 0 : temperature_of_sum(given.operation, planned);
+    /* Outside this range, float32 cannot hold the reciprocal. */
+    bool summable = temperature > 1e-30 && temperature < 1e30 && !given.wide && !given.exact_total;
+    planned.mass_temperature = summable ? temperature : 0;
+    planned.mass_scale = summable ? LOG2E / temperature : 0;
 }
 
-DEVICE void open_row(int64_t index) {
+DEVICE void read_draw(int64_t index) {
+    lk_draw draw = job.row_draws ? unpack<lk_draw>(job.row_draws)[index] : job.draw;
+    row.uniform = draw.uniform;
+    if (row.sampler) return;
+    row.noise = {draw.seed, draw.step, job.counts_rows ? (uint32_t)index : draw.sequence,
+                 LK_USE_TOKEN};
+}
+
+/* The rest, which differs from row to row. */
+DEVICE void place_row(int64_t index) {
+    const lk_source &source = job.source;
+    row.index = index;
+    row.items = start_of(source.rows, index) - row.begin * source.token_stride;
+    row.packed = is_packed(source, row.items);
+    row.masks[0] = {job.mask_kind ? (const uint8_t *)start_of(job.mask, index) : nullptr,
+                    job.mask_length, job.mask_kind};
+    row.table = (Entry *)(job.tables ? job.tables + index * job.table_stride : dynamic_shared());
+    row.extras = (float *)(row.table + job.slots);
+    if (job.operation == LK_OP_SAMPLE) read_draw(index);
+    if (job.operation == LK_OP_NLL || job.operation == LK_OP_REPORT) read_target();
+    if (job.judged) read_plausibility();
+}
+
+OUTLINED void open_row(int64_t index) {
     row.standing = SOUND;
     row.index = index;
     row.settings = job.row_settings ? unpack<lk_settings>(job.row_settings)[index] : job.settings;
-    lk_draw draw = job.row_draws ? unpack<lk_draw>(job.row_draws)[index] : job.draw;
-    row.noise = {draw.seed, draw.step, job.counts_rows ? (uint32_t)index : draw.sequence,
-                 LK_USE_TOKEN};
-    row.by_uniform = draw.use_uniform;
-    row.uniform = draw.uniform;
     row.target = -1;
     row.sampler = nullptr;
     row.masks[1].data = nullptr;
     if (job.samplers) open_sampler();
-    if (job.has_columns) read_columns();
-    row.order = row.sampler                     ? row.sampler->order
-                : row.settings.temperature_last ? TEMPERATURE_LAST
-                                                : TEMPERATURE_FIRST;
-    row.cap = row.settings.softcap;
-
-    lk_rows limits = {};
-    limits.vocab_size = job.vocab_size;
-    row.begin = job.first_id;
-    row.end = max((int)lk_end_of_tokens(&limits, &row.settings, row.begin + job.width), row.begin);
-    row.first_block = row.begin / LK_BLOCK;
-    row.blocks = (row.end + LK_BLOCK - 1) / LK_BLOCK - row.first_block;
-    if (job.operation == LK_OP_NLL || job.operation == LK_OP_REPORT) read_target();
-    if (job.judged) read_plausibility();
-    open_source();
-
-    row.races = (job.operation == LK_OP_SAMPLE || job.operation == LK_OP_VERIFY) &&
-                row.settings.temperature > 0 && !row.by_uniform;
-    double temperature = row.standing == SOUND ? temperature_of_sum() : 0;
-    /* Outside this range, float32 cannot hold the reciprocal. */
-    bool summable = temperature > 1e-30 && temperature < 1e30 && !job.wide && !job.exact_total;
-    row.mass_temperature = summable ? temperature : 0;
-    row.table = (Entry *)(job.tables ? job.tables + index * job.table_stride : dynamic_shared());
-    row.extras = (float *)(row.table + job.slots);
+    if (job.has_setting_columns) read_settings();
+    plan_row(job, row);
+    place_row(index);
 }

@@ -10,12 +10,6 @@ constexpr float RACE_MARGIN = 2.5e-4f;
 /* Each lost race leaves, on average, 1 / e of the weight. */
 constexpr int MOST_RACES = 8;
 
-/* For a rejected draft token: the race is over max(p - q, 0). */
-static __shared__ struct {
-    bool on;
-    double total; /* of the survivors' weights */
-} residual;
-
 static __shared__ int leading_score;
 
 /* The probability with which the draft would have proposed a token. */
@@ -28,8 +22,8 @@ OUTLINED double proposed(int id) {
 
 /* Never more than the plain one, so the blocks' bounds hold. */
 OUTLINED double residual_log_weight(Token token, double temperature) {
-    double left = weight_of(token.y, temperature) / residual.total - proposed(token.id);
-    return left > 0 ? log(left * residual.total) : -INFINITY;
+    double left = weight_of(token.y, temperature) / row.residual_total - proposed(token.id);
+    return left > 0 ? log(left * row.residual_total) : -INFINITY;
 }
 
 /* -ln of a block's least exponential is at most this, which needs only its high word. */
@@ -96,8 +90,9 @@ OUTLINED Token race_list(int count, double temperature) {
     for (int i = thread(); i < count; i += LK_THREADS) {
         if (list[i].y == -INFINITY) continue;
         double exponential = lk_exponential(&row.noise, (uint32_t)list[i].id);
-        double score = residual.on ? residual_log_weight(list[i], temperature) - log(exponential)
-                                   : lk_score(list[i].y, row.best, temperature, exponential);
+        double score = row.residual_total
+                           ? residual_log_weight(list[i], temperature) - log(exponential)
+                           : lk_score(list[i].y, row.best, temperature, exponential);
         if (score > own.y) own = {score, i, 0};
     }
     uint64_t key = descending(own.y), first = block_least_key(key);
@@ -128,27 +123,31 @@ DEVICE float raise_lead(int order) {
 }
 
 /* The winner among the tokens up to `last`, with no list of them. It takes the list over. */
-OUTLINED Token race_blocks(Token last, double temperature) {
-    float lead = residual.on ? -FLT_MAX : (float)LK_LEAST_WINNING_SCORE;
+template <bool BARE> OUTLINED Token race_blocks_as(Token last, double temperature) {
+    const BareBound bound = bare_bound(-INFINITY, last);
+    float lead = row.residual_total ? -FLT_MAX : (float)LK_LEAST_WINNING_SCORE;
     __syncthreads();
     if (!thread()) leading_score = lk_key_order(lead), list_count = 0;
     __syncthreads();
     const Cooling cooled(temperature);
-    Offers offers = {__double2float_ru(fmax(last.y, -DBL_MAX))};
+    Offers offers = {bound.y};
     offers.advance(cooled);
     for (;;) {
         Leader offer = warp_leader({lk_key_order(offers.bound), offers.slot});
         if (lk_key_from_order(offer.value) < lead - RACE_MARGIN) break;
         int block = row.first_block + block_of(offer.place), id = block * LK_BLOCK + 2 * lane();
-        Token tokens[2] = {{y_at(id), id, 0}, {y_at(id + 1), id + 1, 0}};
+        Token tokens[2] = {{y_at<BARE>(id), id, 0}, {y_at<BARE>(id + 1), id + 1, 0}};
         float2 noise = rough_noise(block);
         if (offers.slot == offer.place) offers.advance(cooled);
         float scores[2] = {noise.x, noise.y};
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            scores[i] += !is_within(tokens[i], last) ? -INFINITY
-                         : residual.on ? (float)residual_log_weight(tokens[i], temperature)
-                                       : fminf(cooled(tokens[i].y), 0);
+            bool runs =
+                BARE ? bound.admits((float)tokens[i].y, id + i) : is_within(tokens[i], last);
+            scores[i] += !runs ? -INFINITY
+                         : !BARE && row.residual_total
+                             ? (float)residual_log_weight(tokens[i], temperature)
+                             : fminf(cooled(tokens[i].y), 0);
         }
         lead = raise_lead(__reduce_max_sync(ALL, lk_key_order(fmaxf(scores[0], scores[1]))));
 #pragma unroll
@@ -172,6 +171,11 @@ OUTLINED Token race_blocks(Token last, double temperature) {
     return finalists == 1 ? list[finalist] : race_list(count, temperature);
 }
 
+DEVICE Token race_blocks(Token last, double temperature) {
+    return row.bare && !row.residual_total ? race_blocks_as<true>(last, temperature)
+                                           : race_blocks_as<false>(last, temperature);
+}
+
 DEVICE Token race(const Pool &pool) {
     if (pool.last.id < 0) return NO_TOKEN;
     if (pool.listed) return pool.listed == 1 ? list[0] : race_list(pool.listed, pool.temperature);
@@ -185,7 +189,7 @@ OUTLINED Token race_within_top_p(Pool &pool) {
         Token winner = race(pool);
         if (winner.id < 0 || (winner.y == row.best && winner.id == first_token().id)) return winner;
         if (limit < 0) limit = pool.top_p * table_mass().total;
-        double before = rough_mass_before(winner);
+        double before = row.bare ? bare_mass_before(winner) : rough_mass_before(winner);
         if (before < limit * (1 - MASS_DOUBT)) return winner;
         if (before <= limit * (1 + MASS_DOUBT)) break;
         /* All that ranks after it is outside too, and the noise is the same next time. */
@@ -199,7 +203,7 @@ OUTLINED Token race_within_top_p(Pool &pool) {
 
 DEVICE Token draw(Pool &pool) {
     if (row.settings.temperature == 0 || pool.last.id < 0) return pool.last;
-    if (!row.by_uniform) return pool.top_p < 1 ? race_within_top_p(pool) : race(pool);
+    if (row.races) return pool.top_p < 1 ? race_within_top_p(pool) : race(pool);
     if (!pool.listed) return token_at_share(pool.last, pool.temperature, row.uniform, true);
     int index = cross_list(pool.listed, pool.temperature, row.uniform, 0, true);
     return index < 0 ? NO_TOKEN : list[index];

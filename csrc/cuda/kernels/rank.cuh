@@ -72,10 +72,17 @@ DEVICE int append(Token *tokens, int room, Token token) {
     return place;
 }
 
+OUTLINED void append_any(double floor, Token last, Token *tokens, int room) {
+    visit_tokens(floor, last, [&](Token token) { append(tokens, room, token); });
+}
+
 /* Returns how many there are, even if they did not fit. */
 OUTLINED int collect(double floor, Token last, Token *tokens, int room) {
     clear_list();
-    visit_tokens(floor, last, [&](Token token) { append(tokens, room, token); });
+    if (row.bare)
+        visit_bare(floor, last, [&](float x, int id) { append(tokens, room, {x, id, 0}); });
+    else
+        append_any(floor, last, tokens, room);
     __syncthreads();
     return list_count;
 }

@@ -5,6 +5,7 @@
 
 typedef lk_ranked Token;
 
+constexpr double LOG2E = 1.4426950408889634;
 constexpr int ANY_ID = INT_MAX;
 #define NO_TOKEN (Token{-INFINITY, -1, 0})
 #define WHOLE_ROW (Token{-INFINITY, ANY_ID, 0})
@@ -43,9 +44,11 @@ struct Row {
     double zero, unit;
 
     lk_noise noise;
-    bool races, by_uniform;
+    bool races;
     double uniform;
     int target;
+    /* After a rejected draft token, the race is over max(p - q, 0): the survivors' weight, or 0. */
+    double residual_total;
 
     const lk_mirrored *sampler;
     uint32_t *history;     /* the count, and then the tokens */
@@ -53,6 +56,7 @@ struct Row {
     int64_t first_draft;
 
     double mass_temperature; /* 0 if the scan sums no masses */
+    double mass_scale;       /* LOG2E over that */
     Entry *table;
     float *extras; /* for each slot: its bound in a race, or its moment */
     float top;
@@ -63,11 +67,22 @@ struct Row {
 static __shared__ lk_job job;
 static __shared__ Row row;
 
+/* Lanes that read different words of an argument take turns, so all warps share the work. */
+template <class T> DEVICE void copy_argument(T &to, const T &from) {
+    static_assert(sizeof to / 8 <= LK_THREADS, "a thread copies one word");
+    int word = lane() * WARPS + warp();
+    if (word < (int)sizeof to / 8) ((uint64_t *)&to)[word] = ((const uint64_t *)&from)[word];
+}
+
 DEVICE void take_job(const lk_job &given) {
-    static_assert(sizeof job / 4 <= LK_THREADS, "a thread copies one word");
-    if (thread() < (int)sizeof job / 4)
-        ((uint32_t *)&job)[thread()] = ((const uint32_t *)&given)[thread()];
+    copy_argument(job, given);
     __syncthreads();
+}
+
+/* Whether a row can be read four tokens at a time. */
+DEVICE bool is_packed(const lk_source &source, const char *items) {
+    int64_t size = lk_item_size(source.dtype);
+    return source.token_stride == size && !((uintptr_t)items & (4 * size - 1));
 }
 
 template <class T> DEVICE const T *unpack(lk_offset offset) {

@@ -6,7 +6,6 @@
 
 #include "visit.cuh"
 
-constexpr double LOG2E = 1.4426950408889634;
 /* The leader works out a block with this mass again, in float64. */
 constexpr float MASS_UNKNOWN = -1;
 
@@ -40,7 +39,7 @@ OUTLINED void summarise_exactly(int block, Entry *table) {
                           [](float a, float b) { return max_or_nan(a, b); });
     Sums sums;
     if (row.mass_temperature) {
-        double scale = LOG2E / row.mass_temperature, from = fmaxf(top, -FLT_MAX);
+        double scale = row.mass_scale, from = fmaxf(top, -FLT_MAX);
 #pragma unroll
         for (int i = 0; i < OWN; i++) sums.add<true>((float)((y[i] - from) * scale));
         sums = {octet_sum(sums.mass), octet_sum(sums.moment)};
@@ -78,25 +77,38 @@ OUTLINED float4 summarise_capped(Own own, float top) {
 
 enum Summing { MAXIMA, MASSES, IN_GENERAL };
 
-template <lk_dtype DTYPE, Summing SUMMING> OUTLINED void scan_single(int member, Entry *table) {
-    /* 128 bytes a thread are in flight. */
-    constexpr int DEPTH = DTYPE == LK_FLOAT32 ? 4 : 8;
-    const char *items = row.items;
-    const int blocks = row.blocks, hop = job.team * OCTETS, origin = first_own_id(0);
-    const int begin = row.packed ? row.begin : INT_MAX, end = row.end - 36;
-    const float scale = SUMMING == MAXIMA ? 0 : (float)(LOG2E / row.mass_temperature);
+/* A warp's share of a row with one source. */
+struct Sweep {
+    const char *items;
+    int64_t stride;
+    Entry *table;
+    uint32_t counter; /* the leader's count of the bytes that have come; 0 to store plainly */
+    int begin, end;
+    int start, hop; /* in blocks */
+    float scale;
+    bool packed;
+};
+
+template <lk_dtype DTYPE, Summing SUMMING> OUTLINED void sweep_as(Sweep sweep) {
+    /* 128 bytes a thread are in flight, where the registers allow. */
+    constexpr int DEPTH = (DTYPE == LK_FLOAT32 ? 4 : 8) / (SUMMING == IN_GENERAL ? 2 : 1);
+    const int hop = sweep.hop, origin = sweep.begin & -LK_BLOCK;
+    const int blocks = (sweep.end - origin + LK_BLOCK - 1) / LK_BLOCK;
+    const int own_origin = origin + lane() / 8 * LK_BLOCK + 4 * (lane() & 7);
+    bool must_wait = sweep.counter;
 #pragma unroll 1
-    for (int start = member * OCTETS + 4 * warp(); start < blocks; start += DEPTH * hop) {
+    for (int start = sweep.start; start < blocks; start += DEPTH * hop) {
         Packet<DTYPE> packets[DEPTH];
 #pragma unroll
         for (int i = 0; i < DEPTH; i++) {
             if (start + i * hop >= blocks) break;
-            int first = origin + (start + i * hop + lane() / 8) * LK_BLOCK;
-            if (first >= begin && first <= end)
-                packets[i].load(items, first);
+            int first = own_origin + (start + i * hop) * LK_BLOCK;
+            if (sweep.packed && first >= sweep.begin && first + 36 <= sweep.end)
+                packets[i].load(sweep.items, first);
             else
-                packets[i].gather(items, job.source.token_stride, first);
+                packets[i].gather(sweep.items, sweep.stride, first, sweep.begin, sweep.end);
         }
+        if (must_wait) team_waits(), must_wait = false; /* for the leader's counter to exist */
 #pragma unroll
         for (int i = 0; i < DEPTH; i++) {
             if (start + i * hop >= blocks) break;
@@ -115,43 +127,52 @@ template <lk_dtype DTYPE, Summing SUMMING> OUTLINED void scan_single(int member,
             if (SUMMING == IN_GENERAL && row.cap > 0) {
                 float4 found = summarise_capped(own, top);
                 top = found.x, sums = {found.y, found.z};
-            } else if (SUMMING == MASSES || (SUMMING == IN_GENERAL && row.mass_temperature)) {
+            } else if (SUMMING == MASSES || (SUMMING == IN_GENERAL && sweep.scale)) {
                 float from = fmaxf(top, -FLT_MAX);
 #pragma unroll
-                for (float x : own.x) sums.add<SUMMING == IN_GENERAL>((x - from) * scale);
+                for (float x : own.x) sums.add<SUMMING == IN_GENERAL>((x - from) * sweep.scale);
             }
             if (SUMMING != MAXIMA) sums.mass = octet_sum(sums.mass);
             if (SUMMING == IN_GENERAL && wants_moments()) sums.moment = octet_sum(sums.moment);
             if (block >= blocks || lane() & 7) continue;
-            table[slot_of(block)] = {top, sums.mass};
+            if (SUMMING != IN_GENERAL && sweep.counter)
+                send_to_leader(sweep.counter, slot_of(block), top, sums.mass);
+            else
+                sweep.table[slot_of(block)] = {top, sums.mass};
             if (SUMMING == IN_GENERAL && wants_moments())
-                ((float *)(table + job.slots))[slot_of(block)] = sums.moment;
+                ((float *)(sweep.table + job.slots))[slot_of(block)] = sums.moment;
         }
     }
+    if (must_wait) team_waits();
 }
 
-template <lk_dtype DTYPE> DEVICE void scan_as(int member, Entry *table) {
-    if (!row.bare || wants_moments())
-        scan_single<DTYPE, IN_GENERAL>(member, table);
-    else if (row.mass_temperature)
-        scan_single<DTYPE, MASSES>(member, table);
+template <Summing SUMMING> DEVICE void sweep_summing(lk_dtype dtype, const Sweep &sweep) {
+    if (dtype == LK_FLOAT32)
+        sweep_as<LK_FLOAT32, SUMMING>(sweep);
+    else if (dtype == LK_BFLOAT16)
+        sweep_as<LK_BFLOAT16, SUMMING>(sweep);
     else
-        scan_single<DTYPE, MAXIMA>(member, table);
+        sweep_as<LK_FLOAT16, SUMMING>(sweep);
 }
 
-/* This member's share of the row. */
-DEVICE void scan(int member, Entry *table) {
-    if (!row.single) {
-        for (int start = member * OCTETS + 4 * warp(); start < row.blocks;
-             start += job.team * OCTETS)
-            summarise_exactly(start + lane() / 8 < row.blocks ? start + lane() / 8 : -1, table);
-    } else if (job.source.dtype == LK_FLOAT32) {
-        scan_as<LK_FLOAT32>(member, table);
-    } else if (job.source.dtype == LK_BFLOAT16) {
-        scan_as<LK_BFLOAT16>(member, table);
-    } else {
-        scan_as<LK_FLOAT16>(member, table);
-    }
+/* It reads nothing of `job` and `row`. */
+DEVICE void sweep_bare(lk_dtype dtype, const Sweep &sweep) {
+    sweep.scale ? sweep_summing<MASSES>(dtype, sweep) : sweep_summing<MAXIMA>(dtype, sweep);
+}
+
+/* This member's share of any row. */
+OUTLINED void scan(int member, Entry *table) {
+    const int start = member * OCTETS + 4 * warp(), hop = job.team * OCTETS;
+    const Sweep sweep = {
+        row.items, job.source.token_stride, table,     0, row.begin, row.end, start,
+        hop,       (float)row.mass_scale,   row.packed};
+    if (row.bare && !wants_moments())
+        sweep_bare(job.source.dtype, sweep);
+    else if (row.single)
+        sweep_summing<IN_GENERAL>(job.source.dtype, sweep);
+    else
+        for (int block = start; block < row.blocks; block += hop)
+            summarise_exactly(block + lane() / 8 < row.blocks ? block + lane() / 8 : -1, table);
 }
 
 /* The blocks that the scan could not settle, or all that still hold a token. */

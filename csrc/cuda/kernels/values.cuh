@@ -35,12 +35,13 @@ template <lk_dtype DTYPE> struct Packet {
     }
 
     /* For any stride and alignment, and at the row's ends. */
-    __device__ __forceinline__ void gather(const char *items, int64_t stride, int first) {
+    __device__ __forceinline__ void gather(const char *items, int64_t stride, int first, int begin,
+                                           int end) {
 #pragma unroll
         for (int i = 0; i < OWN; i++) {
             int id = own_id(first, i);
             uint32_t bits = BANNED;
-            if (id >= row.begin && id < row.end)
+            if (id >= begin && id < end)
                 bits = SIZE == 4 ? read_input<uint32_t>(items + id * stride)
                                  : read_input<uint16_t>(items + id * stride);
             if constexpr (SIZE == 4)
@@ -67,7 +68,7 @@ DEVICE void load_as(const char *items, int64_t stride, bool packed, int first, f
     if (packed && is_inner(first))
         packet.load(items, first);
     else
-        packet.gather(items, stride, first);
+        packet.gather(items, stride, first, row.begin, row.end);
 #pragma unroll
     for (int i = 0; i < OWN; i++) x[i] = packet[i];
 }
@@ -203,9 +204,9 @@ OUTLINED double unadjusted_y_at(int id) {
     return row.masked && !allowed_bits<1>(id) ? -INFINITY : dense_y(x_at(id), id);
 }
 
-DEVICE double y_at(int id) {
+template <bool BARE = false> DEVICE double y_at(int id) {
     if (id < row.begin || id >= row.end) return -INFINITY;
-    if (row.bare) return read_item(job.source, row.items, id);
+    if (BARE || row.bare) return read_item(job.source, row.items, id);
     int place = row.has_sparse ? sparse_place(id) : -1;
     return place >= 0 ? sparse().y[place] : unadjusted_y_at(id);
 }
@@ -218,7 +219,6 @@ DEVICE void load_x(int first, double x[OWN]) {
         const lk_source &source = source_at(m);
         const char *items = items_of(source, row.index);
         double weight = source.weight, ban = ban_in(source);
-        int64_t size = lk_item_size(source.dtype);
         if (source.dtype == LK_FLOAT64) {
 #pragma unroll
             for (int i = 0; i < OWN; i++) {
@@ -229,8 +229,7 @@ DEVICE void load_x(int first, double x[OWN]) {
             continue;
         }
         float narrow[OWN];
-        bool packed = source.token_stride == size && !((uintptr_t)items & (4 * size - 1));
-        load_narrow(source, items, packed, first, narrow);
+        load_narrow(source, items, is_packed(source, items), first, narrow);
 #pragma unroll
         for (int i = 0; i < OWN; i++) merged[i].add(narrow[i], weight, ban);
     }

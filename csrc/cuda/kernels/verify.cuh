@@ -20,7 +20,7 @@ OUTLINED Token by_ratio(const Pool &pool) {
     if (lk_uniform(&test) * proposed(token.id) < p) return token;
     for (bool on = true;; on = false) {
         __syncthreads();
-        if (!thread()) residual.on = on, residual.total = total;
+        if (!thread()) row.residual_total = on ? total : 0;
         __syncthreads();
         token = race(pool);
         if (token.id >= 0 || !on) return token; /* else p is q but for rounding */

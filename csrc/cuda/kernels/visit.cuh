@@ -54,3 +54,33 @@ template <class Act> DEVICE void visit_tokens(double floor, Token last, Act act)
                      }
                  });
 }
+
+/* A bound on a bare row, where float32 holds every y and ties go by id alone. */
+struct BareBound {
+    float y;
+    int last_id;
+    __device__ __forceinline__ bool admits(float x, int id) const {
+        return x > y || (x == y && id <= last_id);
+    }
+};
+
+DEVICE BareBound bare_bound(double floor, Token last) {
+    float y = __double2float_ru(fmax(fmax(floor, last.y), -DBL_MAX));
+    return {y, y != last.y ? INT_MAX : last.id - last.open};
+}
+
+/* The same for a bare row, with no call in the loop: `act(x, id)`. */
+template <class Act> DEVICE void visit_bare(double floor, Token last, Act act) {
+    const BareBound bound = bare_bound(floor, last);
+    const Entry *table = row.table;
+    visit_blocks([&](int slot) { return table[slot].top >= bound.y; },
+                 [&](int block) {
+                     if (block < 0) return;
+                     float x[OWN];
+                     int first = first_own_id(block);
+                     load_narrow(job.source, row.items, row.packed, first, x);
+#pragma unroll
+                     for (int i = 0; i < OWN; i++)
+                         if (bound.admits(x[i], own_id(first, i))) act(x[i], own_id(first, i));
+                 });
+}

@@ -38,20 +38,57 @@ DEVICE char *dynamic_shared() {
     return memory;
 }
 
+/* Teams are clusters. Older GPUs never launch one, and have no use for the rest. */
 #if __CUDA_ARCH__ >= 900
-DEVICE void team_starts() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-DEVICE void team_arrives() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
-DEVICE void team_waits() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
-DEVICE char *in_leader(char *shared) { return (char *)__cluster_map_shared_rank(shared, 0); }
-/* A kernel is placed while the one before it ends, and waits here for that one's writes. */
-DEVICE void await_stream() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#define FROM_HOPPER(...) __VA_ARGS__
 #else
-DEVICE void team_starts() {}
-DEVICE void team_arrives() {}
-DEVICE void team_waits() {}
-DEVICE char *in_leader(char *shared) { return shared; }
-DEVICE void await_stream() {}
+#define FROM_HOPPER(...)
 #endif
+
+DEVICE void team_starts() {
+    FROM_HOPPER(asm volatile("barrier.cluster.arrive.relaxed;" :: : "memory");)
+}
+DEVICE void team_arrives() { FROM_HOPPER(asm volatile("barrier.cluster.arrive;" :: : "memory");) }
+DEVICE void team_waits() { FROM_HOPPER(asm volatile("barrier.cluster.wait;" :: : "memory");) }
+
+DEVICE char *in_leader(char *shared) {
+    FROM_HOPPER(shared = (char *)__cluster_map_shared_rank(shared, 0);)
+    return shared;
+}
+
+/* A kernel is placed while the one before it ends, and waits here for that one's writes. */
+DEVICE void await_stream() { FROM_HOPPER(asm volatile("griddepcontrol.wait;" :: : "memory");) }
+
+/* A counter counts the bytes that members send to their leader, which spares them a fence. */
+DEVICE uint32_t leaders_address(const void *shared) {
+    uint32_t address = (uint32_t)__cvta_generic_to_shared(shared);
+    FROM_HOPPER(asm("mapa.shared::cluster.u32 %0, %0, 0;" : "+r"(address));)
+    return address;
+}
+
+DEVICE void expect_bytes([[maybe_unused]] uint64_t *counter, [[maybe_unused]] uint32_t count) {
+    FROM_HOPPER(asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n"
+                             "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
+                             "fence.mbarrier_init.release.cluster;" ::"r"(
+                                 (uint32_t)__cvta_generic_to_shared(counter)),
+                             "r"(count) : "memory");)
+}
+
+/* To the index-th pair of floats in the leader's dynamic shared memory. */
+DEVICE void send_to_leader([[maybe_unused]] uint32_t counter, [[maybe_unused]] int index,
+                           [[maybe_unused]] float first, [[maybe_unused]] float second) {
+    FROM_HOPPER(
+        asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 "
+                     "[%0], {%1, %2}, [%3];" ::"r"(leaders_address(dynamic_shared()) + 8 * index),
+                     "f"(first), "f"(second), "r"(counter) : "memory");)
+}
+
+DEVICE void await_bytes([[maybe_unused]] uint64_t *counter) {
+    FROM_HOPPER(asm volatile("{ .reg .pred done;\n"
+                             "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], 0;\n"
+                             "@!done bra again; }" ::"r"(
+                                 (uint32_t)__cvta_generic_to_shared(counter)) : "memory");)
+}
 
 /* Functions that can fail return the cause, or NULL. */
 namespace platform {

@@ -22,6 +22,7 @@
 #define DEVICE static inline
 #define OUTLINED static __attribute__((noinline))
 #define __device__
+#define __host__
 #define __global__ static
 #define __shared__
 #define __forceinline__ inline
@@ -234,6 +235,18 @@ DEVICE void team_arrives() {}
 DEVICE void team_waits() {}
 DEVICE char *in_leader(char *shared) { return shared; }
 DEVICE void await_stream() {}
+
+static uint32_t bytes_due;
+DEVICE uint32_t leaders_address(const void *) { return 1; }
+DEVICE void expect_bytes(uint64_t *, uint32_t count) { bytes_due += count; }
+DEVICE void send_to_leader(uint32_t, int index, float first, float second) {
+    ((float2 *)dynamic_shared())[index] = {first, second};
+    bytes_due -= 8;
+}
+DEVICE void await_bytes(uint64_t *) {
+    __syncthreads();
+    if (bytes_due) fputs("the leader would wait for ever\n", stderr), abort();
+}
 
 namespace platform {
 
