@@ -163,19 +163,27 @@ lk_status lk_check_report(lk_call *call, const lk_report *report) {
     return report->k ? lk_check_pointer(call, report->ids, "ids") : LK_OK;
 }
 
-lk_status lk_check_targets(lk_call *call, const int64_t *targets, const int64_t *ignore_index) {
+static lk_status check_targets_in(lk_call *call, const int64_t *targets,
+                                  const int64_t *ignore_index, int64_t first, int64_t width) {
     const lk_rows *rows = &call->rows;
     if (lk_check_pointer(call, targets, "targets")) return LK_BAD_ARGUMENT;
     for (int64_t row = 0; row < rows->count; row++) {
-        int64_t end =
-            lk_end_of_tokens(rows, lk_settings_of(call, row), rows->first_id + rows->width);
-        if (within(targets[row], rows->first_id, end - 1) ||
-            (ignore_index && targets[row] == *ignore_index))
+        int64_t end = lk_end_of_tokens(rows, lk_settings_of(call, row), first + width);
+        if (within(targets[row], first, end - 1) || (ignore_index && targets[row] == *ignore_index))
             continue;
         return lk_refuse(call, row, "targets must be in [%" PRId64 ", %" PRId64 ")%s, got %" PRId64,
-                         rows->first_id, end, ignore_index ? " or ignore_index" : "", targets[row]);
+                         first, end, ignore_index ? " or ignore_index" : "", targets[row]);
     }
     return LK_OK;
+}
+
+lk_status lk_check_targets(lk_call *call, const int64_t *targets, const int64_t *ignore_index) {
+    return check_targets_in(call, targets, ignore_index, call->rows.first_id, call->rows.width);
+}
+
+lk_status lk_check_targets_of_any_shard(lk_call *call, const int64_t *targets,
+                                        int64_t ignore_index) {
+    return check_targets_in(call, targets, &ignore_index, 0, full_width_of(&call->rows));
 }
 
 lk_status lk_check_uniform(lk_call *call, int64_t row, double uniform) {

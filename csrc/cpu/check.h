@@ -28,6 +28,8 @@ lk_status lk_check_pointer(lk_call *call, const void *pointer, const char *name)
 lk_status lk_check_output(lk_call *call, const void *output);
 lk_status lk_check_report(lk_call *call, const lk_report *report);
 lk_status lk_check_targets(lk_call *call, const int64_t *targets, const int64_t *ignore_index);
+lk_status lk_check_targets_of_any_shard(lk_call *call, const int64_t *targets,
+                                        int64_t ignore_index);
 lk_status lk_check_uniform(lk_call *call, int64_t row, double uniform);
 lk_status lk_check_mixture(lk_call *call);
 lk_status lk_check_scores(lk_call *call, const double *scores);

@@ -204,6 +204,47 @@ lk_status lk_nll(lk_call *call, const int64_t *targets, int64_t ignore_index, do
 /* The log of the weighted sum of each buffer's softmax. No weight may be negative. */
 lk_status lk_merge_probs(lk_call *call, const lk_output *out);
 
+/* ---- Shards: slices of the vocabulary, reduced apart ---- */
+
+/* All that ranks a token. Summaries hold doubles alone, so that they travel as one array. */
+typedef struct lk_shard_token {
+    double id, y; /* -1 and -inf for no token */
+    double x;     /* the logit before a softcap; 0 without one */
+} lk_shard_token;
+
+/* One row of one shard, which may have no token left. It is followed by k lk_shard_token. */
+typedef struct lk_shard_summary {
+    /* The first id that is NaN; else LK_MAX_VOCABULARY + the first that is +inf; else
+     * 2 * LK_MAX_VOCABULARY for another fault; else +inf. So the least of all shards' is the row's.
+     */
+    double fault;
+    double best, temperature;
+    double mass, mass_before; /* sums of exp((y - best) / temperature), or 0 if not asked for */
+    double target;            /* its y; -inf if it is not here, and +inf if it is ignore_index */
+} lk_shard_summary;
+
+typedef struct lk_shard_query {
+    size_t size;
+    int64_t k;              /* how many of the best tokens to list; it may exceed the width */
+    int32_t weigh, exactly; /* whether to give `mass`, and whether in float64 */
+    const int64_t *targets; /* NULL, or an id of any shard for each row */
+    int64_t ignore_index;
+    /* NULL, or seeds: the list then holds the shard's candidates for a draw. Those are its top_k
+     * best, up to k, or else its winner with top_p off; `weigh` then means the rows where top_p
+     * is left to be tested. */
+    const lk_draw *draws;
+    /* With `draws`: NULL, or a token for each row. Only those that rank before it run, and
+     * `mass_before` is their weight. A row whose limit has id -1 is not read. */
+    const lk_shard_token *limits;
+} lk_shard_query;
+
+/* Fills `table` with a summary and its list for each row. Bad rows do not fail the call. */
+lk_status lk_summarise(lk_call *call, const lk_shard_query *query, double *table);
+/* As lk_sample with seeds, where column i of a row is the token ids[row * width + i] and has that
+ * token's noise. Ties rank by column. Gives the winners' columns. */
+lk_status lk_sample_listed(lk_call *call, const int64_t *ids, const lk_draw *draws,
+                           int64_t *columns);
+
 /* ---- Samplers: settings with a history. docs/sampler.md defines the stages. ---- */
 
 typedef enum lk_stage {

@@ -54,7 +54,7 @@ cdef extern from "logitkit.h" nogil:
         size_t size
         lk_device device
         const lk_buffer *buffers
-        int64_t buffer_count, count, width, vocab_size
+        int64_t buffer_count, count, width, first_id, full_width, vocab_size
         double plausibility
         lk_mask mask
         const lk_bias *biases
@@ -129,6 +129,21 @@ cdef extern from "logitkit.h" nogil:
         int32_t by_ratio
         const lk_buffer *logits
 
+    ctypedef struct lk_shard_token:
+        pass
+
+    ctypedef struct lk_shard_summary:
+        pass
+
+    ctypedef struct lk_shard_query:
+        size_t size
+        int64_t k
+        int32_t weigh, exactly
+        const int64_t *targets
+        int64_t ignore_index
+        const lk_draw *draws
+        const lk_shard_token *limits
+
     ctypedef struct lk_call:
         size_t size
         lk_rows rows
@@ -164,6 +179,11 @@ cdef extern from "logitkit.h" nogil:
     lk_status lk_merge_probs(lk_call *call, const lk_output *out)
 
     lk_status lk_report_tokens(lk_call *call, const int64_t *targets, lk_report *reports)
+
+    lk_status lk_summarise(lk_call *call, const lk_shard_query *query, double *table)
+    lk_status lk_sample_listed(
+        lk_call *call, const int64_t *ids, const lk_draw *draws, int64_t *columns
+    )
 
     const char **lk_stage_names
     lk_sampler_config lk_default_sampler_config()

@@ -78,6 +78,7 @@ cdef class Call:
             self.arrays = tuple([self.launch.take(array, "rows").view for array in rows.arrays])
         self.logits = self.arrays[0]
         self.native.rows.vocab_size, self.native.rows.plausibility = rows.limit, rows.plausibility
+        self.native.rows.first_id, self.native.rows.full_width = rows.first_id, rows.full_width
         cdef Py_ssize_t i, count = len(rows.arrays)
         cdef c.lk_buffer *buffers = &self.buffer
         if count > 1:

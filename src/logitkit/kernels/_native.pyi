@@ -226,3 +226,21 @@ def best_extensions(chains: list[Chain], logits: _Logits, scores: list[float], k
 def verify_chains(
     chains: list[Chain], logits: _Logits, tokens: Any, by_ratio: bool, draft_logits: Any
 ) -> NDArray[Any]: ...
+def shard(logits: Any, first_id: SupportsIndex, full_width: SupportsIndex) -> Rows: ...
+def summarise(
+    rows: Rows,
+    k: SupportsIndex,
+    weigh: bool,
+    settings: Mapping[str, Any],
+    targets: Any = None,
+    ignore_index: SupportsIndex = -100,
+    noise: tuple[Any, Any, Any] | None = None,
+    limits: NDArray[Any] | None = None,
+    exactly: bool = False,
+) -> NDArray[Any]: ...
+def sample_listed(
+    y: NDArray[Any], ids: NDArray[Any], settings: Mapping[str, Any], noise: tuple[Any, Any, Any]
+) -> NDArray[Any]: ...
+def read_settings(
+    batch: tuple[int, ...], settings: Mapping[str, Any]
+) -> dict[str, NDArray[Any]]: ...

@@ -26,6 +26,7 @@ cdef class Rows:
     cdef readonly tuple weights
     cdef readonly double plausibility
     cdef int64_t limit
+    cdef int64_t first_id, full_width  # 0 but from `shard`
 
     def __init__(self, logits, *, vocab_size=None):
         cdef c.lk_dtype dtype

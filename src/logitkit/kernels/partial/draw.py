@@ -1,0 +1,146 @@
+"""A seeded draw from a vocabulary that is only ever seen in slices.
+
+With top-k, the slices' k best hold all survivors. Without it, each slice gives its winner, and the
+best of those is tested against min-p and top-p. A winner that fails excludes all that rank after
+it, so the slices race again, with the same noise, among the tokens before it. That same round
+weighs those tokens, which is the test of top-p.
+"""
+
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitkit.kernels import _native
+from logitkit.kernels.partial import summary
+from logitkit.kernels.partial.summary import ID, LIST, RANKED, Errors, Heat, Partial, Y, combine
+
+# Bounds the relative error of a mass that was summed in float32, with room to spare.
+_DOUBT = 5e-5
+
+
+def _fetched(value: Any) -> Any:
+    return _native.to_host(value) if _native.on_device(value) else value
+
+
+class Draw:
+    """The settings of `sample`, for a batch of this shape."""
+
+    def __init__(
+        self,
+        batch: tuple[int, ...],
+        *,
+        temperature: Any = 1.0,
+        top_k: Any = None,
+        top_p: Any = None,
+        min_p: Any = None,
+        temperature_last: Any = False,
+        seed: Any = None,
+        step: Any = None,
+        sequence: Any = None,
+    ) -> None:
+        given = {
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "temperature_last": temperature_last,
+        }
+        self.cuts = _native.read_settings(batch, {n: _fetched(v) for n, v in given.items()})
+        self.cuts["top_k"][(self.cuts["top_p"] == 0) | (self.cuts["temperature"] == 0)] = 1
+        self._noise = (_fetched(seed), _fetched(step), _fetched(sequence))
+        self._batch = batch
+        # The seed of rows that have none. Processes that share a draw must agree on it.
+        self.fresh_seed = secrets.randbits(52)
+
+    @property
+    def raced(self) -> NDArray[np.bool_]:
+        """The rows whose slices need the noise."""
+        return np.asarray(self.cuts["top_k"] <= 0)
+
+    @property
+    def is_seeded(self) -> bool:
+        seed = self._noise[0]
+        return seed is not None and not (_is_list(seed) and None in np.array(seed, object))
+
+    def decide(
+        self, gather: Callable[[Heat], Sequence[Partial]], errors: Errors = "raise"
+    ) -> NDArray[np.int64]:
+        """The tokens, on the host. `gather` gives every slice's `candidates` for a heat.
+
+        It is called once, unless a row has top-p or min-p without top-k.
+        """
+        cuts, raced = self.cuts, self.raced
+        whole = self._run(gather, None, weigh=True)
+        refused = whole.refused(errors)
+        # A list of winners is no distribution to cut.
+        winners = self._winners(whole, {**cuts, "top_p": np.where(raced, 1, cuts["top_p"])})
+        in_doubt = raced & ~refused & ((cuts["top_p"] < 1) | (cuts["min_p"] > 0))
+        if in_doubt.any():
+            with np.errstate(all="ignore"):
+                winners = self._test(gather, whole, winners, in_doubt)
+        return np.where(refused, -1, winners[..., ID]).astype(np.int64)
+
+    def _test(
+        self,
+        gather: Callable[[Heat], Sequence[Partial]],
+        first: Partial,
+        winners: NDArray[np.float64],
+        pending: NDArray[np.bool_],
+    ) -> NDArray[np.float64]:
+        """Replaces the winners that min-p or top-p cut."""
+        best, temperature, mass = (
+            first.table[..., column] for column in (summary.BEST, summary.TEMPERATURE, summary.MASS)
+        )
+        top_p, doubt, exactly = self.cuts["top_p"], np.full(self._batch, _DOUBT), False
+        while True:
+            weight = np.exp((winners[..., Y] - best) / temperature)
+            likely = weight >= self.cuts["min_p"]
+            # At most all the other tokens rank before a winner.
+            surely_inside = (top_p == 1) | (weight > (1 - top_p + _DOUBT) * mass)
+            pending = pending & ~(likely & surely_inside)
+            if not pending.any():
+                return winners
+            heat = self._run(gather, np.where(pending[..., None], winners, -1), weigh=exactly)
+            if exactly:
+                mass = np.where(pending, heat.table[..., summary.MASS], mass)
+                doubt = np.where(pending, 0, doubt)
+            before, share = heat.table[..., summary.MASS_BEFORE], top_p * mass
+            too_close = pending & likely & (abs(before - share) < doubt * share)
+            inside = (before == 0) | (likely & ~too_close & (before < share))
+            pending, exactly = pending & ~inside, bool(too_close.any())
+            if (outside := pending & ~too_close).any():
+                runners_up = self._winners(heat, {"temperature": self.cuts["temperature"]})
+                winners = np.where(outside[..., None], runners_up, winners)
+
+    def _run(
+        self, gather: Callable[[Heat], Sequence[Partial]], limits: Any, *, weigh: bool
+    ) -> Partial:
+        heat = Heat(self.cuts, self._seeded_noise(), limits, weigh, weigh and limits is not None)
+        parts = [part.on_host() for part in gather(heat)]
+        return combine(parts, sum(part.count for part in parts))
+
+    def _winners(self, whole: Partial, cuts: dict[str, Any]) -> NDArray[np.float64]:
+        """(id, y, x) for each row."""
+        columns = _native.sample_listed(
+            whole.listed(Y), whole.listed(ID), cuts, self._seeded_noise()
+        )
+        fields = LIST + RANKED * np.maximum(columns, 0)[..., None] + np.arange(RANKED)
+        return np.take_along_axis(whole.table, fields, -1)
+
+    def _seeded_noise(self) -> tuple[Any, Any, Any]:
+        seed, step, sequence = self._noise
+        if self.is_seeded:
+            return self._noise
+        if seed is None and sequence is None:
+            return self.fresh_seed, 0 if step is None else step, None
+        seeds = np.array(seed if _is_list(seed) else np.full(self._batch, None), object)
+        for row, given in enumerate(seeds.flat):
+            seeds.flat[row] = self.fresh_seed + row if given is None else given
+        return seeds.tolist(), 0 if seed is None and step is None else step, sequence
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "dtype", None) is np.dtype(object)
