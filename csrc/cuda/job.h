@@ -7,6 +7,9 @@
 #include "contract/rules.h"
 
 #define LK_THREADS 512
+#define LK_LARGEST_TEAM 16
+/* The tokens of the blocks that share a Philox call. */
+#define LK_GROUP (4 * LK_BLOCK)
 /* Tokens that a thread block lists in shared memory. */
 #define LK_LIST 1024
 /* A parcel up to this size travels with the kernel's arguments. */

@@ -18,6 +18,9 @@ static const char *abilities_of(int device, const platform::Abilities **found) {
     platform::Scope scope(device);
     platform::Abilities asked = {};
     const char *failure = scope.failure;
+    if (!failure) failure = platform::prepare(map_rows, device, LK_THREADS, 0, &asked);
+    if (!failure)
+        failure = platform::prepare(decide_planned, device, LK_THREADS, LK_SHARED_TABLE, &asked);
     if (!failure) failure = platform::prepare(decide, device, LK_THREADS, LK_SHARED_TABLE, &asked);
     if (!failure) known[device] = asked;
     return failure;
@@ -38,17 +41,37 @@ const char *lk_cuda_launch(lk_queue queue, lk_cuda_kernel kernel, const lk_job *
     platform::Scope scope(queue.device);
     if (scope.failure) return scope.failure;
     platform::Shape shape = {blocks, LK_THREADS};
-    if (kernel != LK_DECIDE)
-        return platform::launch(kernel == LK_WRITE_ROWS      ? write_rows
-                                : kernel == LK_SETTLE_DRAFTS ? settle_drafts
-                                                             : merge_beams,
-                                shape, queue.stream, *given);
-    shape.team = given->phase == LK_PHASE_BOTH ? given->team : 1;
-    shape.shared = given->tables ? 0 : (size_t)given->slots * LK_SLOT_SIZE;
+    if (kernel == LK_SETTLE_DRAFTS || kernel == LK_MERGE_BEAMS)
+        return platform::launch(kernel == LK_MERGE_BEAMS ? merge_beams : settle_drafts, shape,
+                                queue.stream, *given);
+    Row first = {};
+    Planned call = {};
+    const bool alike = plan_call(*given, first, call);
     shape.early = abilities->largest_team > 1;
-    Row planned;
-    bool is_planned = plan_on_host(*given, planned);
-    return platform::launch(decide, shape, queue.stream, is_planned, planned, *given);
+    if (kernel == LK_DECIDE) {
+        shape.team = given->phase == LK_PHASE_BOTH ? given->team : 1;
+        shape.shared = given->tables ? 0 : (size_t)given->slots * LK_SLOT_SIZE;
+        /* A large batch should not read the rows that it ignores. */
+        bool may_pass_over = given->operation == LK_OP_NLL && given->team == 1;
+        if (alike && call.plan.shortcut && !given->tables && !may_pass_over)
+            return platform::launch(decide_planned, shape, queue.stream, call, *given);
+        return platform::launch(decide, shape, queue.stream, *given);
+    }
+    if (kernel == LK_WRITE_ROWS &&
+        (!alike || !can_map(*given, first) || given->operation == LK_OP_ADJUST))
+        return platform::launch(write_rows, shape, queue.stream, *given);
+    if (kernel == LK_ADJUST_ROWS) shape.team = given->team;
+    call.plan.cut_scale = (float)(kernel == LK_WRITE_ROWS ? 2 / call.plan.temperature
+                                  : first.cap             ? 1 / first.cap
+                                                          : 0);
+    return platform::launch(map_rows, shape, queue.stream, call, *given);
+}
+
+bool lk_cuda_adjusts_at_once(const lk_job *given) {
+    Row first;
+    Planned call;
+    return given->operation == LK_OP_ADJUST && plan_call(*given, first, call) &&
+           can_map(*given, first);
 }
 
 bool lk_cuda_is_capturing(lk_queue queue) {

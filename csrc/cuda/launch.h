@@ -8,7 +8,7 @@ extern "C" {
 #endif
 
 /* The most shared memory that a row's table takes. Two thread blocks then share a processor. */
-#define LK_SHARED_TABLE (60 * 1024)
+#define LK_SHARED_TABLE (10 * LK_THREADS * LK_SLOT_SIZE)
 
 typedef struct lk_queue {
     int32_t device;
@@ -18,6 +18,7 @@ typedef struct lk_queue {
 typedef enum lk_cuda_kernel {
     LK_DECIDE,
     LK_WRITE_ROWS,
+    LK_ADJUST_ROWS,
     LK_SETTLE_DRAFTS,
     LK_MERGE_BEAMS
 } lk_cuda_kernel;
@@ -28,6 +29,8 @@ extern const int32_t lk_cuda_device_type;
 const char *lk_cuda_abilities(int32_t device, int32_t *processors, int32_t *largest_team);
 const char *lk_cuda_launch(lk_queue queue, lk_cuda_kernel kernel, const lk_job *job,
                            int64_t blocks);
+/* Whether LK_ADJUST_ROWS alone does the job. */
+bool lk_cuda_adjusts_at_once(const lk_job *job);
 bool lk_cuda_is_capturing(lk_queue queue);
 /* Whole words. They travel as kernel arguments, which never waits and can be captured. */
 const char *lk_cuda_upload(lk_queue queue, void *to, const void *from, size_t size);

@@ -128,7 +128,7 @@ void lk_describe_job(lk_errand *errand, lk_job *job, lk_source *sources) {
     const lk_request *request = errand->request;
     const lk_rows *rows = &call->rows;
     const lk_results *results = &request->results;
-    int64_t blocks = (rows->first_id % LK_BLOCK + rows->width + LK_BLOCK - 1) / LK_BLOCK;
+    int64_t blocks = (rows->first_id % LK_GROUP + rows->width + LK_BLOCK - 1) / LK_BLOCK;
     *job = (lk_job){
         .operation = request->operation,
         .first_id = (int32_t)rows->first_id,

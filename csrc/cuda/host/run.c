@@ -4,7 +4,6 @@
 #include "errand.h"
 #include "sampler/sampler.h"
 
-#define LARGEST_TEAM 16
 /* With fewer blocks each, members spend longer meeting than reading. */
 #define LEAST_SHARE 64
 /* Without clusters, a second launch pays only from this many blocks a row. */
@@ -50,9 +49,9 @@ static lk_status check_request(lk_errand *errand) {
     const lk_request *request = errand->request;
     const lk_column *target = &request->columns[LK_COLUMN_target];
     if (lk_check_call(call)) return LK_BAD_ARGUMENT;
-    if (call->rows.count > INT32_MAX / LARGEST_TEAM)
+    if (call->rows.count > INT32_MAX / LK_LARGEST_TEAM)
         return lk_refuse(call, -1, "a batch on a GPU has at most %d rows, got %" PRId64,
-                         INT32_MAX / LARGEST_TEAM, call->rows.count);
+                         INT32_MAX / LK_LARGEST_TEAM, call->rows.count);
     for (int64_t row = 0; request->draws && row < call->rows.count; row++)
         if (request->draws[row].use_uniform &&
             lk_check_uniform(call, row, request->draws[row].uniform))
@@ -80,19 +79,29 @@ static void launch(lk_errand *errand, lk_cuda_kernel kernel, const lk_job *job, 
 
 static int64_t covering(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
-static void decide(lk_errand *errand, lk_job *job) {
+typedef struct shape {
+    int32_t team;
+    bool split;
+} shape;
+
+static shape shape_of(lk_errand *errand, const lk_job *job) {
     int32_t processors = 0, clustered = 1, blocks = job->width / LK_BLOCK, team = 1;
     if (!errand->status)
         lk_note(errand, lk_cuda_abilities(errand->queue.device, &processors, &clustered));
     bool split = forced_split || clustered < 2;
-    int32_t largest = split || clustered > LARGEST_TEAM ? LARGEST_TEAM : clustered;
+    int32_t largest = split || clustered > LK_LARGEST_TEAM ? LK_LARGEST_TEAM : clustered;
     while (2 * team <= largest &&
            (forced_team ? team < forced_team
                         : 2 * team * job->count <= processors && blocks >= 2 * team * LEAST_SHARE &&
                               (!split || blocks >= LEAST_SPLIT)))
         team *= 2;
-    split &= team > 1;
+    return (shape){team, split && team > 1};
+}
 
+static void decide(lk_errand *errand, lk_job *job) {
+    shape chosen = shape_of(errand, job);
+    int32_t team = chosen.team;
+    bool split = chosen.split;
     job->table_stride = (int64_t)job->slots * LK_SLOT_SIZE;
     if (!job->tables && (split || job->table_stride > LK_SHARED_TABLE))
         job->tables = for_each_row(errand, job, (size_t)job->table_stride);
@@ -133,6 +142,13 @@ static const lk_summary *summarise(lk_errand *errand, lk_job job, lk_operation o
 }
 
 static void write_rows(lk_errand *errand, lk_job job) {
+    shape chosen = shape_of(errand, &job);
+    if (!chosen.split && lk_cuda_adjusts_at_once(&job)) {
+        job.team = chosen.team;
+        launch(errand, LK_ADJUST_ROWS, &job, job.count * job.team);
+        return;
+    }
+    job.summaries = for_each_row(errand, &job, sizeof(lk_summary));
     decide(errand, &job);
     /* Enough thread blocks to even out the processors' work, each with whole rounds of a row. */
     int64_t most = covering(job.width, LK_THREADS * 8), wanted = covering(1024, job.count);
@@ -203,8 +219,6 @@ static void answer(lk_errand *errand, lk_source *sources) {
         job.long_lists = for_each_row(errand, &job, (size_t)job.list_stride);
     }
     if (job.plausibility > 0) job.judged = summarise(errand, job, LK_OP_ADJUST, job.judge);
-    if (job.operation >= LK_OP_ADJUST)
-        job.summaries = for_each_row(errand, &job, sizeof(lk_summary));
 
     bool records = job.samplers && (job.operation == LK_OP_SAMPLE || job.operation == LK_OP_VERIFY);
     int64_t positions = job.draft_length + 1;

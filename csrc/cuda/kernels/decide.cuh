@@ -3,8 +3,9 @@
 #pragma once
 
 #include "beam.cuh"
+#include "map.cuh"
+#include "shortcuts.cuh"
 #include "verify.cuh"
-#include "write.cuh"
 
 OUTLINED void mark_refused() {
     if (job.top_ids) pad_top(0, NAN);
@@ -15,34 +16,25 @@ OUTLINED void mark_refused() {
     if (job.summaries) job.summaries[row.index] = {NAN, 1, WHOLE_ROW};
 }
 
-DEVICE void give(Token token) {
+DEVICE void give(int token) {
     if (thread()) return;
-    job.tokens[row.index] = token.id;
-    if (!row.sampler || job.operation != LK_OP_SAMPLE || token.id < 0) return;
+    job.tokens[row.index] = token;
+    if (!row.sampler || job.operation != LK_OP_SAMPLE || token < 0) return;
     row.history[0] = (uint32_t)row.recorded + 1;
-    row.history[1 + row.recorded] = (uint32_t)token.id;
+    row.history[1 + row.recorded] = (uint32_t)token;
 }
 
-OUTLINED void cut_and_draw(bool reports, bool tests_ratio) {
+OUTLINED void sample() {
+    const bool reports = job.numbers && row.sampler->final_logprobs;
+    const bool tests_ratio = job.by_ratio && row.target >= 0;
     Pool pool = cut(row.races && !reports && !tests_ratio);
     Token token = tests_ratio ? by_ratio(pool) : draw(pool);
-    give(token);
+    give(token.id);
     if (reports && token.id >= 0) write_report(pool, token);
 }
 
-DEVICE void sample() {
-    const lk_settings &settings = row.settings;
-    const bool reports = job.numbers && row.sampler->final_logprobs;
-    const bool tests_ratio = job.by_ratio && row.target >= 0;
-    const bool uncut = settings.top_k <= 0 && settings.top_p == 1 && settings.min_p == 0;
-    if (reports || tests_ratio || !(settings.temperature == 0 || (row.races && uncut)))
-        cut_and_draw(reports, tests_ratio);
-    else
-        give(row.races ? race_blocks(WHOLE_ROW, settings.temperature) : first_token());
-}
-
 /* False if the row is refused. */
-OUTLINED bool answer() {
+DEVICE bool answer_exactly() {
     const bool adjusts = job.sparse && job.operation != LK_OP_BEAM;
     if (adjusts) list_sparse();
     if (adjusts || (row.cap > 0 && row.mass_temperature)) scan_again(false);
@@ -51,7 +43,7 @@ OUTLINED bool answer() {
     switch (job.operation) {
     case LK_OP_SAMPLE:
     case LK_OP_VERIFY: sample(); break;
-    case LK_OP_ARGMAX: give(first_token()); break;
+    case LK_OP_ARGMAX: give(first_token().id); break;
     case LK_OP_TOP_K: write_top(WHOLE_ROW, {0, 1, 0}); break;
     case LK_OP_TOP_LOGPROBS: write_top(WHOLE_ROW, scale_of(whole)); break;
     case LK_OP_LOGSUMEXP:
@@ -64,83 +56,102 @@ OUTLINED bool answer() {
     return true;
 }
 
-DEVICE void scan_any_row(const lk_job &given, int member, int64_t index) {
-    const bool clustered = given.team > 1 && given.phase == LK_PHASE_BOTH;
-    if (clustered) team_starts();
-    take_job(given);
-    await_stream();
-    if (!warp()) {
-        if (!lane()) open_row(index);
-        __syncwarp();
-        if (given.has_draw_columns) read_draw_columns();
+OUTLINED void conclude() {
+    if (row.standing == PASSED_OVER) {
+        if (!thread() && job.operation == LK_OP_NLL) job.numbers[row.index] = 0;
+    } else if (row.standing == REFUSED || !answer_exactly()) {
+        mark_refused();
     }
+}
+
+/* Teams have a power of two of members. */
+DEVICE int member_of(int team) { return (int)blockIdx.x & (team - 1); }
+DEVICE int64_t row_of(int team) { return blockIdx.x >> (__ffs(team) - 1); }
+
+OUTLINED bool settles_by_shortcut() {
+    const float target_x = job.operation == LK_OP_NLL ? read_token(row.line, row.target) : 0;
+    const Turn turn = {row.line, row.table, row.extras, row.index, row.noise, target_x};
+    int found = take_shortcut(row.plan, job, turn);
+    if (found >= 0) give(found);
     __syncthreads();
+    return found != UNSETTLED;
+}
+
+__global__ void __launch_bounds__(LK_THREADS, 2) decide(const __grid_constant__ lk_job given) {
+    const bool clustered = given.team > 1 && given.phase == LK_PHASE_BOTH;
+    const int member = member_of(given.team);
+    if (clustered) team_starts();
+    open_row_together(given, row_of(given.team));
     if (clustered) team_waits(); /* the leader's memory exists once it has started */
     if (row.standing == SOUND && given.phase != LK_PHASE_DECIDE)
         scan(member, clustered && !given.tables ? (Entry *)in_leader(dynamic_shared()) : row.table);
     if (clustered) team_arrives();
     if (member || given.phase == LK_PHASE_SCAN) return;
-    if (row.races) draw_ceilings();
+    if (row.races) draw_ceilings(row.noise, row.begin, row.blocks, row.extras);
     if (clustered) team_waits();
+    __syncthreads();
+    if (row.standing || !row.plan.shortcut || !settles_by_shortcut()) conclude();
 }
+
+OUTLINED void start_over(const lk_job &given, int64_t index) {
+    __syncthreads();
+    open_row_together(given, index);
+    conclude();
+}
+
+DEVICE int64_t read_column(const lk_column &column, int64_t index, int64_t otherwise) {
+    if (!column.bits) return otherwise;
+    return as_integer(column, bits_in(column, (const char *)column.data, index));
+}
+
+/* A leader with this many members leaves the reading to them, and prepares the noise meanwhile. */
+constexpr int LEAST_TEAM_WITH_IDLE_LEADER = 8;
 
 static __shared__ uint64_t arrivals;
 
-/* The host has planned the row, so all warps but one start reading at once. */
-DEVICE void scan_planned_row(const lk_job &given, const Row &planned, int member, int64_t index) {
-    const bool clustered = given.team > 1;
-    if (clustered && !member && !thread()) expect_bytes(&arrivals, planned.blocks * sizeof(Entry));
-    if (clustered) team_starts();
-    if (!member) copy_argument(row, planned), take_job(given);
-    await_stream();
-    if (member || warp()) {
-        const lk_source &source = given.source;
-        const char *items =
-            source.rows.data + index * source.rows.stride - planned.begin * source.token_stride;
-        sweep_bare(source.dtype,
-                   {items, source.token_stride, (Entry *)dynamic_shared(),
-                    clustered ? leaders_address(&arrivals) : 0, planned.begin, planned.end,
-                    4 * (member * WARPS + warp() - 1), 4 * (given.team * WARPS - 1),
-                    (float)planned.mass_scale, is_packed(source, items)});
-    } else {
-        if (!lane()) place_row(index);
-        __syncwarp();
-        if (given.has_draw_columns) read_draw_columns();
-        if (clustered) team_waits();
-    }
-    if (member) return;
-    if (planned.races) __syncthreads(), draw_ceilings();
-    if (clustered) await_bytes(&arrivals);
-}
-
-/* Whether the rows of a call are alike and bare, and if so their plan. */
-inline bool plan_on_host(const lk_job &given, Row &planned) {
-    planned = {};
-    planned.settings = given.settings;
-    planned.target = -1;
-    plan_row(given, planned);
-    /* A large batch should not read the rows that it ignores. */
-    bool may_pass_over = given.operation == LK_OP_NLL && given.team == 1;
-    return planned.bare && !given.samplers && !given.row_settings && !given.has_setting_columns &&
-           !given.source.rows.offsets && !given.tables && given.operation != LK_OP_ENTROPY &&
-           !may_pass_over;
-}
-
+/* The same for rows that the host has planned, which starts to read at once. */
 __global__ void __launch_bounds__(LK_THREADS, 2)
-    decide(bool is_planned, const __grid_constant__ Row planned,
-           const __grid_constant__ lk_job given) {
-    /* Teams have a power of two of members. */
-    const int member = (int)blockIdx.x & (given.team - 1);
-    const int64_t index = blockIdx.x >> (__ffs(given.team) - 1);
-    if (is_planned)
-        scan_planned_row(given, planned, member, index);
+    decide_planned(const __grid_constant__ Planned call, const __grid_constant__ lk_job given) {
+    const int member = member_of(call.team), blocks = blocks_of(call.begin, call.end);
+    const int64_t index = row_of(call.team);
+    const bool clustered = call.team > 1;
+    if (clustered && !member && !thread()) expect_bytes(&arrivals, blocks * sizeof(Entry));
+    if (clustered) team_starts();
+    Entry *table = (Entry *)dynamic_shared();
+    const Line line = line_from(call.data + index * call.row_stride, call.token_stride, call.dtype,
+                                call.begin, call.end);
+    const int idle = call.team >= LEAST_TEAM_WITH_IDLE_LEADER, readers = call.team - idle;
+    await_stream();
+    if (!member && call.step.bits)
+        prefetch((const char *)call.step.data + index * call.step.stride);
+    if (member >= idle)
+        sweep_bare({line, table, clustered ? leaders_address(&arrivals) : 0,
+                    warp() * readers + member - idle, readers * WARPS, call.plan.mass_scale});
     else
-        scan_any_row(given, member, index);
-    if (member || given.phase == LK_PHASE_SCAN) return;
-    __syncthreads();
-    if (row.standing == PASSED_OVER) {
-        if (!thread() && job.operation == LK_OP_NLL) job.numbers[row.index] = 0;
-    } else if (row.standing == REFUSED || !answer()) {
-        mark_refused();
-    }
+        team_waits();
+    if (member) return;
+
+    const int64_t seed = read_column(call.seed, index, 0);
+    const int64_t step = read_column(call.step, index, call.noise.step);
+    const int64_t target = read_column(call.target, index, call.begin);
+    const bool sound = is_seed(call.seed, seed) && step == (uint32_t)step && target >= call.begin &&
+                       target < call.end && !(call.target.bits && target == given.ignore_index);
+    float *ceilings = (float *)(table + call.slots);
+    const Turn turn = {line,
+                       table,
+                       ceilings,
+                       index,
+                       {call.seed.bits ? (uint64_t)seed : call.noise.seed, (uint32_t)step,
+                        call.counts_rows ? (uint32_t)index : call.noise.sequence, LK_USE_TOKEN},
+                       call.target.bits && sound ? read_token(line, (int)target) : 0};
+    if (call.plan.shortcut == BY_RACE) draw_ceilings(turn.noise, call.begin, blocks, ceilings);
+    if (clustered)
+        await_bytes(&arrivals);
+    else
+        __syncthreads();
+    const int found = sound ? take_shortcut(call.plan, given, turn) : UNSETTLED;
+    if (found >= 0 && !thread()) ((int64_t *)call.plan.results)[index] = found;
+    if (found != UNSETTLED) return;
+    if (call.plan.shortcut == BY_LIST) draw_ceilings(turn.noise, call.begin, blocks, ceilings);
+    start_over(given, index);
 }

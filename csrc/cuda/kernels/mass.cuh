@@ -55,17 +55,6 @@ DEVICE Mass reported_mass(double temperature) {
     return table_has_mass(temperature) ? table_mass() : exact_mass(WHOLE_ROW, temperature);
 }
 
-OUTLINED double bare_mass_before(Token token) {
-    const float best = row.top, scale = (float)row.mass_scale;
-    /* Kahan's sum: a thread may have thousands of terms. */
-    float own = 0, lost = 0;
-    visit_bare(-INFINITY, {token.y, token.id, true}, [&](float x, int) {
-        float term = quick_exp2((x - best) * scale) - lost, sum = own + term;
-        lost = sum - own - term, own = sum;
-    });
-    return block_sum(own);
-}
-
 /* Within MASS_DOUBT, at the table's temperature. */
 OUTLINED double rough_mass_before(Token token) {
     const double best = row.best, scale = row.mass_scale;

@@ -1,15 +1,7 @@
 /* Setting up a row, which one thread does. Values from device arrays are checked here. */
 #pragma once
 
-#include "row.cuh"
-
-constexpr uint32_t stage_order(lk_stage a, lk_stage b, lk_stage c, lk_stage d) {
-    return (uint32_t)(a | b << 8 | c << 16 | d << 24);
-}
-constexpr uint32_t TEMPERATURE_FIRST =
-    stage_order(LK_STAGE_temperature, LK_STAGE_top_k, LK_STAGE_top_p, LK_STAGE_min_p);
-constexpr uint32_t TEMPERATURE_LAST =
-    stage_order(LK_STAGE_top_k, LK_STAGE_top_p, LK_STAGE_min_p, LK_STAGE_temperature);
+#include "plan.cuh"
 
 DEVICE void require(bool sound) {
     if (!sound) row.standing = REFUSED;
@@ -36,8 +28,8 @@ DEVICE void read_draw_columns() {
         if (name == LK_COLUMN_seed) row.noise.seed = (uint64_t)value;
         if (name == LK_COLUMN_step) row.noise.step = (uint32_t)value;
         if (name == LK_COLUMN_sequence) row.noise.sequence = (uint32_t)value;
-        sound = name == LK_COLUMN_seed ? value >= 0 || job.columns[name].code == LK_UNSIGNED
-                                       : value == (uint32_t)value;
+        sound =
+            name == LK_COLUMN_seed ? is_seed(job.columns[name], value) : value == (uint32_t)value;
     } else if (lane() == 3 && has_column(name)) {
         row.uniform = column_real(name, row.index);
         sound = row.uniform >= 0 && row.uniform < 1;
@@ -98,83 +90,12 @@ OUTLINED void read_plausibility() {
     row.least_plausible = lk_least_with_weight(job.plausibility, best, 1);
 }
 
-/* The temperature at which the whole row will be summed; 0 if it will not. */
-LK_INLINE double temperature_of_sum(lk_operation operation, const Row &of) {
-    const lk_settings &settings = of.settings;
-    if (operation != LK_OP_SAMPLE && operation != LK_OP_VERIFY)
-        return lk_gives_probabilities(operation) ? settings.temperature : 0;
-    if (settings.temperature == 0) return 0;
-    if (settings.top_p == 1)
-        return of.sampler && of.sampler->final_logprobs ? settings.temperature : 0;
-    double temperature = 1;
-    for (uint32_t order = of.order; (order & 255) != LK_STAGE_top_p; order >>= 8) {
-        uint32_t stage = order & 255;
-        if (stage == LK_STAGE_temperature) temperature = settings.temperature;
-        if (stage == LK_STAGE_top_k && settings.top_k > 0) return 0;
-        if (stage == LK_STAGE_min_p && settings.min_p > 0) return 0;
-    }
-    return temperature;
-}
-
-/* All that follows from a row's settings, sampler and masks. Where the rows of a call share those,
- * the host does this, since one GPU thread takes longer over it than the scan takes. */
-LK_INLINE void plan_row(const lk_job &given, Row &planned) {
-    const lk_settings &settings = planned.settings;
-    planned.order = planned.sampler             ? planned.sampler->order
-                    : settings.temperature_last ? TEMPERATURE_LAST
-                                                : TEMPERATURE_FIRST;
-    planned.cap = settings.softcap;
-
-    lk_rows limits = {};
-    limits.vocab_size = given.vocab_size;
-    int end = (int)lk_end_of_tokens(&limits, &settings, given.first_id + given.width);
-    planned.begin = given.first_id;
-    planned.end = end > given.first_id ? end : given.first_id;
-    planned.first_block = planned.begin / LK_BLOCK;
-    planned.blocks = (planned.end + LK_BLOCK - 1) / LK_BLOCK - planned.first_block;
-
-    planned.single =
-        given.source_count == 1 && given.source.weight == 1 && !given.wide && !given.judged;
-    planned.masked = (given.mask_kind || planned.masks[1].data) && !given.unmasked;
-    planned.exact_tops = planned.single && planned.cap == 0;
-    planned.bare = planned.exact_tops && !planned.masked;
-    planned.has_sparse = false;
-    planned.kept = WHOLE_ROW;
-    planned.zero = planned.residual_total = 0;
-    planned.unit = 1;
-
-    planned.races = (given.operation == LK_OP_SAMPLE || given.operation == LK_OP_VERIFY) &&
-                    settings.temperature > 0 && !given.draw.use_uniform;
-    if (lk_gives_probabilities(given.operation) && settings.temperature == 0)
-        planned.standing = REFUSED;
-    double temperature = planned.standing ? 0 : temperature_of_sum(given.operation, planned);
-    /* Outside this range, float32 cannot hold the reciprocal. */
-    bool summable = temperature > 1e-30 && temperature < 1e30 && !given.wide && !given.exact_total;
-    planned.mass_temperature = summable ? temperature : 0;
-    planned.mass_scale = summable ? LOG2E / temperature : 0;
-}
-
 DEVICE void read_draw(int64_t index) {
     lk_draw draw = job.row_draws ? unpack<lk_draw>(job.row_draws)[index] : job.draw;
     row.uniform = draw.uniform;
     if (row.sampler) return;
     row.noise = {draw.seed, draw.step, job.counts_rows ? (uint32_t)index : draw.sequence,
                  LK_USE_TOKEN};
-}
-
-/* The rest, which differs from row to row. */
-DEVICE void place_row(int64_t index) {
-    const lk_source &source = job.source;
-    row.index = index;
-    row.items = start_of(source.rows, index) - row.begin * source.token_stride;
-    row.packed = is_packed(source, row.items);
-    row.masks[0] = {job.mask_kind ? (const uint8_t *)start_of(job.mask, index) : nullptr,
-                    job.mask_length, job.mask_kind};
-    row.table = (Entry *)(job.tables ? job.tables + index * job.table_stride : dynamic_shared());
-    row.extras = (float *)(row.table + job.slots);
-    if (job.operation == LK_OP_SAMPLE) read_draw(index);
-    if (job.operation == LK_OP_NLL || job.operation == LK_OP_REPORT) read_target();
-    if (job.judged) read_plausibility();
 }
 
 OUTLINED void open_row(int64_t index) {
@@ -187,5 +108,23 @@ OUTLINED void open_row(int64_t index) {
     if (job.samplers) open_sampler();
     if (job.has_setting_columns) read_settings();
     plan_row(job, row);
-    place_row(index);
+    row.line = line_of(job.source, index);
+    row.masks[0] = {job.mask_kind ? (const uint8_t *)start_of(job.mask, index) : nullptr,
+                    job.mask_length, job.mask_kind};
+    row.table = (Entry *)(job.tables ? job.tables + index * job.table_stride : dynamic_shared());
+    row.extras = (float *)(row.table + job.slots);
+    if (job.operation == LK_OP_SAMPLE) read_draw(index);
+    if (job.operation == LK_OP_NLL || job.operation == LK_OP_REPORT) read_target();
+    if (job.judged) read_plausibility();
+}
+
+DEVICE void open_row_together(const lk_job &given, int64_t index) {
+    take_job(given);
+    await_stream();
+    if (!warp()) {
+        if (!lane()) open_row(index);
+        __syncwarp();
+        if (given.has_draw_columns) read_draw_columns();
+    }
+    __syncthreads();
 }

@@ -3,20 +3,21 @@
 #pragma once
 
 #include "cuts.cuh"
-
-/* A float32 score or bound is within 5e-5: a logarithm near 1 costs 1.4e-5, and the others and the
- * sums, of numbers under 64, under 1.2e-5 each. */
-constexpr float RACE_MARGIN = 2.5e-4f;
-/* Each lost race leaves, on average, 1 / e of the weight. */
-constexpr int MOST_RACES = 8;
+#include "rough.cuh"
 
 static __shared__ int leading_score;
+
+DEVICE double proposal_logit(int id) {
+    Line line = line_of(job.proposal, row.first_draft + row.drafted);
+    line.end = job.width;
+    return read_item(line, id);
+}
 
 /* The probability with which the draft would have proposed a token. */
 OUTLINED double proposed(int id) {
     if (!job.proposed) return id == row.target;
     int64_t index = row.first_draft + row.drafted;
-    double x = read_item(job.proposal, items_of(job.proposal, index), id);
+    double x = proposal_logit(id);
     return exp(x - job.proposed[index].best) / job.proposed[index].total;
 }
 
@@ -24,22 +25,6 @@ OUTLINED double proposed(int id) {
 OUTLINED double residual_log_weight(Token token, double temperature) {
     double left = weight_of(token.y, temperature) / row.residual_total - proposed(token.id);
     return left > 0 ? log(left * row.residual_total) : -INFINITY;
-}
-
-/* -ln of a block's least exponential is at most this, which needs only its high word. */
-DEVICE void draw_ceilings() {
-    const int skew = row.first_block & 3;
-    for (int group = thread(); 4 * group < row.blocks + skew; group += LK_THREADS) {
-        lk_philox_words high =
-            lk_noise_words(&row.noise, LK_BLOCK_HIGH, (uint32_t)(row.first_block / 4 + group));
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            int block = 4 * group + i - skew;
-            if (block >= 0 && block < row.blocks)
-                row.extras[slot_of(block)] =
-                    -quick_log(fmaxf((float)high.word[i], 0x1p-21f) * 0x1p-38f);
-        }
-    }
 }
 
 /* (y - best) / temperature without dividing, also where the reciprocal would overflow. */
@@ -52,37 +37,6 @@ struct Cooling {
         return (float)((y - best) * lift * factor);
     }
 };
-
-/* -ln(1 - u), from whichever of u and 1 - u holds the precision. */
-DEVICE float rough_exponential(float u, float rest) {
-    if (u > 0x1p-5f) return -quick_log(rest);
-    return u * fmaf(u, fmaf(u, fmaf(u, 0.25f, 1.0f / 3), 0.5f), 1);
-}
-
-/* The noise of two neighbouring tokens a lane. One Philox call a lane serves the whole block. */
-DEVICE float2 rough_noise(int block) {
-    uint32_t stream = lane() < 16 ? LK_TOKEN_EXCESS : lane() & 1 ? LK_BLOCK_LOW : LK_BLOCK_HIGH;
-    lk_philox_words own = lk_noise_words(&row.noise, stream,
-                                         (uint32_t)(lane() < 16 ? 16 * block + lane() : block / 4));
-    uint32_t of_block = block & 2 ? (block & 1 ? own.word[3] : own.word[2])
-                                  : (block & 1 ? own.word[1] : own.word[0]);
-    uint32_t high = __shfl_sync(ALL, of_block, 16), low = __shfl_sync(ALL, of_block, 17);
-    float first =
-        rough_exponential(fmaf((float)(low >> 12) + 0.5f, 0x1p-20f, (float)high) * 0x1p-32f,
-                          fmaf((float)(~low >> 12) + 0.5f, 0x1p-20f, (float)~high) * 0x1p-32f) /
-        64;
-    float noise[2];
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        uint32_t even = __shfl_sync(ALL, own.word[i], lane() / 2);
-        uint32_t odd = __shfl_sync(ALL, own.word[2 + i], lane() / 2);
-        uint32_t word = lane() & 1 ? odd : even;
-        float excess =
-            rough_exponential(((float)word + 0.5f) * 0x1p-32f, ((float)~word + 0.5f) * 0x1p-32f);
-        noise[i] = -quick_log(2 * lane() + i == (int)(low & 63) ? first : first + excess);
-    }
-    return {noise[0], noise[1]};
-}
 
 /* The exact winner among the list's tokens. Those at -inf do not run. */
 OUTLINED Token race_list(int count, double temperature) {
@@ -123,31 +77,27 @@ DEVICE float raise_lead(int order) {
 }
 
 /* The winner among the tokens up to `last`, with no list of them. It takes the list over. */
-template <bool BARE> OUTLINED Token race_blocks_as(Token last, double temperature) {
-    const BareBound bound = bare_bound(-INFINITY, last);
+OUTLINED Token race_blocks(Token last, double temperature) {
     float lead = row.residual_total ? -FLT_MAX : (float)LK_LEAST_WINNING_SCORE;
     __syncthreads();
     if (!thread()) leading_score = lk_key_order(lead), list_count = 0;
     __syncthreads();
     const Cooling cooled(temperature);
-    Offers offers = {bound.y};
+    Offers offers = {__double2float_ru(fmax(last.y, -DBL_MAX))};
     offers.advance(cooled);
     for (;;) {
         Leader offer = warp_leader({lk_key_order(offers.bound), offers.slot});
         if (lk_key_from_order(offer.value) < lead - RACE_MARGIN) break;
         int block = row.first_block + block_of(offer.place), id = block * LK_BLOCK + 2 * lane();
-        Token tokens[2] = {{y_at<BARE>(id), id, 0}, {y_at<BARE>(id + 1), id + 1, 0}};
-        float2 noise = rough_noise(block);
+        Token tokens[2] = {{y_at(id), id, 0}, {y_at(id + 1), id + 1, 0}};
+        float2 noise = rough_noise_of_pairs(row.noise, id);
         if (offers.slot == offer.place) offers.advance(cooled);
         float scores[2] = {noise.x, noise.y};
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            bool runs =
-                BARE ? bound.admits((float)tokens[i].y, id + i) : is_within(tokens[i], last);
-            scores[i] += !runs ? -INFINITY
-                         : !BARE && row.residual_total
-                             ? (float)residual_log_weight(tokens[i], temperature)
-                             : fminf(cooled(tokens[i].y), 0);
+            scores[i] += !is_within(tokens[i], last) ? -INFINITY
+                         : row.residual_total ? (float)residual_log_weight(tokens[i], temperature)
+                                              : fminf(cooled(tokens[i].y), 0);
         }
         lead = raise_lead(__reduce_max_sync(ALL, lk_key_order(fmaxf(scores[0], scores[1]))));
 #pragma unroll
@@ -171,11 +121,6 @@ template <bool BARE> OUTLINED Token race_blocks_as(Token last, double temperatur
     return finalists == 1 ? list[finalist] : race_list(count, temperature);
 }
 
-DEVICE Token race_blocks(Token last, double temperature) {
-    return row.bare && !row.residual_total ? race_blocks_as<true>(last, temperature)
-                                           : race_blocks_as<false>(last, temperature);
-}
-
 DEVICE Token race(const Pool &pool) {
     if (pool.last.id < 0) return NO_TOKEN;
     if (pool.listed) return pool.listed == 1 ? list[0] : race_list(pool.listed, pool.temperature);
@@ -189,7 +134,7 @@ OUTLINED Token race_within_top_p(Pool &pool) {
         Token winner = race(pool);
         if (winner.id < 0 || (winner.y == row.best && winner.id == first_token().id)) return winner;
         if (limit < 0) limit = pool.top_p * table_mass().total;
-        double before = row.bare ? bare_mass_before(winner) : rough_mass_before(winner);
+        double before = rough_mass_before(winner);
         if (before < limit * (1 - MASS_DOUBT)) return winner;
         if (before <= limit * (1 + MASS_DOUBT)) break;
         /* All that ranks after it is outside too, and the noise is the same next time. */

@@ -5,10 +5,11 @@
 
 static __shared__ Token list[LK_LIST];
 static __shared__ int list_count;
-/* Beside the list: a histogram, or the scores of its tokens. */
+/* Beside the list: a histogram, the scores of its tokens, or a shortcut's own list. */
 static __shared__ union {
     double real[LK_LIST];
     int whole[LK_LIST];
+    uint64_t keys[LK_LIST];
 } tally;
 
 OUTLINED Token block_first(Token own) {
@@ -72,17 +73,10 @@ DEVICE int append(Token *tokens, int room, Token token) {
     return place;
 }
 
-OUTLINED void append_any(double floor, Token last, Token *tokens, int room) {
-    visit_tokens(floor, last, [&](Token token) { append(tokens, room, token); });
-}
-
 /* Returns how many there are, even if they did not fit. */
 OUTLINED int collect(double floor, Token last, Token *tokens, int room) {
     clear_list();
-    if (row.bare)
-        visit_bare(floor, last, [&](float x, int id) { append(tokens, room, {x, id, 0}); });
-    else
-        append_any(floor, last, tokens, room);
+    visit_tokens(floor, last, [&](Token token) { append(tokens, room, token); });
     __syncthreads();
     return list_count;
 }

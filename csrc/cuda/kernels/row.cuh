@@ -1,7 +1,7 @@
 /* The row that a thread block works on: its settings, and where its parts lie. */
 #pragma once
 
-#include "threads.cuh"
+#include "lines.cuh"
 
 typedef lk_ranked Token;
 
@@ -22,6 +22,25 @@ struct __align__(8) Entry {
     float top, mass;
 };
 
+enum Shortcut { NO_SHORTCUT, TO_BEST, BY_SUM, BY_RACE, BY_LIST };
+constexpr int MOST_SHORTCUT_K = 256;
+/* A thread keeps this many slots in its registers. */
+constexpr int MOST_ROUNDS = 10;
+
+/* The settings as the shortcuts take them. */
+struct Plan {
+    float mass_scale;
+    Shortcut shortcut;
+    lk_operation operation;
+    int k;
+    float cut_scale; /* LOG2E over the cuts' temperature */
+    float coldness;  /* 1 over the draw's */
+    float top_p;
+    float depth; /* how far min-p reaches from the best logit */
+    double temperature;
+    void *results;
+};
+
 enum Standing { SOUND, REFUSED, PASSED_OVER };
 
 struct Row {
@@ -33,10 +52,11 @@ struct Row {
     uint32_t order;
     double cap;
 
-    const char *items; /* where token 0 of the first source would lie */
-    bool single;       /* one source of at most 32 bits, as it is */
-    bool packed;       /* and that can be read four tokens at a time */
-    bool bare;         /* and y is x */
+    Plan plan;
+
+    Line line;   /* the first source's */
+    bool single; /* it is the only one, of at most 32 bits, and has weight 1 */
+    bool bare;   /* and y is x */
     bool masked, has_sparse, exact_tops;
     Mask masks[2];
     double least_plausible;
@@ -68,21 +88,11 @@ static __shared__ lk_job job;
 static __shared__ Row row;
 
 /* Lanes that read different words of an argument take turns, so all warps share the work. */
-template <class T> DEVICE void copy_argument(T &to, const T &from) {
-    static_assert(sizeof to / 8 <= LK_THREADS, "a thread copies one word");
-    int word = lane() * WARPS + warp();
-    if (word < (int)sizeof to / 8) ((uint64_t *)&to)[word] = ((const uint64_t *)&from)[word];
-}
-
 DEVICE void take_job(const lk_job &given) {
-    copy_argument(job, given);
+    static_assert(sizeof job / 8 <= LK_THREADS, "a thread copies one word");
+    int word = lane() * WARPS + warp();
+    if (word < (int)sizeof job / 8) ((uint64_t *)&job)[word] = ((const uint64_t *)&given)[word];
     __syncthreads();
-}
-
-/* Whether a row can be read four tokens at a time. */
-DEVICE bool is_packed(const lk_source &source, const char *items) {
-    int64_t size = lk_item_size(source.dtype);
-    return source.token_stride == size && !((uintptr_t)items & (4 * size - 1));
 }
 
 template <class T> DEVICE const T *unpack(lk_offset offset) {
@@ -99,6 +109,11 @@ DEVICE char *start_of(const lk_placed &rows, int64_t index) {
     return lk_row_start(&layout, index);
 }
 
+DEVICE Line line_of(const lk_source &source, int64_t index) {
+    return line_from(start_of(source.rows, index), source.token_stride, source.dtype, row.begin,
+                     row.end);
+}
+
 /* Warps own runs of four blocks in turn, since the likely tokens crowd at low ids. Slots put each
  * thread's blocks where it reads them without a bank conflict. Both count from the row's first. */
 DEVICE int slot_of(int block) {
@@ -112,11 +127,8 @@ DEVICE int block_of(int slot) { return (slot & ~0x1fc) | (slot >> 3 & 0x3c) | (s
 
 DEVICE bool has_column(lk_column_name name) { return job.columns[name].bits; }
 
-DEVICE uint64_t column_bits(lk_column_name name, int64_t index) {
-    const lk_column &column = job.columns[name];
-    const char *item = column.on_host ? unpack<char>((lk_offset)(uintptr_t)column.data)
-                                      : (const char *)column.data;
-    item += index * column.stride;
+DEVICE uint64_t bits_in(const lk_column &column, const char *data, int64_t index) {
+    const char *item = data + index * column.stride;
     return column.bits == 64   ? *(const uint64_t *)item
            : column.bits == 32 ? *(const uint32_t *)item
            : column.bits == 16 ? *(const uint16_t *)item
@@ -124,9 +136,23 @@ DEVICE uint64_t column_bits(lk_column_name name, int64_t index) {
 }
 
 /* Unsigned values from 2^63 on come out negative. */
+DEVICE int64_t as_integer(const lk_column &column, uint64_t bits) {
+    int unused = column.code == LK_SIGNED ? 64 - column.bits : 0;
+    return (int64_t)(bits << unused) >> unused;
+}
+
+DEVICE bool is_seed(const lk_column &column, int64_t value) {
+    return value >= 0 || column.code == LK_UNSIGNED;
+}
+
+DEVICE uint64_t column_bits(lk_column_name name, int64_t index) {
+    const lk_column &column = job.columns[name];
+    const char *data = (const char *)column.data;
+    return bits_in(column, column.on_host ? unpack<char>((lk_offset)(uintptr_t)data) : data, index);
+}
+
 OUTLINED int64_t column_integer(lk_column_name name, int64_t index) {
-    int unused = job.columns[name].code == LK_SIGNED ? 64 - job.columns[name].bits : 0;
-    return (int64_t)(column_bits(name, index) << unused) >> unused;
+    return as_integer(job.columns[name], column_bits(name, index));
 }
 
 OUTLINED double column_real(lk_column_name name, int64_t index) {

@@ -77,101 +77,112 @@ OUTLINED float4 summarise_capped(Own own, float top) {
 
 enum Summing { MAXIMA, MASSES, IN_GENERAL };
 
-/* A warp's share of a row with one source. */
+/* A warp's share of a line: runs of 16 blocks, the `first` and then every `hop`-th. */
 struct Sweep {
-    const char *items;
-    int64_t stride;
+    Line line;
     Entry *table;
-    uint32_t counter; /* the leader's count of the bytes that have come; 0 to store plainly */
-    int begin, end;
-    int start, hop; /* in blocks */
+    uint32_t counter; /* of the bytes that the leader has got; 0 to store plainly */
+    int first, hop;
     float scale;
-    bool packed;
 };
 
-template <lk_dtype DTYPE, Summing SUMMING> OUTLINED void sweep_as(Sweep sweep) {
-    /* 128 bytes a thread are in flight, where the registers allow. */
-    constexpr int DEPTH = (DTYPE == LK_FLOAT32 ? 4 : 8) / (SUMMING == IN_GENERAL ? 2 : 1);
-    const int hop = sweep.hop, origin = sweep.begin & -LK_BLOCK;
-    const int blocks = (sweep.end - origin + LK_BLOCK - 1) / LK_BLOCK;
-    const int own_origin = origin + lane() / 8 * LK_BLOCK + 4 * (lane() & 7);
+template <Summing SUMMING> DEVICE Sums summarise_own(Own own, float scale, float &top) {
+    top = own.x[0];
+#pragma unroll
+    for (int i = 1; i < OWN; i++) top = max_or_nan(top, own.x[i]);
+    top = across<8>(top, [](float a, float b) { return max_or_nan(a, b); });
+    Sums sums;
+    if (SUMMING == IN_GENERAL && row.cap > 0) {
+        float4 found = summarise_capped(own, top);
+        top = found.x, sums = {found.y, found.z};
+    } else if (SUMMING == MASSES || (SUMMING == IN_GENERAL && scale)) {
+        float from = fmaxf(top, -FLT_MAX);
+#pragma unroll
+        for (float x : own.x) sums.add<SUMMING == IN_GENERAL>((x - from) * scale);
+    }
+    if (SUMMING != MAXIMA) sums.mass = octet_sum(sums.mass);
+    if (SUMMING == IN_GENERAL && wants_moments()) sums.moment = octet_sum(sums.moment);
+    return sums;
+}
+
+template <lk_dtype DTYPE, Summing SUMMING> DEVICE void sweep_as(const Sweep &sweep) {
+    constexpr int DEPTH = 4, RUN = 4 * DEPTH;
+    const Line &line = sweep.line;
+    const int blocks = blocks_of(line.begin, line.end);
     bool must_wait = sweep.counter;
 #pragma unroll 1
-    for (int start = sweep.start; start < blocks; start += DEPTH * hop) {
+    for (int start = sweep.first * RUN; start < blocks; start += sweep.hop * RUN) {
+        const int from = origin_of(line.begin) + start * LK_BLOCK;
+        const int first = first_own_id(line.begin, start + (lane() >> 3));
         Packet<DTYPE> packets[DEPTH];
+        if (line.packed && from >= line.begin && from + RUN * LK_BLOCK <= line.end) {
+            const char *address = line.items + first * packets->SIZE;
 #pragma unroll
-        for (int i = 0; i < DEPTH; i++) {
-            if (start + i * hop >= blocks) break;
-            int first = own_origin + (start + i * hop) * LK_BLOCK;
-            if (sweep.packed && first >= sweep.begin && first + 36 <= sweep.end)
-                packets[i].load(sweep.items, first);
-            else
-                packets[i].gather(sweep.items, sweep.stride, first, sweep.begin, sweep.end);
+            for (int i = 0; i < DEPTH; i++)
+                packets[i].load_inner(address + i * LK_GROUP * packets->SIZE);
+        } else {
+#pragma unroll
+            for (int i = 0; i < DEPTH; i++) packets[i].load(line, first + i * LK_GROUP);
         }
         if (must_wait) team_waits(), must_wait = false; /* for the leader's counter to exist */
+        /* An octet's i-th lane stores its i-th block. */
+        float top = 0;
+        Sums sums;
 #pragma unroll
         for (int i = 0; i < DEPTH; i++) {
-            if (start + i * hop >= blocks) break;
-            int block = start + i * hop + lane() / 8;
-            uint32_t allowed = 255;
-            if (SUMMING == IN_GENERAL && row.masked) allowed = allowed_own(first_own_id(block));
+            bool masked = SUMMING == IN_GENERAL && row.masked;
+            uint32_t allowed = masked ? allowed_own(first + i * LK_GROUP) : 255;
             Own own;
 #pragma unroll
             for (int j = 0; j < OWN; j++) own.x[j] = allowed >> j & 1 ? packets[i][j] : -INFINITY;
-            float top = own.x[0];
-#pragma unroll
-            for (int j = 1; j < OWN; j++) top = max_or_nan(top, own.x[j]);
-            top = across<8>(top, [](float a, float b) { return max_or_nan(a, b); });
-            if (top == INFINITY) top = NAN;
-            Sums sums;
-            if (SUMMING == IN_GENERAL && row.cap > 0) {
-                float4 found = summarise_capped(own, top);
-                top = found.x, sums = {found.y, found.z};
-            } else if (SUMMING == MASSES || (SUMMING == IN_GENERAL && sweep.scale)) {
-                float from = fmaxf(top, -FLT_MAX);
-#pragma unroll
-                for (float x : own.x) sums.add<SUMMING == IN_GENERAL>((x - from) * sweep.scale);
-            }
-            if (SUMMING != MAXIMA) sums.mass = octet_sum(sums.mass);
-            if (SUMMING == IN_GENERAL && wants_moments()) sums.moment = octet_sum(sums.moment);
-            if (block >= blocks || lane() & 7) continue;
-            if (SUMMING != IN_GENERAL && sweep.counter)
-                send_to_leader(sweep.counter, slot_of(block), top, sums.mass);
-            else
-                sweep.table[slot_of(block)] = {top, sums.mass};
-            if (SUMMING == IN_GENERAL && wants_moments())
-                ((float *)(sweep.table + job.slots))[slot_of(block)] = sums.moment;
+            float own_top;
+            Sums own_sums = summarise_own<SUMMING>(own, sweep.scale, own_top);
+            if ((lane() & 7) == i) top = own_top, sums = own_sums;
         }
+        const int block = start + 4 * (lane() & 7) + (lane() >> 3);
+        if ((lane() & 7) >= DEPTH || block >= blocks) continue;
+        if (top == INFINITY) top = NAN;
+        if (sweep.counter)
+            send_to_leader(sweep.counter, slot_of(block), top, sums.mass);
+        else
+            sweep.table[slot_of(block)] = {top, sums.mass};
+        if (SUMMING == IN_GENERAL && wants_moments())
+            ((float *)(sweep.table + job.slots))[slot_of(block)] = sums.moment;
     }
     if (must_wait) team_waits();
 }
 
-template <Summing SUMMING> DEVICE void sweep_summing(lk_dtype dtype, const Sweep &sweep) {
-    if (dtype == LK_FLOAT32)
+template <Summing SUMMING> DEVICE void sweep_summing(const Sweep &sweep) {
+    if (sweep.line.dtype == LK_FLOAT32)
         sweep_as<LK_FLOAT32, SUMMING>(sweep);
-    else if (dtype == LK_BFLOAT16)
+    else if (sweep.line.dtype == LK_BFLOAT16)
         sweep_as<LK_BFLOAT16, SUMMING>(sweep);
     else
         sweep_as<LK_FLOAT16, SUMMING>(sweep);
 }
 
 /* It reads nothing of `job` and `row`. */
-DEVICE void sweep_bare(lk_dtype dtype, const Sweep &sweep) {
-    sweep.scale ? sweep_summing<MASSES>(dtype, sweep) : sweep_summing<MAXIMA>(dtype, sweep);
+DEVICE void sweep_bare(const Sweep &sweep) {
+    sweep.scale ? sweep_summing<MASSES>(sweep) : sweep_summing<MAXIMA>(sweep);
+}
+
+DEVICE Sweep share_of(int member, Entry *table) {
+    return {row.line, table, 0, warp() * job.team + member, job.team * WARPS, row.plan.mass_scale};
+}
+
+OUTLINED void sweep_in_general(int member, Entry *table) {
+    sweep_summing<IN_GENERAL>(share_of(member, table));
 }
 
 /* This member's share of any row. */
 OUTLINED void scan(int member, Entry *table) {
-    const int start = member * OCTETS + 4 * warp(), hop = job.team * OCTETS;
-    const Sweep sweep = {
-        row.items, job.source.token_stride, table,     0, row.begin, row.end, start,
-        hop,       (float)row.mass_scale,   row.packed};
     if (row.bare && !wants_moments())
-        sweep_bare(job.source.dtype, sweep);
+        sweep_bare(share_of(member, table));
     else if (row.single)
-        sweep_summing<IN_GENERAL>(job.source.dtype, sweep);
+        sweep_in_general(member, table);
     else
-        for (int block = start; block < row.blocks; block += hop)
+        for (int block = member * OCTETS + 4 * warp(); block < row.blocks;
+             block += job.team * OCTETS)
             summarise_exactly(block + lane() / 8 < row.blocks ? block + lane() / 8 : -1, table);
 }
 

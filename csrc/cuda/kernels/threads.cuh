@@ -5,6 +5,8 @@
 
 #include <limits.h>
 
+#include <type_traits>
+
 #include "cuda/job.h"
 
 constexpr int WARPS = LK_THREADS / 32;
@@ -63,7 +65,17 @@ DEVICE int block_least(int value) {
     return __reduce_min_sync(ALL, value);
 }
 
-struct Leader {
+/* The sum of this lane's value and those before it. */
+template <class T> DEVICE T running_sum(T value) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        T earlier = __shfl_up_sync(ALL, value, distance);
+        if (lane() >= distance) value += earlier;
+    }
+    return value;
+}
+
+struct __align__(8) Leader {
     int value, place;
 };
 
@@ -90,12 +102,7 @@ struct Crossing {
 /* Among LK_LIST items, two a thread, the first whose running sum reaches `share` of the total plus
  * `offset`, or exceeds it if `strictly`; or else the last that is not 0. */
 OUTLINED Crossing cross(double even, double odd, double share, double offset, bool strictly) {
-    double through = even + odd;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-        double earlier = __shfl_up_sync(ALL, through, distance);
-        if (lane() >= distance) through += earlier;
-    }
+    double through = running_sum(even + odd);
     if (lane() == 31) partial.real[warp()] = through;
     double before = __shfl_up_sync(ALL, through, 1), total = 0, start = 0;
     __syncthreads();

@@ -8,7 +8,7 @@ OUTLINED Token by_ratio(const Pool &pool) {
     Token token = {y_at(row.target), row.target, 0};
     if (job.proposed) {
         int64_t index = row.first_draft + row.drafted;
-        double x = read_item(job.proposal, items_of(job.proposal, index), token.id);
+        double x = proposal_logit(token.id);
         if (isnan(job.proposed[index].best) || !isfinite(x)) return NO_TOKEN;
     }
     if (pool.last.id < 0) return NO_TOKEN;

@@ -20,74 +20,58 @@ OUTLINED double log_sum(double a, double b) {
     return low > -INFINITY ? high + log1p(exp(low - high)) : high;
 }
 
-/* Within 4.2e-7: tanhf has 2 ulp, and three roundings add half of one each. */
-DEVICE void load_capped_quickly(int block, double y[OWN]) {
-    const float cap = (float)row.cap, ban = (float)lk_lowest_finite(job.source.dtype);
-    float x[OWN];
-    load_narrow(job.source, row.items, row.packed, first_own_id(block), x);
-    const double reciprocal = 1 / row.cap;
-#pragma unroll
-    for (int i = 0; i < OWN; i++)
-        y[i] = x[i] <= ban ? -INFINITY : cap * tanhf((float)(x[i] * reciprocal));
-}
-
-DEVICE void store_own(char *line, int first, const double y[OWN]) {
-    const int end = row.begin + job.width;
-    if (job.out_dtype == LK_FLOAT32 && !((uintptr_t)line & 15) && first >= row.begin &&
-        first + 36 <= end && !job.accumulates) {
-#pragma unroll
-        for (int i = 0; i < OWN; i += 4)
-            ((float4 *)line)[own_id(first, i) / 4] = {lk_narrow(y[i]), lk_narrow(y[i + 1]),
-                                                      lk_narrow(y[i + 2]), lk_narrow(y[i + 3])};
+DEVICE void store_own(char *items, int begin, int end, int first, const float y[OWN]) {
+    float *floats = (float *)items;
+    if (!((uintptr_t)items & 15) && first >= begin && first + 36 <= end) {
+        *(float4 *)(floats + first) = {y[0], y[1], y[2], y[3]};
+        *(float4 *)(floats + first + 32) = {y[4], y[5], y[6], y[7]};
         return;
     }
 #pragma unroll
+    for (int i = 0; i < OWN; i++)
+        if (int id = own_id(first, i); id >= begin && id < end) floats[id] = y[i];
+}
+
+DEVICE void store_exact(char *items, int first, const double y[OWN]) {
+    const int end = row.begin + job.width;
+    float narrow[OWN];
+#pragma unroll
     for (int i = 0; i < OWN; i++) {
         int id = own_id(first, i);
-        if (id < row.begin || id >= end) continue;
         double value = y[i];
+        if (id < row.begin || id >= end) continue;
         if (job.accumulates)
-            value = log_sum(value, job.out_dtype == LK_FLOAT32 ? ((float *)line)[id]
-                                                               : ((double *)line)[id]);
-        put_value(line, job.out_dtype, id, value);
+            value = log_sum(value, job.out_dtype == LK_FLOAT32 ? ((float *)items)[id]
+                                                               : ((double *)items)[id]);
+        if (job.out_dtype == LK_FLOAT64) ((double *)items)[id] = value;
+        narrow[i] = lk_narrow(value);
     }
+    if (job.out_dtype == LK_FLOAT32) store_own(items, row.begin, end, first, narrow);
 }
 
 __global__ void __launch_bounds__(LK_THREADS, 2) write_rows(const __grid_constant__ lk_job given) {
-    take_job(given);
-    if (!thread()) {
-        open_row(blockIdx.x / job.team);
-        if (job.sparse) use_sparse();
+    open_row_together(given, blockIdx.x / given.team);
+    if (job.sparse) {
+        if (!thread()) use_sparse();
+        __syncthreads();
     }
-    __syncthreads();
     const lk_summary summary = job.summaries[row.index];
-    const bool logprobs = job.operation == LK_OP_LOG_SOFTMAX, whole = summary.last.y == -INFINITY;
-    const bool quick_cap = row.single && !row.masked && !row.has_sparse && whole && !logprobs &&
-                           row.cap > 1e-4 && row.cap < 1e4;
     const double temperature = row.settings.temperature, shift = job.shift - log(summary.total);
-    const bool divides = job.wide || !(temperature > 1e-300 && temperature < 1e300);
-    const double reciprocal = 1 / temperature;
-    char *line = start_of(job.out, row.index) - row.begin * lk_item_size(job.out_dtype);
-    const int blocks = (row.begin + job.width + LK_BLOCK - 1) / LK_BLOCK - row.first_block;
-    for (int block = (int)(blockIdx.x % job.team) * OCTETS + thread() / 8; block < blocks;
-         block += job.team * OCTETS) {
+    char *items = start_of(job.out, row.index) - row.begin * lk_item_size(job.out_dtype);
+    for (int block = (int)(blockIdx.x % job.team) * OCTETS + thread() / 8;
+         block < blocks_of(row.begin, row.begin + job.width); block += job.team * OCTETS) {
         double y[OWN];
-        int first = first_own_id(block);
-        if (isnan(summary.best)) {
+        const int first = first_own_id(block);
+        if (!isnan(summary.best)) load_y(block, y);
 #pragma unroll
-            for (double &each : y) each = NAN;
-        } else {
-            quick_cap ? load_capped_quickly(block, y) : load_y(block, y);
-#pragma unroll
-            for (int i = 0; i < OWN; i++) {
-                if (logprobs)
-                    y[i] = (divides ? lk_log_weight(y[i], summary.best, temperature)
-                                    : (y[i] - summary.best) * reciprocal) +
-                           shift;
-                else if (!whole && !is_within({y[i], own_id(first, i), 0}, summary.last))
-                    y[i] = -INFINITY;
-            }
+        for (int i = 0; i < OWN; i++) {
+            if (isnan(summary.best))
+                y[i] = NAN;
+            else if (job.operation == LK_OP_LOG_SOFTMAX)
+                y[i] = lk_log_weight(y[i], summary.best, temperature) + shift;
+            else if (!is_within({y[i], own_id(first, i), 0}, summary.last))
+                y[i] = -INFINITY;
         }
-        store_own(line, first, y);
+        store_exact(items, first, y);
     }
 }

@@ -197,11 +197,9 @@ DEVICE int __ffs(int bits) { return __builtin_ffs(bits); }
 DEVICE int __ffsll(long long bits) { return __builtin_ffsll(bits); }
 DEVICE int __clzll(long long bits) { return bits ? __builtin_clzll(bits) : 64; }
 
-DEVICE long long __double_as_longlong(double value) {
-    long long bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
+DEVICE long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
+DEVICE int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
+DEVICE float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 
 DEVICE float __double2float_ru(double value) {
     float nearest = (float)value;

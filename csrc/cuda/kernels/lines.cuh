@@ -1,0 +1,133 @@
+/* Loading logits. Eight lanes, an *octet*, share a block: each has four tokens of either half, so
+ * that every load of the octet is contiguous. */
+#pragma once
+
+#include "threads.cuh"
+
+constexpr int OWN = 8;
+constexpr int OCTETS = LK_THREADS / 8;
+
+/* One row of one source, of at most 32 bits. Tokens outside it read as -inf. */
+struct Line {
+    const char *items; /* where token 0 would lie */
+    int64_t stride;
+    int begin, end;
+    lk_dtype dtype;
+    bool packed; /* it can be read four tokens at a time */
+};
+
+/* `start` is the address of token `begin`. */
+DEVICE Line line_from(const char *start, int64_t stride, lk_dtype dtype, int begin, int end) {
+    const char *items = start - begin * stride;
+    int size = dtype == LK_FLOAT32 ? 4 : 2;
+    return {items, stride, begin,
+            end,   dtype,  stride == size && !((uintptr_t)items & (4 * size - 1))};
+}
+
+/* Blocks count from the first that shares a Philox call with the row's first token. */
+LK_INLINE int origin_of(int begin) { return begin & -LK_GROUP; }
+LK_INLINE int blocks_of(int begin, int end) {
+    return (end - origin_of(begin) + LK_BLOCK - 1) / LK_BLOCK;
+}
+
+DEVICE int first_own_id(int begin, int block) {
+    return origin_of(begin) + block * LK_BLOCK + 4 * (lane() & 7);
+}
+
+DEVICE int own_id(int first, int i) { return first + (i & 3) + 8 * (i & 4); }
+
+DEVICE float read_narrow(lk_dtype dtype, const char *address) {
+    if (dtype == LK_FLOAT32) return read_input<float>(address);
+    uint32_t bits = read_input<uint16_t>(address);
+    return dtype == LK_BFLOAT16 ? lk_float_from_bits(bits << 16) : widen_half(bits);
+}
+
+DEVICE float read_token(const Line &line, int id) {
+    bool inside = id >= line.begin && id < line.end;
+    return inside ? read_narrow(line.dtype, line.items + id * line.stride) : -INFINITY;
+}
+
+/* A lane's tokens, as they were loaded. */
+template <lk_dtype DTYPE> struct Packet {
+    static constexpr int SIZE = DTYPE == LK_FLOAT32 ? 4 : 2;
+    static constexpr uint32_t BANNED = DTYPE == LK_FLOAT32   ? 0xff800000u
+                                       : DTYPE == LK_FLOAT16 ? 0xfc00fc00u
+                                                             : 0xff80ff80u;
+    uint32_t words[2 * SIZE];
+
+    __device__ __forceinline__ void load_half(int half, const char *address) {
+        auto four = read_input<std::conditional_t<SIZE == 4, uint4, uint2>>(address);
+        memcpy(words + SIZE * half, &four, sizeof four);
+    }
+
+    /* For a block that lies wholly in a packed line. */
+    __device__ __forceinline__ void load_inner(const char *first) {
+        load_half(0, first), load_half(1, first + 32 * SIZE);
+    }
+
+    __device__ __forceinline__ void load(const Line &line, int first) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const int id = first + 32 * half;
+            uint32_t *own = words + SIZE * half;
+#pragma unroll
+            for (int i = 0; i < SIZE; i++) own[i] = BANNED;
+            if (line.packed && id >= line.begin && id + 4 <= line.end) {
+                load_half(half, line.items + id * SIZE);
+            } else if (id < line.end) {
+#pragma unroll
+                for (int i = 0; i < 4; i++) {
+                    const char *address = line.items + (id + i) * line.stride;
+                    if (id + i < line.begin || id + i >= line.end) continue;
+                    if constexpr (SIZE == 4)
+                        own[i] = read_input<uint32_t>(address);
+                    else
+                        own[i / 2] = (own[i / 2] & 0xffff0000u >> 16 * (i & 1)) |
+                                     (uint32_t)read_input<uint16_t>(address) << 16 * (i & 1);
+                }
+            }
+        }
+    }
+
+    __device__ __forceinline__ float operator[](int i) const {
+        if constexpr (DTYPE == LK_FLOAT32) return lk_float_from_bits(words[i]);
+        uint32_t pair = words[i / 2];
+        if (DTYPE == LK_BFLOAT16)
+            return lk_float_from_bits(i & 1 ? pair & 0xffff0000u : pair << 16);
+        return widen_half(i & 1 ? pair >> 16 : pair & 0xffff);
+    }
+};
+
+template <lk_dtype DTYPE> DEVICE void load_as(const Line &line, int first, float x[OWN]) {
+    Packet<DTYPE> packet;
+    if (line.packed && first >= line.begin && first + 36 <= line.end)
+        packet.load_inner(line.items + first * packet.SIZE);
+    else
+        packet.load(line, first);
+#pragma unroll
+    for (int i = 0; i < OWN; i++) x[i] = packet[i];
+}
+
+DEVICE void load_own(const Line &line, int first, float x[OWN]) {
+    if (line.dtype == LK_FLOAT32)
+        load_as<LK_FLOAT32>(line, first, x);
+    else if (line.dtype == LK_BFLOAT16)
+        load_as<LK_BFLOAT16>(line, first, x);
+    else
+        load_as<LK_FLOAT16>(line, first, x);
+}
+
+DEVICE void prefetch_own(const Line &line, int id) {
+    prefetch(line.items + max(min(id, line.end - 1), line.begin) * line.stride);
+}
+
+/* A ban in any source wins, and a negative weight does not turn +inf into one. */
+struct Merged {
+    double sum = 0;
+    bool banned = false;
+    __device__ __forceinline__ void add(double x, double weight, double ban) {
+        banned |= x <= ban;
+        sum += x == INFINITY ? x : x * weight;
+    }
+    __device__ __forceinline__ double x() const { return banned ? -INFINITY : sum; }
+};

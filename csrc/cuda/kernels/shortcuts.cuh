@@ -1,0 +1,384 @@
+/* The common requests on a bare row, in float32 and in registers.
+ *
+ * A warp takes ten cycles or more for each instruction that waits on the last, so these count
+ * instructions. They answer only what float32 proves, and leave the rest, with every bad row, to
+ * the exact code. Each thread has ROUNDS slots of the table. */
+#pragma once
+
+#include "rank.cuh"
+#include "rough.cuh"
+
+/* What differs from row to row. */
+struct Turn {
+    Line line;
+    const Entry *table;
+    const float *ceilings;
+    int64_t index;
+    lk_noise noise;
+    float target_x;
+};
+
+enum { UNSETTLED = -2, WRITTEN = -1 }; /* or a token */
+
+/* A token in a race. Scores are lifted until all that can win are positive, and so order as bits.
+ */
+struct __align__(16) Runner {
+    int score = 0, rival = 0, id = -1;
+    float x = 0;
+    __device__ __forceinline__ void meet(float lifted, int other, float other_x) {
+        int bits = __float_as_int(lifted);
+        rival = max(rival, min(bits, score));
+        if (bits > score) score = bits, id = other, x = other_x;
+    }
+};
+
+constexpr float LIFT = 64;
+
+/* Each place is written again only after another barrier. */
+static __shared__ struct {
+    Leader tops[WARPS];
+    uint4 runners[WARPS];
+    float2 sums[2][WARPS];
+    int leads[MOST_RACES];
+} meeting;
+
+DEVICE Runner warp_winner(Runner own) {
+    int most = __reduce_max_sync(ALL, own.score);
+    int holder = __ffs((int)__ballot_sync(ALL, own.score == most)) - 1;
+    return {most, __reduce_max_sync(ALL, lane() == holder ? own.rival : own.score),
+            __shfl_sync(ALL, own.id, holder), __shfl_sync(ALL, own.x, holder)};
+}
+
+/* Its id is UNSETTLED if the race was too close. */
+DEVICE Runner block_winner(Runner own) {
+    own = warp_winner(own);
+    if (!lane()) memcpy(&meeting.runners[warp()], &own, sizeof own);
+    __syncthreads();
+    own = {};
+    if (lane() < WARPS) memcpy((void *)&own, &meeting.runners[lane()], sizeof own);
+    own = warp_winner(own);
+    if (!(__int_as_float(own.score) - __int_as_float(own.rival) > RACE_MARGIN)) own.id = UNSETTLED;
+    return own;
+}
+
+/* Calls in a row must alternate `side`. */
+DEVICE float2 block_sums(float2 own, int side) {
+    auto add = [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; };
+    own = across<32>(own, add);
+    if (!lane()) meeting.sums[side][warp()] = own;
+    __syncthreads();
+    return across<WARPS>(meeting.sums[side][lane() % WARPS], add);
+}
+
+template <int ROUNDS> struct Shortcuts {
+    const Plan &plan;
+    const lk_job &given;
+    const Turn &turn;
+    const int blocks;
+    float best;
+    int best_block;
+
+#define METHOD __device__ __forceinline__
+
+    METHOD Entry entry(int round) const {
+        bool exists = block_of(thread()) + round * LK_THREADS < blocks;
+        return exists ? turn.table[thread() + round * LK_THREADS] : Entry{-INFINITY, 0};
+    }
+
+    METHOD float weight(float x) const { return quick_exp2((x - best) * plan.cut_scale); }
+    METHOD int first_id(int block) const { return origin_of(turn.line.begin) + block * LK_BLOCK; }
+
+    /* This thread's greatest top. `best` is then NaN or -inf for a bad row. */
+    METHOD float find_best() {
+        float own = entry(0).top;
+#pragma unroll
+        for (int round = 1; round < ROUNDS; round++) own = max_or_nan(own, entry(round).top);
+        int first = 0;
+#pragma unroll
+        for (int round = ROUNDS - 1; round >= 0; round--)
+            if (entry(round).top == own) first = round;
+        Leader top = warp_leader(
+            {isnan(own) ? INT_MAX : lk_key_order(own), block_of(thread()) + first * LK_THREADS});
+        if (!lane()) meeting.tops[warp()] = top;
+        if (thread() < MOST_RACES) meeting.leads[thread()] = 0;
+        if (!thread()) list_count = 0;
+        __syncthreads();
+        top = warp_leader(meeting.tops[lane() % WARPS]);
+        best = lk_key_from_order(top.value), best_block = top.place;
+        return own;
+    }
+
+    METHOD int first_token() const {
+        int id = first_id(best_block) + lane();
+        float low = read_token(turn.line, id), high = read_token(turn.line, id + 32);
+        id = __reduce_min_sync(ALL, low == best ? id : high == best ? id + 32 : INT_MAX);
+        return id == INT_MAX ? UNSETTLED : id;
+    }
+
+    METHOD float total() const {
+        float own = 0;
+#pragma unroll
+        for (int round = 0; round < ROUNDS; round++)
+            own = fmaf(entry(round).mass, weight(entry(round).top), own);
+        return block_sums({own, 0}, 1).x;
+    }
+
+    /* Whether min-p keeps it, with the doubt for it or against it. */
+    METHOD bool is_heavy(float x, float doubt) const { return x - best >= plan.depth * doubt; }
+
+    /* Among the tokens that rank before `excluded`. */
+    METHOD Runner race(int attempt, const Runner &excluded) const {
+        /* A bound, rounded up to make room for its round and lane. */
+        int offers[ROUNDS];
+#pragma unroll
+        for (int round = 0; round < ROUNDS; round++) {
+            float top = entry(round).top;
+            offers[round] = 0;
+            if (top > -INFINITY && top >= excluded.x && is_heavy(top, 1.000001f)) {
+                float ceiling = turn.ceilings[thread() + round * LK_THREADS];
+                int bound = __float_as_int(fmaf(top - best, plan.coldness, ceiling + LIFT));
+                offers[round] = ((bound | 511) + 1) | round << 5 | lane();
+            }
+        }
+        Runner own;
+        float lead = LIFT + (float)LK_LEAST_WINNING_SCORE;
+#pragma unroll 1
+        for (bool first = true;; first = false) {
+            int offer = offers[0];
+#pragma unroll
+            for (int round = 1; round < ROUNDS; round++) offer = max(offer, offers[round]);
+            offer = __reduce_max_sync(ALL, offer);
+            bool opens = __int_as_float(offer) >= lead - RACE_MARGIN;
+            if (opens) {
+                int slot = (offer >> 5 & 15) * LK_THREADS + 32 * warp() + (offer & 31);
+                int id = first_id(block_of(slot)) + 2 * lane();
+                float x[2] = {read_token(turn.line, id), read_token(turn.line, id + 1)};
+                float2 noise = rough_noise_of_pairs(turn.noise, id);
+#pragma unroll
+                for (int round = 0; round < ROUNDS; round++)
+                    if (offers[round] == offer) offers[round] = 0;
+#pragma unroll
+                for (int i = 0; i < 2; i++) {
+                    bool runs = is_before(x[i], id + i, excluded) && is_heavy(x[i], 1.000001f);
+                    float score = fmaf(x[i] - best, plan.coldness, (i ? noise.y : noise.x) + LIFT);
+                    own.meet(runs ? score : 0, id + i, x[i]);
+                }
+            } else if (!first) {
+                return block_winner(own);
+            }
+            int most = __reduce_max_sync(ALL, own.score), *shared = &meeting.leads[attempt];
+            if (!lane()) most = max(most, atomicMax(shared, most));
+            if (first) { /* After all have opened their best block, few need another. */
+                __syncthreads();
+                if (!lane()) most = atomicMax(shared, 0);
+            }
+            lead = fmaxf(lead, __int_as_float(__shfl_sync(ALL, most, 0)));
+        }
+    }
+
+    METHOD static bool is_before(float x, int id, const Runner &other) {
+        return x > other.x || (x == other.x && id < other.id);
+    }
+
+    enum Verdict { INSIDE, OUTSIDE, TOO_CLOSE };
+
+    /* Of the weight before the winner, an unread block holds from its top's to all its own. Blocks
+     * are read from the most doubtful on, until that settles it. */
+    METHOD Verdict judge(const Runner &winner, float whole) const {
+        const int own_block = (winner.id - origin_of(turn.line.begin)) / LK_BLOCK;
+        const float limit = plan.top_p * whole, doubt = (float)MASS_DOUBT;
+        uint32_t unread = (1 << ROUNDS) - 1;
+        float found = 0, least_doubt = whole * 0x1p-10f;
+#pragma unroll 1
+        for (int level = 0;; level++) {
+            float2 before = {found, found};
+            uint32_t next = 0;
+#pragma unroll
+            for (int round = 0; round < ROUNDS; round++) {
+                Entry own = entry(round);
+                if (!(unread >> round & 1 && own.top >= winner.x)) continue;
+                float top = weight(own.top), high = own.mass * top,
+                      low = own.top > winner.x ? top : 0;
+                if (block_of(thread()) + round * LK_THREADS == own_block)
+                    high = fmaf(high, doubt, high - weight(winner.x));
+                before.x += low, before.y += high;
+                next |= (uint32_t)(level == 3 || high - low >= least_doubt) << round;
+            }
+            before = block_sums(before, level & 1);
+            if (before.y <= limit * (1 - doubt)) return INSIDE;
+            if (before.x > limit * (1 + doubt)) return OUTSIDE;
+            if (level == 4) return TOO_CLOSE;
+            visit_own<ROUNDS>(turn.line, 0, next, [&](int block) {
+                if (block < 0) return;
+                int first = first_own_id(turn.line.begin, block);
+                float x[OWN], sum = 0;
+                load_own(turn.line, first, x);
+#pragma unroll
+                for (int i = 0; i < OWN; i++)
+                    sum += is_before(x[i], own_id(first, i), winner) ? weight(x[i]) : 0;
+                found += sum;
+            });
+            unread &= ~next;
+            least_doubt *= 0x1p-3f;
+        }
+    }
+
+    METHOD int draw_by_race() const {
+        const float whole = plan.top_p < 1 ? total() : 0;
+        Runner excluded = {0, 0, -1, -INFINITY};
+#pragma unroll 1
+        for (int attempt = 0; attempt < MOST_RACES; attempt++) {
+            Runner winner = race(attempt, excluded);
+            if (winner.id < 0 || !is_heavy(winner.x, 0.999999f)) break;
+            Verdict verdict = plan.top_p < 1 ? judge(winner, whole) : INSIDE;
+            if (verdict != OUTSIDE) return verdict == INSIDE ? winner.id : UNSETTLED;
+            /* All that ranks after it is outside too, and the noise is the same next time. */
+            excluded = winner;
+        }
+        return UNSETTLED;
+    }
+
+    /* A value that k threads' tops reach, and few more. */
+    METHOD float find_floor(float own) const {
+        float floor = -FLT_MAX, step = 8, probe = best - step;
+#pragma unroll 1
+        for (int i = 0; i < 24; i++) {
+            int count = __syncthreads_count(own >= probe);
+            if (count >= plan.k) floor = probe;
+            if (count >= plan.k && count <= plan.k + plan.k / 4) break;
+            step *= floor > -FLT_MAX ? 0.5f : 2;
+            probe += count >= plan.k ? step : -step;
+        }
+        return floor;
+    }
+
+    /* Keys order as ranks do. The sorted ones follow the collected. */
+    METHOD static uint64_t *sorted() { return tally.keys + LK_THREADS; }
+    METHOD static float x_of(uint64_t key) { return lk_key_from_order((int)(key >> 32) ^ INT_MIN); }
+    METHOD static int id_of(uint64_t key) { return ~(int)key; }
+
+    /* Sorts the best k, and returns their count; 0 if too many tokens reach the floor. */
+    METHOD int list_best(float own) const {
+        const float floor = find_floor(own);
+        uint32_t wanted = 0;
+#pragma unroll
+        for (int round = 0; round < ROUNDS; round++)
+            wanted |= (uint32_t)(entry(round).top >= floor) << round;
+        visit_own<ROUNDS>(turn.line, 0, wanted, [&](int block) {
+            if (block < 0) return;
+            int first = first_own_id(turn.line.begin, block), count = 0;
+            float x[OWN];
+            load_own(turn.line, first, x);
+#pragma unroll
+            for (float each : x) count += each >= floor;
+            int place = count ? atomicAdd(&list_count, count) : LK_THREADS;
+            if (place + count > LK_THREADS || !count) return;
+#pragma unroll
+            for (int i = 0; i < OWN; i++)
+                if (x[i] >= floor)
+                    tally.keys[place++] = (uint64_t)(uint32_t)(lk_key_order(x[i]) ^ INT_MIN) << 32 |
+                                          (uint32_t)~own_id(first, i);
+        });
+        __syncthreads();
+        const int count = list_count;
+        if (count > LK_THREADS) return 0;
+        /* As many lanes as there is room for share the counting of a token's rank. */
+        const int shift = count <= 64 ? 3 : count <= 128 ? 2 : count <= 256, lanes = 1 << shift;
+        const int place = thread() >> shift;
+        const uint64_t key = place < count ? tally.keys[place] : 0;
+        int rank = 0;
+        if (place < count) {
+#pragma unroll 8
+            for (int other = thread() & (lanes - 1); other < count; other += lanes)
+                rank += tally.keys[other] > key;
+        }
+#pragma unroll
+        for (int distance = 1; distance < 8; distance *= 2) {
+            int more = __shfl_xor_sync(ALL, rank, distance);
+            if (distance < lanes) rank += more;
+        }
+        if (place < count && !(thread() & (lanes - 1))) sorted()[rank] = key;
+        __syncthreads();
+        return min(count, plan.k);
+    }
+
+    /* Thread r has rank r. Tokens in doubt run too, and settle nothing if they win. */
+    METHOD int cut_list(int count) const {
+        const bool listed = thread() < count;
+        const uint64_t key = listed ? sorted()[thread()] : 0;
+        const float x = listed ? x_of(key) : -INFINITY;
+        const bool draws = plan.operation != LK_OP_FILTER;
+        float noise = listed && draws ? rough_noise_of(turn.noise, id_of(key)) : 0;
+        bool sure = listed && is_heavy(x, 0.999999f), maybe = listed && is_heavy(x, 1.000001f);
+        if (plan.top_p < 1) {
+            float through = running_sum(weight(x)), before = __shfl_up_sync(ALL, through, 1);
+            if (lane() == 31) meeting.sums[0][warp()].x = through;
+            __syncthreads();
+            float whole = 0;
+            before = lane() ? before : 0;
+#pragma unroll
+            for (int i = 0; i < MOST_SHORTCUT_K / 32; i++) {
+                whole += meeting.sums[0][i].x;
+                before += i < warp() ? meeting.sums[0][i].x : 0;
+            }
+            sure &= before <= plan.top_p * whole * (float)(1 - MASS_DOUBT);
+            maybe &= before <= plan.top_p * whole * (float)(1 + MASS_DOUBT);
+        }
+        if (!draws) {
+            int kept = __syncthreads_count(maybe);
+            if (!kept || kept != __syncthreads_count(sure)) return UNSETTLED;
+            if (thread() == kept - 1) given.summaries[turn.index] = {best, 1, {x, id_of(key), 0}};
+            return WRITTEN;
+        }
+        Runner own;
+        own.meet(maybe ? fmaf(x - best, plan.coldness, noise + LIFT) : 0,
+                 sure ? id_of(key) : UNSETTLED, x);
+        int id = block_winner(own).id;
+        return id < 0 ? UNSETTLED : id;
+    }
+
+    METHOD int write_list(int count) const {
+        const bool as_logprobs = plan.operation == LK_OP_TOP_LOGPROBS;
+        const float log_total = as_logprobs ? logf(total()) : 0;
+        if (thread() >= plan.k) return WRITTEN;
+        const uint64_t key = thread() < count ? sorted()[thread()] : 0;
+        const double x = thread() < count ? x_of(key) : -INFINITY;
+        given.top_ids[turn.index * plan.k + thread()] = id_of(key);
+        ((float *)given.top_values)[turn.index * plan.k + thread()] =
+            lk_narrow(as_logprobs ? lk_log_weight(x, best, plan.temperature) - log_total : x);
+        return WRITTEN;
+    }
+
+    METHOD int write_sum() const {
+        const float whole = total();
+        if (thread()) return WRITTEN;
+        if (plan.operation == LK_OP_LOG_SOFTMAX)
+            given.summaries[turn.index] = {best, whole, WHOLE_ROW};
+        else
+            ((double *)plan.results)[turn.index] =
+                logf(whole) + lk_log_weight(best, turn.target_x, plan.temperature);
+        return WRITTEN;
+    }
+
+    METHOD int answer() {
+        const float own = find_best();
+        if (!(best > -INFINITY)) return UNSETTLED;
+        if (plan.shortcut == TO_BEST) return first_token();
+        if (plan.shortcut == BY_SUM) return write_sum();
+        if (plan.shortcut == BY_RACE) return draw_by_race();
+        const int count = list_best(own);
+        if (!count) return UNSETTLED;
+        bool lists = plan.operation == LK_OP_TOP_K || plan.operation == LK_OP_TOP_LOGPROBS;
+        return lists ? write_list(count) : cut_list(count);
+    }
+
+#undef METHOD
+};
+
+/* The table must be whole, and seen by all threads. */
+DEVICE int take_shortcut(const Plan &plan, const lk_job &given, const Turn &turn) {
+    const int blocks = blocks_of(turn.line.begin, turn.line.end);
+    if (blocks <= MOST_ROUNDS / 2 * LK_THREADS)
+        return Shortcuts<MOST_ROUNDS / 2>{plan, given, turn, blocks, 0, 0}.answer();
+    return Shortcuts<MOST_ROUNDS>{plan, given, turn, blocks, 0, 0}.answer();
+}
