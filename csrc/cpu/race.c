@@ -11,7 +11,7 @@ typedef struct race {
     const lk_pool *pool;
     const lk_noise *noise;
     double floor;
-    lk_token excluded; /* only tokens that rank before it run; id -1 if there is none */
+    lk_shard_token excluded; /* only tokens that rank before it run */
     lk_token winner;
     double score;
 } race;
@@ -25,7 +25,7 @@ static void score_exactly(race *state, double y, int32_t id) {
     const lk_pool *pool = state->pool;
     lk_token token = {y, id, 0};
     if (!(y >= state->floor)) return;
-    if (state->excluded.id >= 0 && !lk_ranks_before(pool->row, token, state->excluded)) return;
+    if (!lk_ranks_before_limit(pool->row, token, state->excluded)) return;
     double score =
         lk_score(y, pool->best, pool->temperature, lk_exponential(state->noise, (uint32_t)id));
     if (score > state->score) {
@@ -130,16 +130,16 @@ static bool race_in_place(race *state) {
         lk_verdict verdict = lk_nucleus_test(&nucleus, state->winner);
         if (verdict != LK_OUTSIDE) return verdict == LK_INSIDE;
         /* All that ranks after it is outside too, and the noise is the same next time. */
-        state->excluded = state->winner;
+        state->excluded = lk_portable(row, state->winner);
         state->floor = state->winner.y;
     }
     return false;
 }
 
-lk_token lk_race(lk_pool pool, const lk_noise *noise) {
+lk_token lk_race_before(lk_pool pool, const lk_noise *noise, lk_shard_token limit) {
     const lk_row *row = pool.row;
     const lk_scratch *scratch = &row->scratch;
-    race state = {.pool = &pool, .noise = noise, .floor = -INFINITY, .excluded.id = -1};
+    race state = {.pool = &pool, .noise = noise, .floor = -INFINITY, .excluded = limit};
     if (!pool.listed) {
         state.floor = pool.floor;
         /* One block is as quickly listed as bounded. */

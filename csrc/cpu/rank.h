@@ -12,6 +12,24 @@ LK_INLINE bool lk_ranks_before(const lk_row *row, lk_token a, lk_token b) {
     return a.id < b.id;
 }
 
+/* Every token ranks before it. */
+#define LK_NO_TOKEN ((lk_shard_token){-1, -INFINITY, 0})
+
+/* A token in the form that other shards can rank. */
+LK_INLINE lk_shard_token lk_portable(const lk_row *row, lk_token token) {
+    return (lk_shard_token){token.id, token.y, row->cap > 0 ? lk_row_x(row, token.id) : 0};
+}
+
+LK_INLINE bool lk_portable_before(lk_shard_token a, lk_shard_token b) {
+    return a.y != b.y ? a.y > b.y : a.x != b.x ? a.x > b.x : a.id < b.id;
+}
+
+/* The limit may be a token of another shard. */
+LK_INLINE bool lk_ranks_before_limit(const lk_row *row, lk_token token, lk_shard_token limit) {
+    return token.y != limit.y ? token.y > limit.y
+                              : lk_portable_before(lk_portable(row, token), limit);
+}
+
 /* The first in rank among a list's finite tokens and `best`. */
 lk_token lk_first_ranked(const lk_row *row, const double *y, const int32_t *ids, size_t count,
                          lk_token best);

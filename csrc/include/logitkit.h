@@ -226,7 +226,7 @@ typedef struct lk_shard_summary {
 typedef struct lk_shard_query {
     size_t size;
     int64_t k;              /* how many of the best tokens to list; it may exceed the width */
-    int32_t weigh, exactly; /* whether to give `mass`, and whether in float64 */
+    int32_t weigh, exactly; /* whether to give `mass`; whether masses must beat 2e-5 */
     const int64_t *targets; /* NULL, or an id of any shard for each row */
     int64_t ignore_index;
     /* NULL, or seeds: the list then holds the shard's candidates for a draw. Those are its top_k
@@ -240,6 +240,15 @@ typedef struct lk_shard_query {
 
 /* Fills `table` with a summary and its list for each row. Bad rows do not fail the call. */
 lk_status lk_summarise(lk_call *call, const lk_shard_query *query, double *table);
+
+typedef struct lk_shard_table {
+    const double *table;
+    int64_t k;
+} lk_shard_table;
+
+/* The table, with lists of k, of these shards together. It must lie apart from theirs. */
+lk_status lk_combine(const lk_shard_table *parts, size_t part_count, int64_t rows, int64_t k,
+                     double *table);
 /* As lk_sample with seeds, where column i of a row is the token ids[row * width + i] and has that
  * token's noise. Ties rank by column. Gives the winners' columns. */
 lk_status lk_sample_listed(lk_call *call, const int64_t *ids, const lk_draw *draws,

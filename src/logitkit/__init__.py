@@ -113,8 +113,8 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "reference":
-            return import_module("logitkit.reference")
+        if name in ("distributed", "reference"):
+            return import_module(f"logitkit.{name}")
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'logitkit' has no attribute {name!r}")
         globals()[name] = getattr(import_module(f"logitkit.{_MODULE_OF[name]}"), name)

@@ -89,6 +89,47 @@ static void shards(void) {
     }
 }
 
+/* Three shards' best tokens, combined, give the whole row's draw and log-sum-exp. */
+static void combined_shards(void) {
+    enum { K = 30, SHARDS = 3 };
+    struct {
+        lk_shard_summary summary;
+        lk_shard_token list[K];
+    } each[SHARDS], all;
+    const int64_t edges[] = {0, 7, 20001, WIDTH};
+    lk_settings settings = lk_default_settings();
+    settings.top_k = K;
+    settings.top_p = 0.9;
+    lk_shard_table parts[SHARDS];
+    for (int i = 0; i < SHARDS; i++) {
+        lk_buffer part = lk_float_buffer(row + edges[i], 0);
+        lk_call call = new_call(&part, 1, 1, edges[i + 1] - edges[i], edges[i], &settings);
+        lk_shard_query query = {.size = sizeof query, .k = K, .weigh = 1};
+        CHECK(!lk_summarise(&call, &query, (double *)&each[i]));
+        parts[i] = (lk_shard_table){(double *)&each[i], K};
+        query.k = -1;
+        CHECK(lk_summarise(&call, &query, (double *)&all) == LK_BAD_ARGUMENT);
+        free(call.scratch);
+    }
+    CHECK(!lk_combine(parts, SHARDS, 1, K, (double *)&all) && all.summary.fault == INFINITY);
+    int64_t ids[K], token, column;
+    for (int i = 0; i < K; i++) ids[i] = (int64_t)all.list[i].id;
+    lk_buffer dense = lk_float_buffer(row, 0);
+    lk_buffer listed = {{&all.list[0].y, 0, NULL}, sizeof *all.list, LK_FLOAT64, 1};
+    lk_call whole = new_call(&dense, 1, 1, WIDTH, 0, &settings);
+    lk_call finalists = new_call(&listed, 1, 1, K, 0, &settings);
+    double total;
+    CHECK(!lk_logsumexp(&whole, &total));
+    CHECK(fabs(all.summary.best + log(all.summary.mass) - total) < 2e-5);
+    for (uint32_t step = 0; step < 20; step++) {
+        lk_draw draw = {.seed = 5, .step = step};
+        CHECK(!lk_sample(&whole, &draw, &token));
+        CHECK(!lk_sample_listed(&finalists, ids, &draw, &column) && ids[column] == token);
+    }
+    free(whole.scratch);
+    free(finalists.scratch);
+}
+
 static void refusals(void) {
     const float logits[] = {0, 9, 0, 1, NAN, 2, -INFINITY, -INFINITY, -INFINITY};
     lk_buffer buffer = lk_float_buffer(logits, 3);
@@ -256,6 +297,7 @@ int main(void) {
         CHECK(lk_set_isa(lk_supported_isa(i)) == LK_OK);
         known_draws();
         shards();
+        combined_shards();
         refusals();
         threads();
         samplers();

@@ -5,12 +5,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import slices, strategies
-from support.device import put
+from support.device import HAS_GPU, put
 
 from logitkit.kernels import on_device
 from logitkit.kernels.partial import combine
 
 fewer = settings(strategies.seeded, max_examples=strategies.seeded.max_examples // 3)
+PLACES = {"torch": put}
+if HAS_GPU:
+    import cupy
+
+    PLACES["cupy"] = cupy.asarray
+each_library = pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
 
 
 @pytest.fixture(autouse=True)
@@ -31,16 +37,19 @@ def test_draws(case, noise, data):
     slices.check_draws(case, noise, data, put, steps=2)
 
 
-def test_settings_by_row():
-    slices.check_settings_by_row(put)
+@each_library
+def test_settings_by_row(place):
+    slices.check_settings_by_row(place)
 
 
-def test_faults_differ_from_empty_slices():
-    slices.check_faults_differ_from_empty_slices(put)
+@each_library
+def test_faults_differ_from_empty_slices(place):
+    slices.check_faults_differ_from_empty_slices(place)
 
 
-def test_top_p_at_its_edge():
-    slices.check_top_p_at_its_edge(put)
+@each_library
+def test_top_p_at_its_edge(place):
+    slices.check_top_p_at_its_edge(place)
 
 
 def test_a_target_outside_the_vocabulary_gives_nan():

@@ -63,3 +63,17 @@ def test_bad_arguments():
         Slice(logits, 5, 30).reduce(targets=[29, 30])
     with pytest.raises(ValueError, match="temperature must be finite and > 0"):
         Slice(logits, 5, 30).reduce(weigh=True, temperature=0)
+
+
+@pytest.mark.parametrize("dtype", strategies.DTYPES)
+@pytest.mark.parametrize("adjustments", [{}, {"softcap": 2.0}, {"logit_bias": {3: 2.0, 200: 1.0}}])
+def test_slices_whose_own_winners_are_cut(dtype, adjustments):
+    """Many rows, since a slice's runner-up seldom wins."""
+    rng = np.random.default_rng(2)
+    logits = rng.normal(size=(1500, 600)).astype(dtype)
+    each = slices.sliced(logits, [102, 300], **adjustments)
+    for cuts in {"min_p": 0.5}, {"top_p": 0.2}, {"top_p": 0.5, "min_p": 0.2, "temperature": 2.0}:
+        for last in False, True:
+            settings = {**cuts, "temperature_last": last, "seed": 1, "step": 0}
+            wanted = lk.sample(logits, **settings, **adjustments)
+            np.testing.assert_array_equal(slices.drawn(each, (1500,), **settings), wanted)

@@ -2,6 +2,7 @@
 #include "cpu/batch.h"
 #include "cpu/check.h"
 #include "cpu/cuts.h"
+#include "cpu/float_mode.h"
 #include "cpu/mass.h"
 #include "cpu/race.h"
 #include "cpu/stages.h"
@@ -11,42 +12,64 @@ typedef struct summaries {
     double *table;
 } summaries;
 
-static lk_shard_summary *summary_of(const summaries *out, int64_t row) {
-    size_t size = sizeof(lk_shard_summary) + (size_t)out->query->k * sizeof(lk_shard_token);
-    return (lk_shard_summary *)((char *)out->table + (size_t)row * size);
+static size_t row_size(int64_t k) {
+    return sizeof(lk_shard_summary) + (size_t)k * sizeof(lk_shard_token);
+}
+
+static lk_shard_summary *summary_of(const double *table, int64_t k, int64_t row) {
+    return (lk_shard_summary *)((uintptr_t)table + (size_t)row * row_size(k));
 }
 
 static lk_shard_token *list_of(lk_shard_summary *summary) {
     return (lk_shard_token *)(summary + 1);
 }
 
-static lk_shard_token ranked(const lk_row *row, lk_token token) {
-    return (lk_shard_token){token.id, token.y, row->cap > 0 ? lk_row_x(row, token.id) : 0};
+static void clear(lk_shard_summary *summary, int64_t k, double temperature) {
+    *summary = (lk_shard_summary){INFINITY, -INFINITY, temperature, 0, 0, -INFINITY};
+    for (int64_t i = 0; i < k; i++) list_of(summary)[i] = LK_NO_TOKEN;
 }
 
 static bool list_best(lk_row *row, int64_t k, lk_shard_token *list) {
     if (!k) return true;
     lk_pool pool = lk_pool_of(row);
     size_t count = lk_pool_peek(&pool, (size_t)k);
-    for (size_t i = 0; i < count; i++) list[i] = ranked(row, row->scratch.ranked[i]);
+    for (size_t i = 0; i < count; i++) list[i] = lk_portable(row, row->scratch.ranked[i]);
     return count > 0;
 }
 
-static void keep_before(lk_pool *pool, lk_shard_token limit) {
-    lk_pool_floor(pool, limit.y);
-    lk_pool_list(pool);
-    double *y = pool->row->scratch.y;
-    int32_t *ids = pool->row->scratch.ids;
-    size_t count = 0;
-    for (size_t i = 0; i < pool->count; i++) {
-        if (y[i] == limit.y) {
-            lk_shard_token tied = ranked(pool->row, (lk_token){y[i], ids[i], 0});
-            if (tied.x != limit.x ? tied.x < limit.x : tied.id >= limit.id) continue;
-        }
-        y[count] = y[i];
-        ids[count++] = ids[i];
-    }
-    pool->count = count;
+static double exact_mass_before(lk_pool pool, lk_shard_token limit) {
+    const lk_scratch *scratch = &pool.row->scratch;
+    lk_pool_floor(&pool, limit.y);
+    lk_pool_list(&pool);
+    for (size_t i = 0; i < pool.count; i++)
+        if (!lk_ranks_before_limit(pool.row, (lk_token){scratch->y[i], scratch->ids[i], 0}, limit))
+            scratch->y[i] = -INFINITY;
+    return lk_pool_mass(&pool).total;
+}
+
+/* In float32, if dense tokens rank against the limit by their keys and the error is small. */
+static double mass_before(lk_pool pool, lk_shard_token limit) {
+    const lk_row *row = pool.row;
+    const double x = row->cap > 0 ? limit.x : limit.y;
+    const float key = lk_narrow(x);
+    lk_curve curve;
+    if (!row->exact_keys || key != x || key < row->least_key || lk_capped(x, row->cap) != limit.y ||
+        !lk_fit_curve(row, pool.temperature, &curve))
+        return exact_mass_before(pool, limit);
+    const int32_t last = (int32_t)limit.id;
+    lk_estimate dense = lk_estimate_dense(
+        row, &curve, &(lk_mass_query){key, INFINITY, lk_next_key(key), key, last >> 6});
+    double before = dense.mass.sure;
+    for (int32_t id = last & -LK_BLOCK; id < last; id++)
+        if (lk_row_is_dense(row, id) && lk_row_x(row, id) == x)
+            before += exp(lk_log_weight(limit.y, row->best, pool.temperature));
+    lk_weigh_sparse(row, pool.temperature);
+    const lk_scratch *scratch = &row->scratch;
+    for (size_t i = 0; i < row->sparse_count; i++)
+        if (lk_ranks_before_limit(row, (lk_token){scratch->sparse_y[i], scratch->sparse_ids[i], 0},
+                                  limit))
+            before += scratch->sparse_weights[i];
+    return dense.error <= 2e-5 * before ? before : exact_mass_before(pool, limit);
 }
 
 static void weigh(const lk_row *row, bool exactly, lk_shard_summary *out) {
@@ -63,18 +86,20 @@ static bool list_candidates(lk_row *row, const lk_shard_query *query, lk_shard_s
     if (settings->temperature_last) out->temperature = 1;
     pool.temperature = out->temperature;
     if (query->weigh && settings->top_p < 1) weigh(row, query->exactly, out);
+    lk_shard_token limit = query->limits ? query->limits[row->index] : LK_NO_TOKEN;
     if (query->limits) {
-        keep_before(&pool, query->limits[row->index]);
-        if (!pool.count) return true;
-        out->mass_before = lk_pool_mass(&pool).total;
+        lk_token best = lk_row_best(row);
+        if (best.id < 0 || !lk_ranks_before_limit(row, best, limit)) return best.id >= 0;
+        out->mass_before = (query->exactly ? exact_mass_before : mass_before)(pool, limit);
+        lk_pool_floor(&pool, limit.y);
     }
     /* The whole row's best is no less than the shard's, so this cuts none of its survivors. */
     if (settings->min_p > 0) lk_cut_min_p(&pool, settings->min_p, 1);
     pool.temperature = settings->temperature;
     const lk_draw *draw = &query->draws[row->index];
-    lk_token winner =
-        lk_race(pool, &(lk_noise){draw->seed, draw->step, draw->sequence, LK_USE_TOKEN});
-    if (winner.id >= 0) *list_of(out) = ranked(row, winner);
+    lk_token winner = lk_race_before(
+        pool, &(lk_noise){draw->seed, draw->step, draw->sequence, LK_USE_TOKEN}, limit);
+    if (winner.id >= 0) *list_of(out) = lk_portable(row, winner);
     return winner.id >= 0;
 }
 
@@ -102,11 +127,8 @@ static void summarise(lk_row *row, const lk_shard_query *query, int64_t shift,
 
 static lk_status summarise_row(lk_row *row, const void *arguments) {
     const lk_shard_query *query = ((const summaries *)arguments)->query;
-    lk_shard_summary *out = summary_of(arguments, row->index);
-    double temperature = row->settings->temperature;
-    *out =
-        (lk_shard_summary){INFINITY, -INFINITY, temperature > 0 ? temperature : 1, 0, 0, -INFINITY};
-    for (int64_t i = 0; i < query->k; i++) list_of(out)[i] = (lk_shard_token){-1, -INFINITY, 0};
+    lk_shard_summary *out = summary_of(((const summaries *)arguments)->table, query->k, row->index);
+    clear(out, query->k, row->settings->temperature > 0 ? row->settings->temperature : 1);
     if (query->limits && query->limits[row->index].id < 0) return LK_OK;
     if (query->targets && query->targets[row->index] == query->ignore_index) {
         out->target = INFINITY;
@@ -143,6 +165,9 @@ static lk_status check_query(lk_call *call, const void *arguments) {
         return lk_refuse(call, -1, "k must be in [0, %d], and above 0 for a draw",
                          LK_MAX_VOCABULARY);
     if (query->limits && !query->draws) return lk_refuse(call, -1, "limits need draws");
+    for (int64_t row = 0; query->limits && row < call->rows.count; row++)
+        if (!(query->limits[row].id < LK_MAX_VOCABULARY) || isnan(query->limits[row].y))
+            return lk_refuse(call, row, "the limit must be a token");
     if (check_seeds(call, query->draws) || (query->weigh && !query->draws && lk_check_warm(call)) ||
         (query->targets &&
          lk_check_targets_of_any_shard(call, query->targets, query->ignore_index)))
@@ -153,6 +178,51 @@ static lk_status check_query(lk_call *call, const void *arguments) {
 lk_status lk_summarise(lk_call *call, const lk_shard_query *query, double *table) {
     static const lk_kernel kernel = {check_query, summarise_row, NULL};
     return lk_run(call, &kernel, &(summaries){query, table});
+}
+
+/* Keeps the best k of both lists. It fills from the back, so it needs no other memory. */
+static void merge_lists(lk_shard_token *into, int64_t k, const lk_shard_token *from,
+                        int64_t count) {
+    int64_t kept = 0, taken = 0;
+    while (kept + taken < k && taken < count)
+        ++*(lk_portable_before(from[taken], into[kept]) ? &taken : &kept);
+    for (kept = k - taken; taken;) {
+        int64_t place = kept + taken - 1;
+        bool last_is_kept = kept && !lk_portable_before(into[kept - 1], from[taken - 1]);
+        into[place] = last_is_kept ? into[--kept] : from[--taken];
+    }
+}
+
+static void add_summary(lk_shard_summary *whole, const lk_shard_summary *part) {
+    whole->fault = lk_lesser(whole->fault, part->fault);
+    whole->target = lk_greater(whole->target, part->target);
+    if (part->best == -INFINITY) return;
+    double best = lk_greater(whole->best, part->best), temperature = part->temperature;
+    double own = exp(lk_log_weight(whole->best, best, temperature));
+    double other = exp(lk_log_weight(part->best, best, temperature));
+    whole->best = best;
+    whole->temperature = temperature;
+    whole->mass = whole->mass * own + part->mass * other;
+    whole->mass_before = whole->mass_before * own + part->mass_before * other;
+}
+
+lk_status lk_combine(const lk_shard_table *parts, size_t part_count, int64_t rows, int64_t k,
+                     double *table) {
+    if (k < 0 || (rows > 0 && (!table || (part_count && !parts)))) return LK_BAD_ARGUMENT;
+    for (size_t i = 0; rows > 0 && i < part_count; i++)
+        if (!parts[i].table || parts[i].k < 0) return LK_BAD_ARGUMENT;
+    lk_float_mode mode = lk_enter_float_mode();
+    for (int64_t row = 0; row < rows; row++) {
+        lk_shard_summary *whole = summary_of(table, k, row);
+        clear(whole, k, 1);
+        for (size_t i = 0; i < part_count; i++) {
+            lk_shard_summary *part = summary_of(parts[i].table, parts[i].k, row);
+            add_summary(whole, part);
+            merge_lists(list_of(whole), k, list_of(part), parts[i].k);
+        }
+    }
+    lk_leave_float_mode(mode);
+    return LK_OK;
 }
 
 typedef struct final {

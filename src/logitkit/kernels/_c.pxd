@@ -135,6 +135,10 @@ cdef extern from "logitkit.h" nogil:
     ctypedef struct lk_shard_summary:
         pass
 
+    ctypedef struct lk_shard_table:
+        const double *table
+        int64_t k
+
     ctypedef struct lk_shard_query:
         size_t size
         int64_t k
@@ -181,6 +185,9 @@ cdef extern from "logitkit.h" nogil:
     lk_status lk_report_tokens(lk_call *call, const int64_t *targets, lk_report *reports)
 
     lk_status lk_summarise(lk_call *call, const lk_shard_query *query, double *table)
+    lk_status lk_combine(
+        const lk_shard_table *parts, size_t part_count, int64_t rows, int64_t k, double *table
+    )
     lk_status lk_sample_listed(
         lk_call *call, const int64_t *ids, const lk_draw *draws, int64_t *columns
     )

@@ -8,6 +8,11 @@ from libc.string cimport memcpy
 from logitkit.kernels cimport _c as c
 
 
+# The columns of a table.
+cdef int64_t SUMMARY = sizeof(c.lk_shard_summary) // sizeof(double)
+cdef int64_t TOKEN = sizeof(c.lk_shard_token) // sizeof(double)
+
+
 def shard(logits, first_id, full_width):
     """Rows whose column i is token first_id + i, of `full_width`."""
     if type(logits) is Rows:
@@ -45,12 +50,30 @@ def summarise(rows, k, bint weigh, settings, targets=None, ignore_index=-100, no
     if noise is not None:
         query.draws = draws_of(call, noise[0], noise[1], noise[2], None)
     if limits is not None:
-        limits = np.ascontiguousarray(limits, np.float64).reshape(call.native.rows.count, 3)
+        limits = np.ascontiguousarray(limits, np.float64).reshape(call.native.rows.count, TOKEN)
         query.limits = <c.lk_shard_token *>cnp.PyArray_DATA(limits)
-    cdef size_t size = sizeof(c.lk_shard_summary) + query.k * sizeof(c.lk_shard_token)
-    cdef cnp.ndarray table = call.new_result(cnp.NPY_FLOAT64, size // sizeof(double))
+    cdef cnp.ndarray table = call.new_result(cnp.NPY_FLOAT64, SUMMARY + TOKEN * query.k)
     call.finish(c.lk_summarise(call.start(), &query, <double *>cnp.PyArray_DATA(table)))
     return table
+
+
+def combine_tables(list tables, int64_t k):
+    """lk_combine."""
+    cdef list held = [np.ascontiguousarray(table, np.float64) for table in tables]
+    cdef cnp.ndarray part, memory = zeroed(len(held), sizeof(c.lk_shard_table))
+    cdef c.lk_shard_table *parts = <c.lk_shard_table *>cnp.PyArray_DATA(memory)
+    cdef Py_ssize_t i
+    part = held[0]
+    cdef tuple batch = shape_of(part)[:part.ndim - 1]
+    for i, part in enumerate(held):
+        if shape_of(part)[:part.ndim - 1] != batch or width_of(part) < SUMMARY or k < 0:
+            raise ValueError(f"parts must be tables of one batch, {batch}, got {shape_of(part)}")
+        parts[i].table = <double *>cnp.PyArray_DATA(part)
+        parts[i].k = (width_of(part) - SUMMARY) // TOKEN
+    cdef cnp.ndarray whole = np.empty((*batch, SUMMARY + TOKEN * k))
+    c.lk_combine(parts, len(held), cnp.PyArray_SIZE(whole) // (SUMMARY + TOKEN * k), k,
+                 <double *>cnp.PyArray_DATA(whole))
+    return whole
 
 
 def sample_listed(y, ids, settings, noise):
@@ -64,6 +87,11 @@ def sample_listed(y, ids, settings, noise):
         <int64_t *>cnp.PyArray_DATA(columns),
     ))
     return columns
+
+
+def fresh_seed():
+    """Of 52 bits, so that it travels in a float64."""
+    return c.lk_fresh_seed() >> 12
 
 
 def read_settings(tuple batch, settings):

@@ -29,7 +29,9 @@ def take(array: Any, columns: Any) -> Any:
 
 
 def stable_order(keys: Any) -> Any:
-    return keys.argsort(dim=-1, stable=True) if _is_torch(keys) else keys.argsort(-1, "stable")
+    if _is_torch(keys):
+        return keys.argsort(dim=-1, stable=True)
+    return library_of(keys).argsort(keys, -1, "stable")
 
 
 def beside(array: Any, values: Any) -> Any:

@@ -115,7 +115,8 @@ class DeviceSlice:
             if not tokens.shape[-1]:
                 return best_ids >= 0
             return ~(self._library.amax(tokens, -1) < math.inf)
-        harmless = self._library.where(self._logits <= self._lowest, self._logits, 0)
+        zeros = self._library.zeros_like(self._logits)
+        harmless = self._library.where(self._logits <= self._lowest, self._logits, zeros)
         return (best_ids < 0) & (_native.argmax(self._shard(harmless), **self._adjustments) >= 0)
 
     def _find_targets(self, table: Any, targets: Any, ignore_index: int) -> None:

@@ -6,7 +6,6 @@ it, so the slices race again, with the same noise, among the tokens before it. T
 weighs those tokens, which is the test of top-p.
 """
 
-import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from logitkit.kernels import _native
 from logitkit.kernels.partial import summary
 from logitkit.kernels.partial.summary import ID, LIST, RANKED, Errors, Heat, Partial, Y, combine
 
-# Bounds the relative error of a mass that was summed in float32, with room to spare.
+# Bounds the relative error of the ratio of two masses that were summed in float32.
 _DOUBT = 5e-5
 
 
@@ -53,7 +52,7 @@ class Draw:
         self._noise = (_fetched(seed), _fetched(step), _fetched(sequence))
         self._batch = batch
         # The seed of rows that have none. Processes that share a draw must agree on it.
-        self.fresh_seed = secrets.randbits(52)
+        self.fresh_seed = _native.fresh_seed()
 
     @property
     def raced(self) -> NDArray[np.bool_]:
@@ -75,8 +74,9 @@ class Draw:
         cuts, raced = self.cuts, self.raced
         whole = self._run(gather, None, weigh=True)
         refused = whole.refused(errors)
-        # A list of winners is no distribution to cut.
-        winners = self._winners(whole, {**cuts, "top_p": np.where(raced, 1, cuts["top_p"])})
+        # Winners are not cut here: a slice whose winner fails may hold the next one.
+        uncut = {"top_p": np.where(raced, 1, cuts["top_p"]), "min_p": cuts["min_p"] * ~raced}
+        winners = self._winners(whole, {**cuts, **uncut})
         in_doubt = raced & ~refused & ((cuts["top_p"] < 1) | (cuts["min_p"] > 0))
         if in_doubt.any():
             with np.errstate(all="ignore"):
@@ -94,7 +94,7 @@ class Draw:
         best, temperature, mass = (
             first.table[..., column] for column in (summary.BEST, summary.TEMPERATURE, summary.MASS)
         )
-        top_p, doubt, exactly = self.cuts["top_p"], np.full(self._batch, _DOUBT), False
+        top_p, exactly = self.cuts["top_p"], False
         while True:
             weight = np.exp((winners[..., Y] - best) / temperature)
             likely = weight >= self.cuts["min_p"]
@@ -106,9 +106,10 @@ class Draw:
             heat = self._run(gather, np.where(pending[..., None], winners, -1), weigh=exactly)
             if exactly:
                 mass = np.where(pending, heat.table[..., summary.MASS], mass)
-                doubt = np.where(pending, 0, doubt)
             before, share = heat.table[..., summary.MASS_BEFORE], top_p * mass
-            too_close = pending & likely & (abs(before - share) < doubt * share)
+            too_close = (
+                pending & likely & (abs(before - share) < (0 if exactly else _DOUBT) * share)
+            )
             inside = (before == 0) | (likely & ~too_close & (before < share))
             pending, exactly = pending & ~inside, bool(too_close.any())
             if (outside := pending & ~too_close).any():
@@ -127,8 +128,9 @@ class Draw:
         columns = _native.sample_listed(
             whole.listed(Y), whole.listed(ID), cuts, self._seeded_noise()
         )
-        fields = LIST + RANKED * np.maximum(columns, 0)[..., None] + np.arange(RANKED)
-        return np.take_along_axis(whole.table, fields, -1)
+        lists = whole.table[..., LIST:].reshape(columns.size, whole.count, RANKED)
+        winners: NDArray[np.float64] = lists[np.arange(columns.size), columns.ravel()]
+        return winners.reshape(*self._batch, RANKED)
 
     def _seeded_noise(self) -> tuple[Any, Any, Any]:
         seed, step, sequence = self._noise

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from logitkit.kernels._native import on_device, to_host
+from logitkit.kernels._native import combine_tables, on_device, to_host
 from logitkit.kernels.errors import LogitsError
 from logitkit.kernels.partial.arrays import cast, library_of, stable_order, take
 
@@ -68,9 +68,8 @@ class Partial:
         """Which rows have NaN, +inf or no token. On the host, the first may raise instead."""
         check_errors(errors)
         table = self.table
-        bad = (table[..., FAULT] < math.inf) | (
-            (table[..., BEST] == -math.inf) & (table[..., TARGET] < math.inf)
-        )
+        is_read = table[..., TARGET] < math.inf
+        bad = is_read & ((table[..., FAULT] < math.inf) | (table[..., BEST] == -math.inf))
         if errors == "raise" and not on_device(table) and bad.any():
             row = int(bad.argmax())
             raise LogitsError(row, _cause(table[..., FAULT].flat[row]))
@@ -119,23 +118,26 @@ class Partial:
 def _in_rank_order(tokens: Any, count: int) -> Any:
     """The first of the lists of (id, y, x), by the contract: greatest y, greatest x, least id."""
     ids, y, x = (tokens[..., field::RANKED] for field in (ID, Y, X))
-    if isinstance(tokens, np.ndarray):
-        order = np.lexsort((ids, -x, -y))
-    else:
-        order = stable_order(ids)
-        for keys in x, y:  # 0 - x is never -0.0, which a radix sort would tell from 0.0
-            order = take(order, stable_order(0 - take(keys, order)))
+    order = stable_order(ids)
+    for keys in x, y:  # 0 - x is never -0.0, which a radix sort would tell from 0.0
+        order = take(order, stable_order(0 - take(keys, order)))
     first = RANKED * order[..., :count]
     columns = library_of(tokens).stack([first + ID, first + Y, first + X], -1)
     return take(tokens, columns.reshape(*first.shape[:-1], RANKED * first.shape[-1]))
 
 
-@np.errstate(all="ignore")
 def combine(parts: Sequence[Partial], count: int | None = None) -> Partial:
     """The Partial of all these slices together. They must not overlap.
 
     It lists the best `count` of their tokens: by default, as many as the longest of their lists.
     """
+    count = max(part.count for part in parts) if count is None else count
+    if on_device(parts[0].table):
+        return _combine_on_device(parts, count)
+    return Partial(combine_tables([part.table for part in parts], count))
+
+
+def _combine_on_device(parts: Sequence[Partial], count: int) -> Partial:
     library = library_of(parts[0].table)
     each = library.stack([part.table[..., :LIST] for part in parts])
     whole = library.amax(each, 0)  # right for BEST, TEMPERATURE and TARGET
@@ -144,7 +146,6 @@ def combine(parts: Sequence[Partial], count: int | None = None) -> Partial:
     scales = library.where(each[..., BEST] > -math.inf, scales, 0)
     masses = slice(MASS, MASS_BEFORE + 1)
     whole[..., masses] = (each[..., masses] * scales[..., None]).sum(0)
-    count = max(part.count for part in parts) if count is None else count
     if not count:
         return Partial(whole)
     tokens = library.concatenate([part.table[..., LIST:] for part in parts], axis=-1)

@@ -1,0 +1,188 @@
+"""sample, argmax, nll and top_logprobs, over the shards of a group."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+from torch.distributed import ProcessGroup
+
+from logitkit.distributed.call import Call, bounded_integer
+from logitkit.kernels.partial import Draw, Heat, Partial, Slice, combine
+from logitkit.kernels.partial.summary import ID, Errors, check_errors
+
+_P = ParamSpec("_P")
+
+
+def _collective(function: Callable[_P, Any]) -> Callable[_P, Any]:
+    """Tells the other ranks of a call that does not even fit the signature."""
+
+    @functools.wraps(function)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> Any:
+        try:
+            return function(*arguments, **keywords)
+        except TypeError:
+            try:
+                inspect.signature(function).bind(*arguments, **keywords)
+            except TypeError as misfit:
+                Call(keywords.get("group"), *arguments[:1]).fail(misfit)
+            raise
+
+    return call
+
+
+@_collective
+def sample(
+    logits: Any,
+    offset: int,
+    *,
+    temperature: Any = 1.0,
+    top_k: Any = None,
+    top_p: Any = None,
+    min_p: Any = None,
+    temperature_last: Any = False,
+    softcap: Any = None,
+    logit_bias: Any = None,
+    mask: Any = None,
+    vocab_size: Any = None,
+    seed: Any = None,
+    step: Any = None,
+    sequence: Any = None,
+    errors: Errors = "raise",
+    group: ProcessGroup | None = None,
+) -> Any:
+    """The token that `lk.sample` draws from each whole row. Without a seed, ranks still agree."""
+    return Call(group, logits).run(
+        _sample,
+        offset,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        temperature_last=temperature_last,
+        softcap=softcap,
+        logit_bias=logit_bias,
+        mask=mask,
+        vocab_size=vocab_size,
+        seed=seed,
+        step=step,
+        sequence=sequence,
+        errors=errors,
+    )
+
+
+def _sample(call: Call, shard: Slice, errors: Errors, **settings: Any) -> Any:
+    check_errors(errors)
+    draw = Draw(call.batch, **settings)
+    draw.fresh_seed = call.fresh_seed
+    # Some engines say "off" with a top_k of the vocabulary's size, which must not send it all.
+    top_k = draw.cuts["top_k"]
+    top_k[top_k >= max(call.full_width, 2)] = 0
+
+    def gather(heat: Heat) -> list[Partial]:
+        rows = None if heat.limits is None else heat.limits[..., ID] >= 0
+        return call.exchange(lambda: shard.candidates(heat), rows)
+
+    return draw.decide(gather, errors)
+
+
+@_collective
+def argmax(
+    logits: Any,
+    offset: int,
+    *,
+    softcap: Any = None,
+    logit_bias: Any = None,
+    mask: Any = None,
+    vocab_size: Any = None,
+    errors: Errors = "raise",
+    group: ProcessGroup | None = None,
+) -> Any:
+    """The best token of each whole row; among ties, the lowest id."""
+    return Call(group, logits).run(
+        _argmax,
+        offset,
+        softcap=softcap,
+        logit_bias=logit_bias,
+        mask=mask,
+        vocab_size=vocab_size,
+        errors=errors,
+    )
+
+
+def _argmax(call: Call, shard: Slice, errors: Errors) -> Any:
+    check_errors(errors)
+    return combine(call.exchange(lambda: shard.reduce(k=1))).argmax(errors)
+
+
+@_collective
+def nll(
+    logits: Any,
+    offset: int,
+    targets: Any,
+    *,
+    temperature: Any = 1.0,
+    softcap: Any = None,
+    logit_bias: Any = None,
+    mask: Any = None,
+    vocab_size: Any = None,
+    ignore_index: int = -100,
+    errors: Errors = "raise",
+    group: ProcessGroup | None = None,
+) -> Any:
+    """The negative log-probability of each row's target, an id of the whole vocabulary."""
+    return Call(group, logits).run(
+        _nll,
+        offset,
+        targets=targets,
+        temperature=temperature,
+        softcap=softcap,
+        logit_bias=logit_bias,
+        mask=mask,
+        vocab_size=vocab_size,
+        ignore_index=ignore_index,
+        errors=errors,
+    )
+
+
+def _nll(call: Call, shard: Slice, errors: Errors, **settings: Any) -> Any:
+    check_errors(errors)
+    if settings["targets"] is None:
+        raise TypeError("targets must be token ids, got None")
+    return combine(call.exchange(lambda: shard.reduce(**settings))).nll(errors)
+
+
+@_collective
+def top_logprobs(
+    logits: Any,
+    offset: int,
+    n: int,
+    *,
+    temperature: Any = 1.0,
+    softcap: Any = None,
+    logit_bias: Any = None,
+    mask: Any = None,
+    vocab_size: Any = None,
+    errors: Errors = "raise",
+    group: ProcessGroup | None = None,
+) -> Any:
+    """(ids, log-probabilities) of each whole row's n best tokens, best first."""
+    return Call(group, logits).run(
+        _top_logprobs,
+        offset,
+        n=n,
+        temperature=temperature,
+        softcap=softcap,
+        logit_bias=logit_bias,
+        mask=mask,
+        vocab_size=vocab_size,
+        errors=errors,
+    )
+
+
+def _top_logprobs(call: Call, shard: Slice, errors: Errors, n: Any, temperature: Any) -> Any:
+    check_errors(errors)
+    count = bounded_integer(n, "n", call.full_width)
+    k = min(count, call.width)
+    parts = call.exchange(lambda: shard.reduce(k=k, weigh=True, temperature=temperature))
+    return combine(parts, count).top_logprobs(errors, wide=call.is_wide)
