@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from logitkit.decoding.scoring import Score, score
     from logitkit.engine import Engine, Feed
     from logitkit.hosts import attach, detach, for_transformers, load, logits_view
+    from logitkit.hosts.head import Head
     from logitkit.hosts.mlx import for_mlx
     from logitkit.kernels.library import get_include, get_library
     from logitkit.sampler import Logprobs, Sampler, sample_batch, verify
@@ -41,6 +42,7 @@ _MODULE_OF = {
     "Feed": "engine",
     "GateReport": "decoding.gate",
     "Generation": "decoding",
+    "Head": "hosts.head",
     "Hypothesis": "decoding",
     "Logprobs": "sampler",
     "Sampler": "sampler",
@@ -70,6 +72,7 @@ __all__ = [
     "Feed",
     "GateReport",
     "Generation",
+    "Head",
     "Hypothesis",
     "LogitsError",
     "Logprobs",

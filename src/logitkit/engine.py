@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitkit.kernels import Rows
+from logitkit.kernels.head import TiledHead
 
 Message = Mapping[str, str]
 JsonSchema = Mapping[str, Any] | str
@@ -124,6 +125,17 @@ class Pipelined(Protocol):
         Earlier rows expire, but the cache and `version` stay as they are. If the next change is a
         `feed` of just these tokens, it returns that pass's rows; any other discards the pass.
         """
+
+
+@runtime_checkable
+class Headed(Protocol):
+    """What an Engine may add, so that many positions are scored without storing their logits."""
+
+    def output_head(self) -> TiledHead | None:
+        """What turns `feed_hidden`'s states into `feed`'s logits; None if no head does that now."""
+
+    def feed_hidden(self, feeds: Sequence[Feed]) -> Any:
+        """As `feed`, but returns the normalised hidden states, [output, feature], to keep."""
 
 
 def check_engine(engine: object) -> None:

@@ -19,6 +19,8 @@ class Unpipelined(TransformersEngine):
 class OnHost(TransformersEngine):
     """Its rows go to the CPU's kernels."""
 
+    output_head = None
+
     def feed(self, feeds):
         (logits,) = super().feed(feeds).buffers
         return lk.Rows(logits.float().cpu().numpy(), vocab_size=self.vocab_size)

@@ -25,6 +25,31 @@ def write_llama(path, template=TEMPLATE, *, causal=True, **writer_options):
     return _finish(writer, path, _model(norms | {f"{n}.weight": (WIDTH, WIDTH) for n in names}))
 
 
+def write_variant(path, architecture, **floats):
+    """A model of another architecture, whose one layer adds nothing to the embeddings."""
+    layer_norm = architecture in ("command-r", "phi2")
+    writer = _start(path, architecture, None, rms=not layer_norm)
+    writer.add_feed_forward_length(WIDTH)
+    writer.add_head_count(2)
+    for key, value in floats.items():
+        writer.add_float32(f"{architecture}.{key}", value)
+    names = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_down"]
+    vectors, head = ["attn_norm.weight"], {}
+    if architecture == "phi2":
+        vectors += ["attn_norm.bias", "attn_output.bias", "ffn_up.bias", "ffn_down.bias"]
+        head = {"output_norm.bias": (WIDTH,), "output.bias": (len(TOKENS),)}
+        head["output.weight"] = (len(TOKENS), WIDTH)
+    else:
+        names.append("ffn_gate")
+        vectors += [] if layer_norm else ["ffn_norm.weight"]
+    if architecture == "gemma2":
+        vectors += ["post_attention_norm.weight", "post_ffw_norm.weight"]
+    layer = dict.fromkeys(vectors, (WIDTH,)) | {f"{n}.weight": (WIDTH, WIDTH) for n in names}
+    for name, shape in layer.items():
+        writer.add_tensor(f"blk.0.{name}", np.zeros(shape, np.float32))
+    return _finish(writer, path, _model({}) | head)
+
+
 def write_mamba(path):
     inner, state, rank, kernel = 2 * WIDTH, 16, 2, 4
     writer = _start(path, "mamba", TEMPLATE)
@@ -58,12 +83,12 @@ def write_lora(path):
     return _finish(writer, path, {f"{name}.lora_a": (4, WIDTH), f"{name}.lora_b": (WIDTH, 4)})
 
 
-def _start(path, architecture, template, **writer_options):
+def _start(path, architecture, template, *, rms=True, **writer_options):
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     writer.add_block_count(1)
     writer.add_context_length(131_072)
     writer.add_embedding_length(WIDTH)
-    writer.add_layer_norm_rms_eps(1e-5)
+    (writer.add_layer_norm_rms_eps if rms else writer.add_layer_norm_eps)(1e-5)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(list(TOKENS))
     writer.add_token_types(list(TOKENS.values()))

@@ -1,19 +1,31 @@
 """One engine's cache, while windows pass through it."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 from logitkit.decoding.scoring.windows import even_chunks
-from logitkit.engine import Engine, Feed, clear_cache
+from logitkit.engine import Engine, Feed, Headed, clear_cache
 from logitkit.kernels import Rows
+from logitkit.kernels.head import TiledHead
 
 _WORKING, _SPARE = 0, 1
+
+
+class Hidden(NamedTuple):
+    """Rows of logits that have not been computed."""
+
+    head: TiledHead
+    states: Any
 
 
 class Reader:
     """Feeds a window's unscored start once, however many windows in a row begin with it."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, whole_rows: bool) -> None:
         self.engine = engine
+        # By its class: a wrapper that changes `feed` and passes on all else has other logits.
+        headed = not whole_rows and issubclass(type(engine), Headed)
+        self._head = cast(Headed, engine).output_head() if headed else None
         self._prefix: list[int] = []
         self._has_spare = False
         self._version: int | None = None
@@ -32,13 +44,19 @@ class Reader:
                 engine.fork(_WORKING, _SPARE)
         self._version = engine.version
 
-    def feed(self, tokens: Sequence[int], outputs: int) -> Rows:
+    def feed(self, tokens: Sequence[int], outputs: int, used: int) -> Rows | Hidden:
+        """The first `used` of the last `outputs` positions."""
         if self.engine.version != self._version:
             raise RuntimeError(
                 f"{self.engine.name} was used for something else while it was scoring: "
                 "load an engine for each use (a fusion uses those of its members)"
             )
-        rows = self.engine.feed([Feed(_WORKING, tokens, outputs)])
+        feeds = [Feed(_WORKING, tokens, outputs)]
+        rows = (
+            Hidden(self._head, cast(Headed, self.engine).feed_hidden(feeds)[:used])
+            if self._head
+            else self.engine.feed(feeds)[:used]
+        )
         self._version = self.engine.version
         return rows
 

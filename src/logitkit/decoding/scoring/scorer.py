@@ -40,7 +40,7 @@ class Scorer:
         longest = min(each.context_length for each in engines)
         self.windowing = Windowing(chunking, window, stride, longest)
         self._chunk_size = min(each.max_outputs for each in engines)
-        self._readers = [Reader(each) for each in engines]
+        self._readers = [Reader(each, whole_rows=against is not None) for each in engines]
         self._bos = engine.tokenize("")
 
     def prepare(self, texts: Sequence[Text], context: Prompt | None) -> list[Sheet]:
@@ -79,9 +79,9 @@ class Scorer:
 
     def _pass(self, sheet: Sheet, tokens: list[int], outputs: int, used: int, first: int) -> None:
         """No row outlives this call, so the host is free to reuse or grow its buffer."""
-        batches = [reader.feed(tokens, outputs) for reader in self._readers]
+        batches = [reader.feed(tokens, outputs, used) for reader in self._readers]
         if used:
-            sheet.add(first, [rows[:used] for rows in batches])
+            sheet.add(range(first, first + used), batches)
 
     def _windows(self, passage: Passage) -> Iterator[Window]:
         return self.windowing.windows(passage.length, len(passage.context))

@@ -1,18 +1,20 @@
 """A score in the making."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from logitkit.decoding.fusion import provenance_of
 from logitkit.decoding.scoring.divergence import kl_divergence
 from logitkit.decoding.scoring.passage import Passage
+from logitkit.decoding.scoring.reader import Hidden
 from logitkit.decoding.scoring.result import Comparison, Ids, Score, Values
 from logitkit.decoding.scoring.windows import Windowing
 from logitkit.engine import Engine
 from logitkit.kernels import LogitsError, Rows, report_tokens, to_host
 from logitkit.kernels.errors import refused_on_device
+from logitkit.kernels.head import report_targets
 
 
 class _Report(NamedTuple):
@@ -42,9 +44,9 @@ class Sheet:
         nothing = _Report(values[:, 0], ids[:, 0], ids, values)
         self._stretches = [_Stretch(ids[:, 0], [nothing] * len(engines), values[:, 0])]
 
-    def add(self, first: int, batches: list[Rows]) -> None:
-        """Reduce each engine's rows, which predict the text's tokens from `first` on."""
-        positions = np.arange(first, first + len(batches[0]))
+    def add(self, span: range, batches: list[Rows | Hidden]) -> None:
+        """Reduce each engine's rows, which predict the text's tokens in `span`."""
+        positions = np.array(span)
         reports = [
             self._report(engine, rows, positions)
             for engine, rows in zip(self._engines, batches, strict=True)
@@ -52,7 +54,8 @@ class Sheet:
         kl = np.empty(0)
         if len(batches) > 1:
             shared = min(engine.vocab_size for engine in self._engines)
-            kl = kl_divergence(batches[1], batches[0], shared)
+            model, reference = cast(list[Rows], batches)
+            kl = kl_divergence(reference, model, shared)
         for engine, seen in zip(self._engines, self._fallbacks, strict=True):
             seen |= dict.fromkeys(provenance_of(engine).fallbacks)
         # One append, so that all arrays agree wherever Ctrl-C strikes.
@@ -65,10 +68,13 @@ class Sheet:
         kl = np.concatenate([stretch.kl for stretch in self._stretches])
         return replace(own, comparison=Comparison(others[0], kl, own.greedy == others[0].greedy))
 
-    def _report(self, engine: Engine, rows: Rows, positions: Ids) -> _Report:
+    def _report(self, engine: Engine, rows: Rows | Hidden, positions: Ids) -> _Report:
         targets = self.passage.text[positions]
         try:
-            found = report_tokens(rows, targets, self._kept, vocab_size=engine.vocab_size)
+            if isinstance(rows, Hidden):
+                found = report_targets(rows.head, rows.states, targets, self._kept)
+            else:
+                found = report_tokens(rows, targets, self._kept, vocab_size=engine.vocab_size)
         except LogitsError as error:
             raise LogitsError(int(positions[error.row]), error.cause) from None
         report = _Report(*map(to_host, found))

@@ -64,12 +64,16 @@ def _fetch_gguf(repo: Repo, file: str) -> Path:
     """A split model needs all its parts, and is opened by the first."""
     if not file.endswith(".gguf"):
         raise ValueError(f"file must name a .gguf file, got {file!r}")
-    names = [file]
-    if split := _PART_OF_SPLIT.fullmatch(file):
-        stem, count = split.groups()
-        names = [f"{stem}-{part + 1:05d}-of-{count}.gguf" for part in range(max(int(count), 1))]
-    first, *_ = map(repo.fetch, names)
+    first, *_ = map(repo.fetch, parts_of(file))
     return first
+
+
+def parts_of(file: str) -> list[str]:
+    """The names of all files of the model that this one belongs to."""
+    if not (split := _PART_OF_SPLIT.fullmatch(file)):
+        return [file]
+    stem, count = split.groups()
+    return [f"{stem}-{part + 1:05d}-of-{count}.gguf" for part in range(max(int(count), 1))]
 
 
 def _fetch_safetensors(repo: Repo) -> Path:

@@ -13,6 +13,7 @@ from logitkit.hosts.transformers.devices import download_later
 from logitkit.hosts.transformers.engine_model import Held, Runner
 from logitkit.hosts.transformers.tokenizer import Vocabulary
 from logitkit.kernels import Rows
+from logitkit.kernels.head import TiledHead
 
 
 class Limits(NamedTuple):
@@ -36,7 +37,7 @@ class _Pass(NamedTuple):
 
 
 class TransformersEngine(HostEngine[_Parts]):
-    """See `logitkit.Engine` and `logitkit.engine.Pipelined`."""
+    """See `logitkit.Engine` and, in `logitkit.engine`, `Pipelined` and `Headed`."""
 
     def __init__(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, name: str, limits: Limits
@@ -85,19 +86,17 @@ class TransformersEngine(HostEngine[_Parts]):
 
     def feed(self, feeds: Sequence[Feed]) -> Rows:
         with self._lock:
-            runner, feeds = self._parts.runner, self._check_feeds(feeds)
-            self._expire_rows()
-            ahead, self._ahead = self._ahead, None
-            self.version += 1
-            if ahead and (ahead.version, ahead.feeds) == (self.version - 1, feeds):
-                logits, sequences = ahead.logits, ahead.sequences
-            else:
-                sequences = list(self._sequences)  # A feed that fails leaves the real ones alone.
-                for batch in _batches(feeds, self.max_outputs):
-                    logits = runner.run(batch, sequences)
-            self._rows = rows = Rows(logits, vocab_size=self.vocab_size)
-            self._sequences = sequences
+            self._rows = rows = Rows(self._advance(feeds, hidden=False), vocab_size=self.vocab_size)
             return rows
+
+    def output_head(self) -> TiledHead | None:
+        with self._lock:
+            layer = self._parts.runner.output_layer()
+            return layer and TiledHead(layer, self.vocab_size)
+
+    def feed_hidden(self, feeds: Sequence[Feed]) -> torch.Tensor:
+        with self._lock:
+            return self._advance(feeds, hidden=True)
 
     def read_ahead(self, sequences: Sequence[int], tokens: torch.Tensor) -> list[int]:
         with self._lock:
@@ -136,6 +135,20 @@ class TransformersEngine(HostEngine[_Parts]):
         with self._lock:
             self._ahead = None
             super().close()
+
+    def _advance(self, feeds: Sequence[Feed], *, hidden: bool) -> torch.Tensor:
+        runner, feeds = self._parts.runner, self._check_feeds(feeds)
+        self._expire_rows()
+        ahead, self._ahead = self._ahead, None
+        self.version += 1
+        if ahead and not hidden and (ahead.version, ahead.feeds) == (self.version - 1, feeds):
+            outputs, sequences = ahead.logits, ahead.sequences
+        else:
+            sequences = list(self._sequences)  # A feed that fails leaves the real ones alone.
+            for batch in _batches(feeds, self.max_outputs):
+                outputs = runner.run(batch, sequences, hidden=hidden)
+        self._sequences = sequences
+        return outputs
 
     def _check_feeds(self, feeds: Sequence[Feed]) -> list[Feed]:
         return check_feeds(self, feeds, [len(each.tokens) for each in self._sequences])

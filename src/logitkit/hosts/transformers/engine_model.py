@@ -1,8 +1,8 @@
 """Forward passes of a transformers model over many sequences, and the models that allow them."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +11,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from logitkit.engine import Feed
+from logitkit.hosts.transformers import head
 from logitkit.hosts.transformers.devices import HostMask, require_kernels, upload
 from logitkit.hosts.transformers.engine_cache import CellCache, Cells, Layout, free_cells
+from logitkit.hosts.transformers.modes import evaluating
+from logitkit.kernels.head import Layer
 
 _KEY_VALUE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
 _NO_LIMIT = 2**24
@@ -36,17 +39,24 @@ class Runner:
             raise ValueError(f"{name} has no head for text: load it with AutoModelForCausalLM")
         self._longest = trained_length(model.config)
         self._accepted = inspect.signature(model.forward).parameters.keys()
+        self._measured: tuple[torch.nn.Linear, Layer | None] | None = None
         try:
             self.width = self._try_out()
         except Exception as error:  # The model's own code may raise anything.
             raise ValueError(f"the engine cannot run {name}: {error}") from error
 
     def run(
-        self, feeds: Sequence[Feed], sequences: list[Held], unread: torch.Tensor | None = None
+        self,
+        feeds: Sequence[Feed],
+        sequences: list[Held],
+        unread: torch.Tensor | None = None,
+        *,
+        hidden: bool = False,
     ) -> torch.Tensor:
         """One pass. It writes to free cells only, and puts the longer sequences in the list.
 
-        `unread` has a token on the device for each feed, in place of the feed's only one.
+        `unread` has a token on the device for each feed, in place of the feed's only one. With
+        `hidden`, the result is the output layer's input, and no logit is computed.
         """
         if (device := self._model.device) != self.device:
             raise ValueError(f"the model has moved from {self.device} to {device}: load it again")
@@ -57,7 +67,7 @@ class Runner:
             and max(len(past.tokens) for past in pasts) + counts.max() > self._longest
         ):
             # Some models have masks or biases of a fixed size, which padding must not exceed.
-            return torch.cat([self.run([feed], sequences) for feed in feeds])
+            return torch.cat([self.run([feed], sequences, hidden=hidden) for feed in feeds])
         columns = np.arange(counts.max())
         # A shorter feed repeats its last token, where causal attention hides it from the real ones.
         places = np.minimum(columns, counts - 1)
@@ -71,7 +81,8 @@ class Runner:
         self._cache.arrange(layout)
 
         optional = {"position_ids": upload(positions, device), "logits_to_keep": wanted}
-        with _evaluating(self._model):
+        withholding = head.withholding(self._model) if hidden else nullcontext(None)
+        with evaluating(self._model), withholding as states:
             logits: torch.Tensor = self._model(
                 input_ids=upload(ids, device) if unread is None else unread[:, None],
                 attention_mask=layout.attention_mask,
@@ -84,13 +95,30 @@ class Runner:
             sequences[sequence] = Held(
                 (*past.tokens, *tokens), np.concatenate([past.cells, cells[: len(tokens)]])
             )
-        return logits if "logits_to_keep" in self._accepted else logits[wanted]
+        outputs = logits if states is None else states[0]
+        return outputs if "logits_to_keep" in self._accepted else outputs[wanted]
+
+    def output_layer(self) -> Layer | None:
+        """None unless it gives the model's logits. Each of the model's layers is measured once."""
+        try:
+            linear = head.plain_linear(self._model)
+        except head.OtherHead:
+            return None
+        if self._measured is None or self._measured[0] is not linear:
+            self._measured = linear, self._measure_head()
+        layer = self._measured[1]
+        return layer and layer._replace(**head.weights_of(linear))  # They may have been cast.
+
+    def _measure_head(self) -> Layer | None:
+        with suppress(head.OtherHead):
+            return head.read_layer(self._model)
+        return None
 
     def _try_out(self) -> int:
         """Holds padded forks and a lone step to a plain pass. Returns the width of the rows."""
         tokens = list(range(10, 18))
         ids = torch.tensor([tokens], device=self.device)
-        with _evaluating(self._model):
+        with evaluating(self._model):
             plain = self._model(input_ids=ids, use_cache=False, return_dict=True)
         sequences = [Held(), Held()]
         self.run([Feed(0, tokens[:7], 0)], sequences)
@@ -141,17 +169,3 @@ def trained_length(config: PreTrainedConfig) -> int:
         return int(rope["original_max_position_embeddings"])
     lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
     return next((length for length in lengths if length and length > 0), _NO_LIMIT)
-
-
-@contextmanager
-def _evaluating(model: PreTrainedModel) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        # Tensors made in inference mode, the cache's or the model's, are of no use outside it.
-        with torch.inference_mode(False), torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True

@@ -1,0 +1,86 @@
+"""What a head is made of."""
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitkit.kernels.head.matrix import Matrix, as_matrix
+from logitkit.kernels.head.norm import Norm, RootMeanSquare
+
+
+class Layer(NamedTuple):
+    """logits = softcap(scale * (norm(hidden) @ matrix.T + bias)); None leaves a step out."""
+
+    matrix: Matrix
+    norm: Norm | None
+    bias: Any
+    scale: float | None
+    softcap: float | None
+
+    @np.errstate(all="ignore")  # The kernels name a bad row.
+    def prepare(self, hidden: Any, normalized: bool) -> Any:
+        """The operand of the product."""
+        states = hidden if normalized or self.norm is None else self.norm(hidden)
+        return self.matrix.cast(states, self.matrix.dtype)
+
+    @np.errstate(all="ignore")
+    def fill(self, states: Any, first: int, out: Any) -> None:
+        """The logits from token `first` on, before the softcap, which the kernels apply."""
+        bias = None if self.bias is None else self.bias[first : first + out.shape[1]]
+        self.matrix.project(states, first, bias, out)
+        if self.scale is not None:
+            out *= self.scale
+
+    def of_tokens(self, ids: NDArray[np.int64]) -> "Layer":
+        bias = None if self.bias is None else self.bias[ids]
+        return self._replace(matrix=self.matrix.of_tokens(ids), bias=bias)
+
+
+def layer_of_arrays(
+    weight: object,
+    norm_weight: object,
+    eps: float | None,
+    norm_offset: float | None,
+    bias: object,
+    scale: float | None,
+    softcap: float | None,
+) -> Layer:
+    matrix, norm = as_matrix(weight), None
+    if norm_weight is not None:
+        gain = _vector(matrix, norm_weight, "norm_weight", axis=1)
+        gain = matrix.cast(gain, matrix.wide_dtype) + (_finite("norm_offset", norm_offset) or 0.0)
+        norm = RootMeanSquare(matrix, gain, positive("eps", eps) or 1e-6)
+    elif eps is not None or norm_offset is not None:
+        raise ValueError(f"{'norm_offset' if eps is None else 'eps'} needs a norm_weight")
+    if bias is not None:
+        bias = matrix.cast(_vector(matrix, bias, "bias", axis=0), matrix.dtype)
+    return Layer(matrix, norm, bias, positive("scale", scale), positive("softcap", softcap))
+
+
+def positive(name: str, value: float | None) -> float | None:
+    if (number := _finite(name, value)) is not None and number <= 0:
+        raise ValueError(f"{name} must be positive, got {value}")
+    return number
+
+
+def _finite(name: str, value: object) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a float, got {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
+
+
+def _vector(matrix: Matrix, value: object, name: str, axis: int) -> Any:
+    vector = matrix.accept(value, name)
+    if tuple(vector.shape) != (matrix.shape[axis],):
+        raise ValueError(
+            f"{name} must have shape ({matrix.shape[axis]},) for a weight of shape "
+            f"{matrix.shape}, got {tuple(vector.shape)}"
+        )
+    return vector

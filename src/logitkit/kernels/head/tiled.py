@@ -1,0 +1,199 @@
+"""The kernels, on logits that are computed as they are read."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from logitkit import kernels
+from logitkit.kernels.head.blocks import Settings, even_spans, in_blocks
+from logitkit.kernels.head.layer import Layer
+from logitkit.kernels.head.matrix import is_tensor
+from logitkit.kernels.head.tiles import Tiles
+from logitkit.kernels.partial.summary import Errors
+
+# A product streams the weights once for each block of positions, so blocks should be tall. The host
+# therefore slices the vocabulary, into tiles that stay in the cache. A draw needs whole rows, and a
+# GPU does best with them too: they take one launch, where combining slices takes dozens.
+SLICE_BYTES, ROWS_BYTES, DEVICE_ROWS_BYTES = 2**24, 80 * 10**6, 118 * 10**6
+BLOCK_POSITIONS = 1024
+_BLOCK_FEATURES = 2**21
+_LONGEST_LIST = 64  # Beyond it, combining the slices' lists costs more than whole rows do.
+
+Sliced = Callable[[Tiles, Any, Settings], Any]
+
+
+class TiledHead:
+    """Each method is the kernel of its name, on the logits of `hidden`: [..., hidden size].
+
+    `normalized=True` skips the norm, for states that have been through it.
+    """
+
+    def __init__(self, layer: Layer, vocab_size: int | None = None) -> None:
+        self._layer = layer
+        tokens, self.hidden_size = layer.matrix.shape
+        self.vocab_size = tokens if vocab_size is None else _count("vocab_size", vocab_size, tokens)
+        self.softcap = layer.softcap
+
+    def argmax(
+        self,
+        hidden: Any,
+        *,
+        logit_bias: Any = None,
+        mask: Any = None,
+        errors: Errors = "raise",
+        normalized: bool = False,
+    ) -> Any:
+        def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
+            return tiles.reduce(states, _adjustments(own), k=1).argmax(errors)
+
+        settings = {"logit_bias": logit_bias, "mask": mask, "errors": errors}
+        return self._run(kernels.argmax, sliced, hidden, normalized, settings)
+
+    def nll(
+        self,
+        hidden: Any,
+        targets: Any,
+        *,
+        temperature: Any = 1.0,
+        logit_bias: Any = None,
+        mask: Any = None,
+        ignore_index: int = -100,
+        errors: Errors = "raise",
+        normalized: bool = False,
+    ) -> Any:
+        def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
+            query = {name: own[name] for name in ("targets", "temperature", "ignore_index")}
+            return tiles.reduce(states, _adjustments(own), **query).nll(errors)
+
+        settings = {"targets": targets, "temperature": temperature, "ignore_index": ignore_index}
+        settings |= {"logit_bias": logit_bias, "mask": mask, "errors": errors}
+        return self._run(kernels.nll, sliced, hidden, normalized, settings)
+
+    def top_logprobs(
+        self,
+        hidden: Any,
+        n: int,
+        *,
+        temperature: Any = 1.0,
+        logit_bias: Any = None,
+        mask: Any = None,
+        errors: Errors = "raise",
+        normalized: bool = False,
+    ) -> Any:
+        def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
+            query = {"k": n, "weigh": True, "temperature": own["temperature"]}
+            whole = tiles.reduce(states, _adjustments(own), **query)
+            return whole.top_logprobs(errors, wide=states.dtype.itemsize > 4)
+
+        is_short = _count("n", n, self.vocab_size, least=0) <= _LONGEST_LIST
+        settings = {"n": n, "temperature": temperature}
+        settings |= {"logit_bias": logit_bias, "mask": mask, "errors": errors}
+        kernel = kernels.top_logprobs
+        return self._run(kernel, sliced if is_short else None, hidden, normalized, settings)
+
+    def sample(self, hidden: Any, *, normalized: bool = False, **settings: Any) -> Any:
+        if fixed := settings.keys() & {"softcap", "vocab_size"}:
+            raise TypeError(f"{min(fixed)} belongs to the head: give it to Head")
+        return self._run(kernels.sample, None, hidden, normalized, {"sequence": None, **settings})
+
+    def logits(self, hidden: Any, *, normalized: bool = False) -> Any:
+        """All of them, in float32; in float64 for such weights. NaN is passed on."""
+        layer, matrix, width = self._layer, self._layer.matrix, self.vocab_size
+        flat, batch = self._flatten(hidden, normalized)
+        logits = matrix.empty((len(flat), width), matrix.wide_dtype)
+        for rows in even_spans(len(flat), self._block_height):
+            states, out = layer.prepare(flat[rows], normalized), logits[rows]
+            if out.dtype == matrix.dtype:
+                layer.fill(states, 0, out)
+            elif len(out):
+                for span, tile in self._slicing(len(out)).slices(states):
+                    out[:, span] = tile
+        if layer.softcap is not None:
+            kernels.softcap(logits, layer.softcap, out=logits, errors="mark")
+        return _like(hidden, logits.reshape(*batch, width))
+
+    def _run(
+        self,
+        kernel: Callable[..., Any],
+        sliced: Sliced | None,
+        hidden: Any,
+        normalized: bool,
+        settings: Settings,
+    ) -> Any:
+        """`kernel` reduces whole rows, and `sliced` gives the same from slices."""
+        layer, width = self._layer, self.vocab_size
+        flat, batch = self._flatten(hidden, normalized)
+        settings = {**settings, "softcap": layer.softcap}
+        if kernels.on_device(flat):
+            sliced, room = None, DEVICE_ROWS_BYTES
+        else:
+            room = SLICE_BYTES if sliced else ROWS_BYTES
+        height = min(max(room // (width * layer.matrix.dtype.itemsize), 1), self._block_height)
+        if len(flat) <= height:
+            rows = Tiles(layer, width, len(flat) * width).rows(
+                layer.prepare(flat, normalized), batch
+            )
+            return _like(hidden, kernel(rows, **settings))
+        if sliced:
+            height = min(self._block_height, len(flat))
+        tiles = self._slicing(height) if sliced else Tiles(layer, width, height * width)
+
+        def compute(span: slice, own: Settings) -> Any:
+            states = layer.prepare(flat[span], normalized)
+            if sliced:
+                return sliced(tiles, states, own)
+            return kernel(tiles.rows(states, (len(states),)), **own)
+
+        return _like(hidden, in_blocks(batch, height, settings, compute))
+
+    @property
+    def _block_height(self) -> int:
+        return max(min(BLOCK_POSITIONS, _BLOCK_FEATURES // self.hidden_size), 1)
+
+    def _slicing(self, height: int) -> Tiles:
+        size = max(SLICE_BYTES // self._layer.matrix.dtype.itemsize, height)
+        return Tiles(self._layer, self.vocab_size, min(size, height * self.vocab_size))
+
+    def _flatten(self, hidden: Any, normalized: object) -> tuple[Any, tuple[int, ...]]:
+        """The states as [position, feature], and the shape of their batch."""
+        if not isinstance(normalized, bool):
+            raise TypeError(f"normalized must be True or False, got {normalized!r}")
+        states = self._layer.matrix.accept(hidden, "hidden")
+        shape = tuple(states.shape)
+        if shape[-1:] != (self.hidden_size,):
+            raise ValueError(
+                f"the head's hidden size is {self.hidden_size}, but hidden has shape {shape}"
+            )
+        return states.reshape(math.prod(shape[:-1]), self.hidden_size), shape[:-1]
+
+
+def report_targets(head: TiledHead, normalized: Any, targets: Any, n: int) -> Any:
+    """`report_tokens`, for normalised hidden states."""
+
+    def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
+        return tiles.report(states, own["targets"], n)
+
+    chosen = sliced if n <= _LONGEST_LIST else None
+    return head._run(kernels.report_tokens, chosen, normalized, True, {"targets": targets, "n": n})
+
+
+def _adjustments(settings: Settings) -> dict[str, Any]:
+    return {name: settings[name] for name in ("softcap", "logit_bias", "mask")}
+
+
+def _like(hidden: Any, result: Any) -> Any:
+    """In the library of the hidden states, which need not be that of the weights."""
+    if isinstance(result, tuple):
+        return tuple(_like(hidden, each) for each in result)
+    if is_tensor(result) and not is_tensor(hidden):
+        return kernels.to_host(result)
+    return kernels.like(hidden, result)
+
+
+def _count(name: str, value: object, most: int, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{name} must be in [{least}, {most}], got {value}")
+    return int(value)
