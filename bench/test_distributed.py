@@ -34,6 +34,6 @@ def test_shards(ranks, work, batch, benchmark, record, capsys):
     assert sent < shard / 10
     if not benchmark.disabled:
         slowest = {contender: max(each[0][contender] for each in by_rank) for contender in seconds}
-        record(slowest, {"all_gather": 1})
+        record(slowest, {"best": 1})
         with capsys.disabled():
             print(f"\n{work}, {batch} rows: a rank gives {sent:,.0f} bytes, not {shard:,}", end="")
