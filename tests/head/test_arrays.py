@@ -150,6 +150,7 @@ def test_bad_calls():
         (lambda: head.sample(HIDDEN, top_p=np.where(late, 2.0, 1)), ValueError, "row 25: top_p"),
         (lambda: head.sample(HIDDEN, seed=1), ValueError, "seed needs step"),
         (lambda: head.sample(HIDDEN, softcap=1), TypeError, "belongs to the head"),
+        (lambda: lk.Head(head), TypeError, "or the path of a GGUF, got Head"),
         (lambda: lk.Head(BIAS), ValueError, "weight must have shape"),
         (lambda: lk.Head(WEIGHT.astype(np.int8)), TypeError, "weight must hold"),
         (lambda: lk.Head(torch.ones(2, 2, device="meta")), ValueError, "on meta"),

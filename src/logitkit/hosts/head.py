@@ -48,8 +48,13 @@ class Head(TiledHead):
             if given := [name for name, value in parts.items() if value is not None]:
                 raise ValueError(f"{given[0]} does not apply to a model, which has its own")
             layer = _read_layer(weight)
-        else:
+        elif hasattr(weight, "shape") or isinstance(weight, list | tuple):
             layer = layer_of_arrays(weight, **parts)
+        else:
+            raise TypeError(
+                "weight must be a matrix, a transformers model or the path of a GGUF, "
+                f"got {type(weight).__name__}"
+            )
         super().__init__(layer, vocab_size)
 
 
