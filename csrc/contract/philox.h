@@ -22,7 +22,14 @@ typedef struct lk_philox_words {
     uint32_t word[4];
 } lk_philox_words;
 
-LK_INLINE uint64_t lk_multiply_low(uint64_t a, uint32_t b) { return (uint64_t)(uint32_t)a * b; }
+LK_INLINE uint64_t lk_multiply_low(uint64_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__ /* nvcc would make a 64-bit product of it */
+    asm("mul.wide.u32 %0, %1, %2;" : "=l"(a) : "r"((uint32_t)a), "r"(b));
+    return a;
+#else
+    return (uint64_t)(uint32_t)a * b;
+#endif
+}
 
 LK_INLINE lk_philox_words lk_philox(uint32_t c0, uint32_t c1, uint32_t c2, uint32_t c3,
                                     uint64_t seed) {

@@ -88,3 +88,14 @@ def test_offsets_have_64_bits():
     memory = torch.empty(2**31 + 2000, dtype=torch.float16, device=put(0).device)
     apart = memory.as_strided((2, 1000), (2**31 + 8, 1)).copy_(put(logits))
     assert lk.argmax(apart).tolist() == lk.argmax(logits).tolist()
+
+
+@pytest.mark.parametrize("cuts", [{"top_p": 0.9}, {"min_p": 0.02}, {"top_p": 0.99, "min_p": 0.001}])
+def test_filters_keep_few_tokens_or_many(cuts):
+    sharpness = np.geomspace(0.3, 3, 12, dtype=np.float32)[:, None]
+    logits = rows_of("real", 49_152)[5] * sharpness
+    wanted = lk.filter_logits(logits, **cuts)
+    survivors = np.isfinite(wanted).sum(1)
+    assert survivors.min() < 100
+    assert survivors.max() > 300
+    np.testing.assert_array_equal(to_host(lk.filter_logits(put(logits), **cuts)), wanted)

@@ -84,16 +84,23 @@ typedef struct shape {
     bool split;
 } shape;
 
+/* All teams should run at once. Those of over two cannot fill the GPU, since each has to lie within
+ * one group of its processors. */
+static bool pays(int32_t team, const lk_job *job, int32_t processors, bool split) {
+    int32_t blocks = job->width / LK_BLOCK,
+            room = team > 2 && !split ? processors * 3 / 4 : processors;
+    return team * job->count <= room && blocks >= team * LEAST_SHARE &&
+           (!split || blocks >= LEAST_SPLIT);
+}
+
 static shape shape_of(lk_errand *errand, const lk_job *job) {
-    int32_t processors = 0, clustered = 1, blocks = job->width / LK_BLOCK, team = 1;
+    int32_t processors = 0, clustered = 1, team = 1;
     if (!errand->status)
         lk_note(errand, lk_cuda_abilities(errand->queue.device, &processors, &clustered));
     bool split = forced_split || clustered < 2;
     int32_t largest = split || clustered > LK_LARGEST_TEAM ? LK_LARGEST_TEAM : clustered;
     while (2 * team <= largest &&
-           (forced_team ? team < forced_team
-                        : 2 * team * job->count <= processors && blocks >= 2 * team * LEAST_SHARE &&
-                              (!split || blocks >= LEAST_SPLIT)))
+           (forced_team ? team < forced_team : pays(2 * team, job, processors, split)))
         team *= 2;
     return (shape){team, split && team > 1};
 }

@@ -104,13 +104,29 @@ DEVICE int64_t read_column(const lk_column &column, int64_t index, int64_t other
     return as_integer(column, bits_in(column, (const char *)column.data, index));
 }
 
+/* False if a value from the device is bad, or the row is to be passed over. */
+DEVICE bool read_turn(const Planned &call, const lk_job &given, Turn &turn) {
+    if (call.counts_rows) turn.noise.sequence = (uint32_t)turn.index;
+    if (call.target.bits) {
+        const int64_t target = read_column(call.target, turn.index, 0);
+        if (target < call.begin || target >= call.end || target == given.ignore_index) return false;
+        turn.target_x = read_token(turn.line, (int)target);
+        return true;
+    }
+    const int64_t seed = read_column(call.seed, turn.index, 0);
+    const int64_t step = read_column(call.step, turn.index, call.noise.step);
+    if (call.seed.bits) turn.noise.seed = (uint64_t)seed;
+    turn.noise.step = (uint32_t)step;
+    return is_seed(call.seed, seed) && step == (uint32_t)step;
+}
+
 /* A leader with this many members leaves the reading to them, and prepares the noise meanwhile. */
 constexpr int LEAST_TEAM_WITH_IDLE_LEADER = 8;
 
 static __shared__ uint64_t arrivals;
 
 /* The same for rows that the host has planned, which starts to read at once. */
-__global__ void __launch_bounds__(LK_THREADS, 2)
+__global__ void __launch_bounds__(LK_THREADS, 1)
     decide_planned(const __grid_constant__ Planned call, const __grid_constant__ lk_job given) {
     const int member = member_of(call.team), blocks = blocks_of(call.begin, call.end);
     const int64_t index = row_of(call.team);
@@ -121,30 +137,26 @@ __global__ void __launch_bounds__(LK_THREADS, 2)
     const Line line = line_from(call.data + index * call.row_stride, call.token_stride, call.dtype,
                                 call.begin, call.end);
     const int idle = call.team >= LEAST_TEAM_WITH_IDLE_LEADER, readers = call.team - idle;
+    const Sweep sweep = {line,
+                         table,
+                         clustered ? leaders_address(&arrivals) : 0,
+                         warp() * readers + member - idle,
+                         readers * WARPS,
+                         call.plan.mass_scale};
+    Turn turn = {line, table, (float *)(table + call.slots), index, call.noise, 0};
+    bool sound = true;
     await_stream();
-    if (!member && call.step.bits)
-        prefetch((const char *)call.step.data + index * call.step.stride);
+    if (!member) {
+        if (!idle) prefetch_first_run(sweep);
+        sound = read_turn(call, given, turn);
+        if (call.plan.shortcut == BY_RACE)
+            draw_ceilings(turn.noise, call.begin, blocks, turn.ceilings);
+    }
     if (member >= idle)
-        sweep_bare({line, table, clustered ? leaders_address(&arrivals) : 0,
-                    warp() * readers + member - idle, readers * WARPS, call.plan.mass_scale});
+        sweep_bare(sweep);
     else
         team_waits();
     if (member) return;
-
-    const int64_t seed = read_column(call.seed, index, 0);
-    const int64_t step = read_column(call.step, index, call.noise.step);
-    const int64_t target = read_column(call.target, index, call.begin);
-    const bool sound = is_seed(call.seed, seed) && step == (uint32_t)step && target >= call.begin &&
-                       target < call.end && !(call.target.bits && target == given.ignore_index);
-    float *ceilings = (float *)(table + call.slots);
-    const Turn turn = {line,
-                       table,
-                       ceilings,
-                       index,
-                       {call.seed.bits ? (uint64_t)seed : call.noise.seed, (uint32_t)step,
-                        call.counts_rows ? (uint32_t)index : call.noise.sequence, LK_USE_TOKEN},
-                       call.target.bits && sound ? read_token(line, (int)target) : 0};
-    if (call.plan.shortcut == BY_RACE) draw_ceilings(turn.noise, call.begin, blocks, ceilings);
     if (clustered)
         await_bytes(&arrivals);
     else
@@ -152,6 +164,6 @@ __global__ void __launch_bounds__(LK_THREADS, 2)
     const int found = sound ? take_shortcut(call.plan, given, turn) : UNSETTLED;
     if (found >= 0 && !thread()) ((int64_t *)call.plan.results)[index] = found;
     if (found != UNSETTLED) return;
-    if (call.plan.shortcut == BY_LIST) draw_ceilings(turn.noise, call.begin, blocks, ceilings);
+    if (call.plan.shortcut == BY_LIST) draw_ceilings(turn.noise, call.begin, blocks, turn.ceilings);
     start_over(given, index);
 }

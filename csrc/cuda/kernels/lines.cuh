@@ -36,15 +36,33 @@ DEVICE int first_own_id(int begin, int block) {
 
 DEVICE int own_id(int first, int i) { return first + (i & 3) + 8 * (i & 4); }
 
-DEVICE float read_narrow(lk_dtype dtype, const char *address) {
-    if (dtype == LK_FLOAT32) return read_input<float>(address);
-    uint32_t bits = read_input<uint16_t>(address);
-    return dtype == LK_BFLOAT16 ? lk_float_from_bits(bits << 16) : widen_half(bits);
+/* The line must have a token. */
+DEVICE int clamped(const Line &line, int id) { return max(min(id, line.end - 1), line.begin); }
+
+/* With no branch between the loads. */
+template <int COUNT> DEVICE void read_tokens(const Line &line, int id, int step, float *x) {
+    uint32_t bits[COUNT];
+    auto address = [&](int i) { return line.items + clamped(line, id + i * step) * line.stride; };
+    if (line.dtype == LK_FLOAT32) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) x[i] = read_input<float>(address(i));
+    } else {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) bits[i] = read_input<uint16_t>(address(i));
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            x[i] =
+                line.dtype == LK_BFLOAT16 ? lk_float_from_bits(bits[i] << 16) : widen_half(bits[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        if (clamped(line, id + i * step) != id + i * step) x[i] = -INFINITY;
 }
 
 DEVICE float read_token(const Line &line, int id) {
-    bool inside = id >= line.begin && id < line.end;
-    return inside ? read_narrow(line.dtype, line.items + id * line.stride) : -INFINITY;
+    float x;
+    read_tokens<1>(line, id, 0, &x);
+    return x;
 }
 
 /* A lane's tokens, as they were loaded. */
@@ -56,13 +74,23 @@ template <lk_dtype DTYPE> struct Packet {
     uint32_t words[2 * SIZE];
 
     __device__ __forceinline__ void load_half(int half, const char *address) {
-        auto four = read_input<std::conditional_t<SIZE == 4, uint4, uint2>>(address);
+        std::conditional_t<SIZE == 4, uint4, uint2> four;
+        stream_input(address, four);
         memcpy(words + SIZE * half, &four, sizeof four);
     }
 
     /* For a block that lies wholly in a packed line. */
     __device__ __forceinline__ void load_inner(const char *first) {
         load_half(0, first), load_half(1, first + 32 * SIZE);
+    }
+
+    /* For a packed line whose ends are multiples of four. */
+    __device__ __forceinline__ void load_fours(const Line &line, int first) {
+#pragma unroll
+        for (uint32_t &word : words) word = BANNED;
+#pragma unroll
+        for (int half = 0, id = first; half < 2; half++, id += 32)
+            if ((id >= line.begin) & (id < line.end)) load_half(half, line.items + id * SIZE);
     }
 
     __device__ __forceinline__ void load(const Line &line, int first) {
@@ -118,7 +146,7 @@ DEVICE void load_own(const Line &line, int first, float x[OWN]) {
 }
 
 DEVICE void prefetch_own(const Line &line, int id) {
-    prefetch(line.items + max(min(id, line.end - 1), line.begin) * line.stride);
+    prefetch(line.items + clamped(line, id) * line.stride);
 }
 
 /* A ban in any source wins, and a negative weight does not turn +inf into one. */

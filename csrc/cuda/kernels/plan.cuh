@@ -58,13 +58,19 @@ LK_INLINE Shortcut shortcut_to_cuts(const lk_job &given, const Row &of, Plan &pl
     plan.depth = settings.min_p > 0 ? (float)(temperature * log(settings.min_p)) : -INFINITY;
     plan.k = (int)settings.top_k;
     if (plan.depth > -1e-30f && settings.min_p < 1) return NO_SHORTCUT;
-    return plan.k > 0 ? BY_LIST : draws ? BY_RACE : NO_SHORTCUT;
+    if (plan.k > 0 || draws) return plan.k > 0 ? BY_LIST : BY_RACE;
+    /* A filter's survivors are mostly few. */
+    plan.k = MOST_SHORTCUT_K / 2;
+    plan.k_is_guessed = true;
+    bool cuts = settings.top_p < 1 ? of.mass_temperature == temperature : settings.min_p > 0;
+    return cuts ? BY_LIST : NO_SHORTCUT;
 }
 
 LK_INLINE Shortcut choose_shortcut(const lk_job &given, const Row &of, Plan &plan) {
     if (!of.bare || given.sparse || of.blocks > MOST_ROUNDS * LK_THREADS) return NO_SHORTCUT;
     plan.cut_scale = plan.mass_scale;
     plan.k = given.k;
+    plan.k_is_guessed = false;
     switch (given.operation) {
     case LK_OP_ARGMAX: return TO_BEST;
     case LK_OP_SAMPLE:

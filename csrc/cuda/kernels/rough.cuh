@@ -38,7 +38,7 @@ DEVICE float rough_exponential(uint32_t word, float fraction) {
 /* -ln of lk_exponential_from. */
 DEVICE float rough_gumbel(uint32_t high, uint32_t low, uint32_t excess, int id) {
     float first = rough_exponential(high, ((float)(low >> 12) + 0.5f) * 0x1p-20f) * (1.0f / 64);
-    return -quick_log((id ^ low) & 63 ? first + rough_exponential(excess, 0.5f) : first);
+    return -quick_log(fmaf(rough_exponential(excess, 0.5f), (id ^ low) & 63 ? 1.0f : 0.0f, first));
 }
 
 DEVICE float rough_noise_of(const lk_noise &noise, int id) {

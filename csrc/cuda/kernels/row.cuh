@@ -33,8 +33,9 @@ struct Plan {
     Shortcut shortcut;
     lk_operation operation;
     int k;
-    float cut_scale; /* LOG2E over the cuts' temperature */
-    float coldness;  /* 1 over the draw's */
+    bool k_is_guessed; /* it cuts nothing, and the other cuts must fall before it */
+    float cut_scale;   /* LOG2E over the cuts' temperature */
+    float coldness;    /* 1 over the draw's */
     float top_p;
     float depth; /* how far min-p reaches from the best logit */
     double temperature;

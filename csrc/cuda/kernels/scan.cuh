@@ -77,7 +77,10 @@ OUTLINED float4 summarise_capped(Own own, float top) {
 
 enum Summing { MAXIMA, MASSES, IN_GENERAL };
 
-/* A warp's share of a line: runs of 16 blocks, the `first` and then every `hop`-th. */
+constexpr int RUN = 16; /* blocks that a warp loads at once */
+
+/* A warp's share of a line: the `first` run, and then every `hop`-th. They count from the end, so
+ * that the low ids, which are opened most, are the last into the cache. */
 struct Sweep {
     Line line;
     Entry *table;
@@ -85,6 +88,12 @@ struct Sweep {
     int first, hop;
     float scale;
 };
+
+DEVICE void prefetch_first_run(const Sweep &sweep) {
+    const Line &line = sweep.line;
+    int start = ((blocks_of(line.begin, line.end) - 1) & -RUN) - sweep.first * RUN;
+    if (start >= 0) prefetch_own(line, origin_of(line.begin) + start * LK_BLOCK + 32 * lane());
+}
 
 template <Summing SUMMING> DEVICE Sums summarise_own(Own own, float scale, float &top) {
     top = own.x[0];
@@ -106,12 +115,13 @@ template <Summing SUMMING> DEVICE Sums summarise_own(Own own, float scale, float
 }
 
 template <lk_dtype DTYPE, Summing SUMMING> DEVICE void sweep_as(const Sweep &sweep) {
-    constexpr int DEPTH = 4, RUN = 4 * DEPTH;
+    constexpr int DEPTH = RUN / 4;
     const Line &line = sweep.line;
     const int blocks = blocks_of(line.begin, line.end);
     bool must_wait = sweep.counter;
 #pragma unroll 1
-    for (int start = sweep.first * RUN; start < blocks; start += sweep.hop * RUN) {
+    for (int start = ((blocks - 1) & -RUN) - sweep.first * RUN; start >= 0;
+         start -= sweep.hop * RUN) {
         const int from = origin_of(line.begin) + start * LK_BLOCK;
         const int first = first_own_id(line.begin, start + (lane() >> 3));
         Packet<DTYPE> packets[DEPTH];
@@ -120,6 +130,9 @@ template <lk_dtype DTYPE, Summing SUMMING> DEVICE void sweep_as(const Sweep &swe
 #pragma unroll
             for (int i = 0; i < DEPTH; i++)
                 packets[i].load_inner(address + i * LK_GROUP * packets->SIZE);
+        } else if (line.packed && !((line.begin | line.end) & 3)) {
+#pragma unroll
+            for (int i = 0; i < DEPTH; i++) packets[i].load_fours(line, first + i * LK_GROUP);
         } else {
 #pragma unroll
             for (int i = 0; i < DEPTH; i++) packets[i].load(line, first + i * LK_GROUP);

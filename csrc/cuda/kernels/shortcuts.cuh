@@ -12,7 +12,7 @@
 struct Turn {
     Line line;
     const Entry *table;
-    const float *ceilings;
+    float *ceilings;
     int64_t index;
     lk_noise noise;
     float target_x;
@@ -36,7 +36,7 @@ constexpr float LIFT = 64;
 
 /* Each place is written again only after another barrier. */
 static __shared__ struct {
-    Leader tops[WARPS];
+    int tops[WARPS];
     uint4 runners[WARPS];
     float2 sums[2][WARPS];
     int leads[MOST_RACES];
@@ -76,7 +76,6 @@ template <int ROUNDS> struct Shortcuts {
     const Turn &turn;
     const int blocks;
     float best;
-    int best_block;
 
 #define METHOD __device__ __forceinline__
 
@@ -93,25 +92,24 @@ template <int ROUNDS> struct Shortcuts {
         float own = entry(0).top;
 #pragma unroll
         for (int round = 1; round < ROUNDS; round++) own = max_or_nan(own, entry(round).top);
-        int first = 0;
-#pragma unroll
-        for (int round = ROUNDS - 1; round >= 0; round--)
-            if (entry(round).top == own) first = round;
-        Leader top = warp_leader(
-            {isnan(own) ? INT_MAX : lk_key_order(own), block_of(thread()) + first * LK_THREADS});
+        int top = __reduce_max_sync(ALL, isnan(own) ? INT_MAX : lk_key_order(own));
         if (!lane()) meeting.tops[warp()] = top;
         if (thread() < MOST_RACES) meeting.leads[thread()] = 0;
         if (!thread()) list_count = 0;
         __syncthreads();
-        top = warp_leader(meeting.tops[lane() % WARPS]);
-        best = lk_key_from_order(top.value), best_block = top.place;
+        best = lk_key_from_order(__reduce_max_sync(ALL, meeting.tops[lane() % WARPS]));
         return own;
     }
 
     METHOD int first_token() const {
-        int id = first_id(best_block) + lane();
-        float low = read_token(turn.line, id), high = read_token(turn.line, id + 32);
-        id = __reduce_min_sync(ALL, low == best ? id : high == best ? id + 32 : INT_MAX);
+        int block = INT_MAX;
+#pragma unroll
+        for (int round = ROUNDS - 1; round >= 0; round--)
+            if (entry(round).top == best) block = block_of(thread()) + round * LK_THREADS;
+        int id = first_id(block_least(block)) + lane();
+        float x[2];
+        read_tokens<2>(turn.line, id, 32, x);
+        id = __reduce_min_sync(ALL, x[0] == best ? id : x[1] == best ? id + 32 : INT_MAX);
         return id == INT_MAX ? UNSETTLED : id;
     }
 
@@ -130,15 +128,14 @@ template <int ROUNDS> struct Shortcuts {
     METHOD Runner race(int attempt, const Runner &excluded) const {
         /* A bound, rounded up to make room for its round and lane. */
         int offers[ROUNDS];
+        const int last_round = (blocks - 1) / LK_THREADS;
 #pragma unroll
         for (int round = 0; round < ROUNDS; round++) {
             float top = entry(round).top;
-            offers[round] = 0;
-            if (top > -INFINITY && top >= excluded.x && is_heavy(top, 1.000001f)) {
-                float ceiling = turn.ceilings[thread() + round * LK_THREADS];
-                int bound = __float_as_int(fmaf(top - best, plan.coldness, ceiling + LIFT));
-                offers[round] = ((bound | 511) + 1) | round << 5 | lane();
-            }
+            float ceiling = turn.ceilings[min(round, last_round) * LK_THREADS + thread()];
+            int bound = __float_as_int(fmaf(top - best, plan.coldness, ceiling + LIFT));
+            bool runs = (top > -INFINITY) & (top >= excluded.x) & is_heavy(top, 1.000001f);
+            offers[round] = runs ? ((bound | 511) + 1) | round << 5 | lane() : 0;
         }
         Runner own;
         float lead = LIFT + (float)LK_LEAST_WINNING_SCORE;
@@ -152,14 +149,17 @@ template <int ROUNDS> struct Shortcuts {
             if (opens) {
                 int slot = (offer >> 5 & 15) * LK_THREADS + 32 * warp() + (offer & 31);
                 int id = first_id(block_of(slot)) + 2 * lane();
-                float x[2] = {read_token(turn.line, id), read_token(turn.line, id + 1)};
-                float2 noise = rough_noise_of_pairs(turn.noise, id);
+                float x[2];
+                read_tokens<2>(turn.line, id, 1, x);
+                lk_noise key = turn.noise;
+                pin(key.seed);
+                float2 noise = rough_noise_of_pairs(key, id);
 #pragma unroll
                 for (int round = 0; round < ROUNDS; round++)
                     if (offers[round] == offer) offers[round] = 0;
 #pragma unroll
                 for (int i = 0; i < 2; i++) {
-                    bool runs = is_before(x[i], id + i, excluded) && is_heavy(x[i], 1.000001f);
+                    bool runs = is_before(x[i], id + i, excluded) & is_heavy(x[i], 1.000001f);
                     float score = fmaf(x[i] - best, plan.coldness, (i ? noise.y : noise.x) + LIFT);
                     own.meet(runs ? score : 0, id + i, x[i]);
                 }
@@ -177,7 +177,7 @@ template <int ROUNDS> struct Shortcuts {
     }
 
     METHOD static bool is_before(float x, int id, const Runner &other) {
-        return x > other.x || (x == other.x && id < other.id);
+        return (x > other.x) | ((x == other.x) & (id < other.id));
     }
 
     enum Verdict { INSIDE, OUTSIDE, TOO_CLOSE };
@@ -187,6 +187,7 @@ template <int ROUNDS> struct Shortcuts {
     METHOD Verdict judge(const Runner &winner, float whole) const {
         const int own_block = (winner.id - origin_of(turn.line.begin)) / LK_BLOCK;
         const float limit = plan.top_p * whole, doubt = (float)MASS_DOUBT;
+        const float above = lk_next_key(winner.x);
         uint32_t unread = (1 << ROUNDS) - 1;
         float found = 0, least_doubt = whole * 0x1p-10f;
 #pragma unroll 1
@@ -213,9 +214,14 @@ template <int ROUNDS> struct Shortcuts {
                 int first = first_own_id(turn.line.begin, block);
                 float x[OWN], sum = 0;
                 load_own(turn.line, first, x);
+                if (block == own_block) {
 #pragma unroll
-                for (int i = 0; i < OWN; i++)
-                    sum += is_before(x[i], own_id(first, i), winner) ? weight(x[i]) : 0;
+                    for (int i = 0; i < OWN; i++)
+                        if (!is_before(x[i], own_id(first, i), winner)) x[i] = -INFINITY;
+                }
+                const float least = block <= own_block ? winner.x : above;
+#pragma unroll
+                for (float each : x) sum += each >= least ? weight(each) : 0;
                 found += sum;
             });
             unread &= ~next;
@@ -321,12 +327,14 @@ template <int ROUNDS> struct Shortcuts {
                 whole += meeting.sums[0][i].x;
                 before += i < warp() ? meeting.sums[0][i].x : 0;
             }
+            if (plan.k_is_guessed) whole = total();
             sure &= before <= plan.top_p * whole * (float)(1 - MASS_DOUBT);
             maybe &= before <= plan.top_p * whole * (float)(1 + MASS_DOUBT);
         }
         if (!draws) {
             int kept = __syncthreads_count(maybe);
             if (!kept || kept != __syncthreads_count(sure)) return UNSETTLED;
+            if (plan.k_is_guessed && kept == plan.k) return UNSETTLED;
             if (thread() == kept - 1) given.summaries[turn.index] = {best, 1, {x, id_of(key), 0}};
             return WRITTEN;
         }
@@ -379,6 +387,6 @@ template <int ROUNDS> struct Shortcuts {
 DEVICE int take_shortcut(const Plan &plan, const lk_job &given, const Turn &turn) {
     const int blocks = blocks_of(turn.line.begin, turn.line.end);
     if (blocks <= MOST_ROUNDS / 2 * LK_THREADS)
-        return Shortcuts<MOST_ROUNDS / 2>{plan, given, turn, blocks, 0, 0}.answer();
-    return Shortcuts<MOST_ROUNDS>{plan, given, turn, blocks, 0, 0}.answer();
+        return Shortcuts<MOST_ROUNDS / 2>{plan, given, turn, blocks, 0}.answer();
+    return Shortcuts<MOST_ROUNDS>{plan, given, turn, blocks, 0}.answer();
 }

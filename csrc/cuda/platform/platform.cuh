@@ -23,11 +23,28 @@ DEVICE float quick_exp2(float x) {
 }
 
 /* Within 4e-7, or 3 ulp. */
-DEVICE float quick_log(float x) { return __logf(x); }
+DEVICE float quick_log(float x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x * 0.693147181f;
+}
+
+/* Keeps what is derived from a value inside its loop, where registers are too few to hoist it. */
+DEVICE void pin(uint64_t &value) { asm volatile("" : "+l"(value)); }
 
 DEVICE float widen_half(uint32_t bits) { return __half2float(__ushort_as_half((uint16_t)bits)); }
 
 template <class T> DEVICE T read_input(const void *address) { return __ldg((const T *)address); }
+
+/* For four tokens that will not be wanted again soon. */
+DEVICE void stream_input(const void *address, uint4 &to) {
+    asm("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w)
+        : "l"(address));
+}
+
+DEVICE void stream_input(const void *address, uint2 &to) {
+    asm("ld.global.nc.L2::256B.v2.u32 {%0, %1}, [%2];" : "=r"(to.x), "=r"(to.y) : "l"(address));
+}
 
 DEVICE void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -225,6 +225,10 @@ template <class T> DEVICE T read_input(const void *address) {
     return value;
 }
 
+template <class T> DEVICE void stream_input(const void *address, T &to) {
+    to = read_input<T>(address);
+}
+DEVICE void pin(uint64_t &) {}
 DEVICE void prefetch(const void *) {}
 DEVICE char *dynamic_shared() { return fibers::dynamic.data(); }
 /* A team's members run one after another on the same memory, the leader last. */
