@@ -106,7 +106,7 @@ def describe(result: Result) -> str:
     for name, goal in result.goals.items():
         if ratios[name] < goal:
             cells.append(
-                f"MISSED {1 / goal:.3g} reads" if name == READ else f"MISSED {goal}x {name}"
+                f"MISSED {1 / goal:.3g} reads" if name == READ else f"MISSED {goal:.3g}x {name}"
             )
     return f"{result.work:58}" + "  ".join(cells)
 

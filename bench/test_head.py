@@ -90,7 +90,7 @@ def test_head_few(race, contenders):
 
 @pytest.mark.parametrize("method", ["argmax", "nll"])
 @pytest.mark.parametrize("positions", [4096])
-@pytest.mark.parametrize("weights", DTYPES)
+@pytest.mark.parametrize("weights", ["numpy", "float32"])  # Most CPUs emulate bfloat16, slowly.
 def test_head_many(record, is_timed, capsys, contenders, weights, method):
     rounds = [{name: measure(each) for name, each in contenders.items()} for _ in range(3)]
     seconds = {name: statistics.median(each[name][0] for each in rounds) for name in contenders}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support.device import put
+from support.manual import ROOT, run_examples
 
 import logitkit as lk
 from logitkit.kernels import to_host
@@ -101,3 +102,7 @@ def test_cupy_captures_too():
 def test_host_logits_take_no_device_mask():
     with pytest.raises(TypeError, match="mask"):
         lk.argmax(LOGITS, mask=put(np.ones(20_000, bool)))
+
+
+def test_the_manuals_examples():
+    run_examples(ROOT / "docs" / "cuda.md")

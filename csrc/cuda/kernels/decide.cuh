@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(LK_THREADS, 1)
     const int member = member_of(call.team), blocks = blocks_of(call.begin, call.end);
     const int64_t index = row_of(call.team);
     const bool clustered = call.team > 1;
-    if (clustered && !member && !thread()) expect_bytes(&arrivals, blocks * sizeof(Entry));
+    if (clustered && !member && !thread()) start_counter(&arrivals);
     if (clustered) team_starts();
     Entry *table = (Entry *)dynamic_shared();
     const Line line = line_from(call.data + index * call.row_stride, call.token_stride, call.dtype,
@@ -157,6 +157,7 @@ __global__ void __launch_bounds__(LK_THREADS, 1)
     else
         team_waits();
     if (member) return;
+    if (clustered && !thread()) expect_bytes(&arrivals, blocks * sizeof(Entry));
     if (clustered)
         await_bytes(&arrivals);
     else

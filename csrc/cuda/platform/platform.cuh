@@ -83,10 +83,15 @@ DEVICE uint32_t leaders_address(const void *shared) {
     return address;
 }
 
-DEVICE void expect_bytes([[maybe_unused]] uint64_t *counter, [[maybe_unused]] uint32_t count) {
+DEVICE void start_counter([[maybe_unused]] uint64_t *counter) {
     FROM_HOPPER(asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n"
-                             "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
                              "fence.mbarrier_init.release.cluster;" ::"r"(
+                                 (uint32_t)__cvta_generic_to_shared(counter)) : "memory");)
+}
+
+/* Bytes may arrive before this. */
+DEVICE void expect_bytes([[maybe_unused]] uint64_t *counter, [[maybe_unused]] uint32_t count) {
+    FROM_HOPPER(asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
                                  (uint32_t)__cvta_generic_to_shared(counter)),
                              "r"(count) : "memory");)
 }

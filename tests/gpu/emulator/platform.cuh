@@ -240,6 +240,7 @@ DEVICE void await_stream() {}
 
 static uint32_t bytes_due;
 DEVICE uint32_t leaders_address(const void *) { return 1; }
+DEVICE void start_counter(uint64_t *) {}
 DEVICE void expect_bytes(uint64_t *, uint32_t count) { bytes_due += count; }
 DEVICE void send_to_leader(uint32_t, int index, float first, float second) {
     ((float2 *)dynamic_shared())[index] = {first, second};

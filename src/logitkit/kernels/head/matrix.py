@@ -93,13 +93,17 @@ class TorchMatrix(Matrix):
         self.shape, self.dtype = _matrix_shape(weight), weight.dtype
 
     def multiply(self, states: Any, first: int, out: Any) -> None:
-        self.library.mm(states, self._weight[first : first + out.shape[1]].T, out=out)
+        self.library.mm(states, self._columns(first, out), out=out)
 
     def project(self, states: Any, first: int, bias: Any, out: Any) -> None:
         if bias is None:
             self.multiply(states, first, out)
         else:  # One rounding, as in a model's own layer.
-            self.library.addmm(bias, states, self._weight[first : first + len(bias)].T, out=out)
+            self.library.addmm(bias, states, self._columns(first, out), out=out)
+
+    def _columns(self, first: int, out: Any) -> Any:
+        count = out.shape[1]
+        return (self._weight if count == self.shape[0] else self._weight[first : first + count]).T
 
     def accept(self, value: Any, name: str) -> Any:
         if not is_tensor(value):
@@ -109,10 +113,10 @@ class TorchMatrix(Matrix):
             raise ValueError(
                 f"{name} is on {value.device}, but the weight is on {self._weight.device}"
             )
-        return _check_floats(value, name).detach()
+        return _check_floats(value.detach() if value.requires_grad else value, name)
 
     def cast(self, array: Any, dtype: Any) -> Any:
-        return array.to(dtype)
+        return array if array.dtype == dtype else array.to(dtype)
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
         return self._weight.new_empty(shape, dtype=dtype)

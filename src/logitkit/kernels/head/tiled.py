@@ -130,20 +130,19 @@ class TiledHead:
         else:
             room = SLICE_BYTES if sliced else ROWS_BYTES
         height = min(max(room // (width * layer.matrix.dtype.itemsize), 1), self._block_height)
-        if len(flat) <= height:
-            rows = Tiles(layer, width, len(flat) * width).rows(
-                layer.prepare(flat, normalized), batch
-            )
-            return _like(hidden, kernel(rows, **settings))
+        if (positions := flat.shape[0]) <= height:
+            logits = layer.matrix.empty((positions, width), layer.matrix.dtype)
+            layer.fill(layer.prepare(flat, normalized), 0, logits)
+            return _like(hidden, kernel(_shaped(logits, (*batch, width)), **settings))
         if sliced:
-            height = min(self._block_height, len(flat))
+            height = min(self._block_height, positions)
         tiles = self._slicing(height) if sliced else Tiles(layer, width, height * width)
 
         def compute(span: slice, own: Settings) -> Any:
             states = layer.prepare(flat[span], normalized)
             if sliced:
                 return sliced(tiles, states, own)
-            return kernel(tiles.rows(states, (len(states),)), **own)
+            return kernel(tiles.rows(states), **own)
 
         return _like(hidden, in_blocks(batch, height, settings, compute))
 
@@ -165,7 +164,7 @@ class TiledHead:
             raise ValueError(
                 f"the head's hidden size is {self.hidden_size}, but hidden has shape {shape}"
             )
-        return states.reshape(math.prod(shape[:-1]), self.hidden_size), shape[:-1]
+        return _shaped(states, (math.prod(shape[:-1]), self.hidden_size)), shape[:-1]
 
 
 def report_targets(head: TiledHead, normalized: Any, targets: Any, n: int) -> Any:
@@ -176,6 +175,11 @@ def report_targets(head: TiledHead, normalized: Any, targets: Any, n: int) -> An
 
     chosen = sliced if n <= _LONGEST_LIST else None
     return head._run(kernels.report_tokens, chosen, normalized, True, {"targets": targets, "n": n})
+
+
+def _shaped(array: Any, shape: tuple[int, ...]) -> Any:
+    """A torch view takes microseconds, even one that changes nothing."""
+    return array if array.shape == shape else array.reshape(shape)
 
 
 def _adjustments(settings: Settings) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from logitkit.kernels import Rows, report_tokens, to_host
+from logitkit.kernels import report_tokens, to_host
 from logitkit.kernels.head.blocks import even_spans
 from logitkit.kernels.head.layer import Layer
 from logitkit.kernels.partial import Partial, Slice, combine
@@ -20,8 +20,8 @@ class Tiles:
         self._layer, self._width, self._size = layer, width, size
         self._buffer = layer.matrix.empty((size,), layer.matrix.dtype)
 
-    def rows(self, states: Any, batch: tuple[int, ...]) -> Rows:
-        return Rows(self._tile(states, slice(0, self._width)).reshape(*batch, self._width))
+    def rows(self, states: Any) -> Any:
+        return self._tile(states, slice(0, self._width))
 
     def slices(self, states: Any) -> Iterator[tuple[slice, Any]]:
         for span in even_spans(self._width, self._size // len(states)):
