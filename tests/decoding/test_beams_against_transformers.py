@@ -2,6 +2,7 @@
 
 import functools
 from contextlib import closing
+from unittest import mock
 
 import pytest
 import torch
@@ -34,7 +35,6 @@ TEXTS = [
     "In short,",
 ]
 PROMPTS = [[{"role": "user", "content": question}] for question in QUESTIONS] + TEXTS
-# No negative length penalty: it multiplies the error of torch's float32 log-softmax, 1e-5 a token.
 SETTINGS = [
     (2, {}),
     (4, {"length_penalty": 0.0, "early_stopping": True}),
@@ -58,7 +58,13 @@ def f32_gguf(smol_repo):
         yield engine
 
 
+def exact_log_softmax(logits, dim):
+    """torch's float32 sum is off by 1e-5 a token, by an amount that depends on the CPU."""
+    return logits.double().log_softmax(dim).to(logits.dtype)
+
+
 @functools.cache
+@mock.patch("torch.nn.functional.log_softmax", exact_log_softmax)
 def hosts_beams(model, prompt, case):
     beams, settings = SETTINGS[case % len(SETTINGS)]
     settings = {name.replace("min_tokens", "min_new_tokens"): v for name, v in settings.items()}
