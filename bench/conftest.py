@@ -3,23 +3,16 @@
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pytest
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
+from results import OURS, Result, plot
+from rows import CACHE
 
 import logitkit as lk
-
-OURS, READ = "logitkit", "read"
-
-
-class Result(NamedTuple):
-    work: str
-    microseconds: dict[str, float]
-    goals: Mapping[str, float]
-
 
 RESULTS: list[Result] = []
 
@@ -95,24 +88,13 @@ def record(request: pytest.FixtureRequest) -> Callable[..., None]:
     return add
 
 
-def describe(result: Result) -> str:
-    times = dict(result.microseconds)
-    ours = times.pop(OURS)
-    ratios = {name: peer / ours for name, peer in times.items()}
-    peers = {name: ratio for name, ratio in ratios.items() if name != READ}
-    cells = [f"{ours:8.2f} us", f"{1 / ratios[READ]:5.2f} reads" if READ in ratios else " " * 11]
-    cells += [f"{name} {times[name]:.4g} ({ratio:.3g}x)" for name, ratio in peers.items()]
-    ratios["best"] = min(peers.values(), default=np.inf)
-    for name, goal in result.goals.items():
-        if ratios[name] < goal:
-            cells.append(
-                f"MISSED {1 / goal:.3g} reads" if name == READ else f"MISSED {goal:.3g}x {name}"
-            )
-    return f"{result.work:58}" + "  ".join(cells)
-
-
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    if RESULTS:
-        terminalreporter.section(f"logitkit on {lk.isa()}: time, plain reads, peers' us (ratio)")
-        for result in RESULTS:
-            terminalreporter.write_line(describe(result))
+    if not RESULTS:
+        return
+    terminalreporter.section(f"logitkit on {lk.isa()}: time, plain reads, peers' us (ratio)")
+    for result in RESULTS:
+        terminalreporter.write_line(str(result))
+    missed = sum(bool(result.misses) for result in RESULTS)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    plot(RESULTS, f"logitkit on {lk.isa()}: a dot for each case", path := CACHE / "speed.png")
+    terminalreporter.write_line(f"{missed} of {len(RESULTS)} missed a goal. The plot is {path}")

@@ -5,7 +5,7 @@ import functools
 import os
 import subprocess
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 import transformers
 from rows import CACHE, CAUSAL_MODEL
 
+import logitkit as lk
 from logitkit.hosts.llama_cpp.source import SourceOptions, find_gguf
 
 Call = Callable[[], Any]
@@ -23,9 +24,10 @@ Call = Callable[[], Any]
 @functools.cache
 def native() -> ctypes.CDLL:
     CACHE.mkdir(parents=True, exist_ok=True)
-    source, library = Path(__file__).with_name("peers.c"), CACHE / "peers.so"
-    flags = ["-O3", "-march=native", "-shared", "-fPIC"]
-    subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
+    sources = [Path(__file__).with_name(name) for name in ("peers.c", "direct.c")]
+    flags = ["-O3", "-march=native", "-shared", "-fPIC", "-I", lk.get_include()]
+    library, own = CACHE / "peers.so", [lk.get_library(), "-lm", "-pthread"]
+    subprocess.run([os.environ.get("CC", "cc"), *flags, *sources, *own, "-o", library], check=True)
     return ctypes.CDLL(str(library))
 
 
@@ -101,6 +103,46 @@ class LlamaChain:
         return self.sample(self.fields)
 
 
+def llama_chain(x: np.ndarray, prompt: Sequence[int] = (), **settings: Any) -> Call:
+    chain = LlamaChain(x, llama_stages(len(x), **settings))
+    for token in prompt:
+        llama_cpp.llama_sampler_accept(chain.sampler, token)
+    return chain
+
+
+def own_c_sampler(
+    x: np.ndarray,
+    temperature: float = 1,
+    top_k: int = 0,
+    top_p: float = 1,
+    min_p: float = 0,
+    temperature_last: bool = False,
+) -> Call:
+    new, real = native().own_sampler, ctypes.c_double
+    new.argtypes, new.restype = [real, ctypes.c_int64, real, real, ctypes.c_bool], ctypes.c_void_p
+    sampler = new(temperature, top_k, top_p, min_p, temperature_last)
+    call = functools.partial(
+        native().own_sample, (ctypes.c_void_p * 3)(sampler, x.ctypes.data, len(x))
+    )
+    assert call() >= 0
+    return call
+
+
+def row_by_row(x: np.ndarray, peer: Callable[..., Call], **settings: Any) -> Call:
+    """For a peer that takes one row of float32. torch converts other types for it."""
+    if x.dtype != np.float32:
+        source, wide = tensor_of(x), torch.empty(x.shape)
+        call = row_by_row(wide.copy_(source).numpy(), peer, **settings)
+        return lambda: (wide.copy_(source), call())
+    if x.ndim == 1:
+        return peer(x, **settings)
+    calls = [peer(row, **settings) for row in x]
+    for call in calls[1:]:
+        if isinstance(call, LlamaChain):  # A server has one array of candidates, which stays warm.
+            call.fields[3], call.candidates = calls[0].fields[3], None
+    return lambda: [call() for call in calls]
+
+
 WARPERS = {
     "temperature": transformers.TemperatureLogitsWarper,
     "top_h": transformers.TopHLogitsWarper,
@@ -113,8 +155,8 @@ WARPERS = {
 
 
 def transformers_chain(x: np.ndarray, **settings: Any) -> Call:
-    stages = [warper(settings[name]) for name, warper in WARPERS.items() if name in settings]
-    row = tensor_of(x)[None]
+    stages = [warper(settings[name]) for name, warper in WARPERS.items() if settings.get(name)]
+    row = torch.atleast_2d(tensor_of(x))
 
     def draw() -> torch.Tensor:
         scores = row.float()
@@ -148,27 +190,28 @@ def numpy_chain(
     return draw
 
 
-def numpy_logsumexp(x: np.ndarray) -> float:
-    best = x.max()
+def numpy_logsumexp(x: np.ndarray) -> np.ndarray:
+    best = x.max(-1, keepdims=True)
     shifted = x - best
-    return best + np.log(np.exp(shifted, out=shifted).sum())
+    return best + np.log(np.exp(shifted, out=shifted).sum(-1, keepdims=True))
 
 
 def numpy_top_k(x: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    ids = np.argpartition(x, -k)[-k:]
-    ids = ids[np.argsort(x[ids])[::-1]]
-    return ids, x[ids]
+    pick = functools.partial(np.take_along_axis, axis=-1) if x.ndim > 1 else np.ndarray.take
+    ids = np.argpartition(x, -k)[..., -k:]
+    ids = pick(ids, np.argsort(pick(x, ids))[..., ::-1])
+    return ids, pick(x, ids)
 
 
 def numpy_softcap(x: np.ndarray, cap: float) -> np.ndarray:
-    y = x * np.float32(1 / cap)
-    return np.multiply(np.tanh(y, out=y), np.float32(cap), out=y)
+    y = x * (1 / cap)
+    return np.multiply(np.tanh(y, out=y), cap, out=y)
 
 
 def numpy_merge(rows: list[np.ndarray], weights: list[float]) -> np.ndarray:
-    total = rows[0] * np.float32(weights[0])
+    total = rows[0] * weights[0]
     for row, weight in zip(rows[1:], weights[1:], strict=True):
-        total += row * np.float32(weight)
+        total += row * weight
     return total
 
 

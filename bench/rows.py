@@ -14,9 +14,10 @@ TEXT = (
     "while her son counted the gulls and asked whether fish ever sleep. Halfway across, the engine "
     "slowed, and the captain explained that a survey ship was mapping the old cable to the island."
 )
-# A model that nothing was tuned on: LOGITKIT_BENCH_MODEL=google-bert/bert-base-multilingual-cased
+# Other wide rows: LOGITKIT_BENCH_MODEL=google-bert/bert-base-multilingual-cased
 WIDE_MODEL = os.environ.get("LOGITKIT_BENCH_MODEL", "FacebookAI/xlm-roberta-base")
 CAUSAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HELD_OUT_MODEL = "EleutherAI/pythia-70m"
 
 
 def compute_logits(name: str) -> np.ndarray:
@@ -47,9 +48,13 @@ def model_logits(name: str) -> np.ndarray:
 
 
 def rows_of(kind: str, width: int) -> np.ndarray:
-    """Float32 rows. Real ones are a model's first `width` columns, or all that it has."""
-    if kind == "real":
-        return model_logits(CAUSAL_MODEL if width <= 49_152 else WIDE_MODEL)[:, :width]
+    """Float32 rows. Real ones are a model's first columns; its later half repeats, if need be."""
+    if kind in ("real", "held_out"):
+        real = CAUSAL_MODEL if width <= 49_152 else WIDE_MODEL
+        rows = model_logits(real if kind == "real" else HELD_OUT_MODEL)
+        while rows.shape[1] < width:
+            rows = np.concatenate([rows, rows[:, rows.shape[1] // 2 :]], axis=1)
+        return rows[:, :width]
     rng = np.random.default_rng(0)
     flat = rng.standard_normal((8, width), np.float32)
     return {

@@ -6,16 +6,13 @@ import ml_dtypes
 import numpy as np
 import peers
 import pytest
+from features import CHAINS, argmax, draws, sample
 from rows import rows_of
 from workbench import DEFAULT, WIDTHS, fresh, wide_goals
 
 import logitkit as lk
 
-CHAINS = {
-    "default": (DEFAULT, 12),
-    "temperature": ({"temperature": 0.8}, 80),
-    "top_p": ({"top_p": 0.95}, 100),
-}
+GOALS = {"default": 12, "temperature": 80, "top_p": 100}
 CUTS = {
     "k40": {"top_k": 40},
     "k1000": {"top_k": 1000},
@@ -30,46 +27,29 @@ CUTS = {
 }
 
 
-def draws(x, settings):
-    steps = itertools.count()
-    return lambda: lk.sample(x, seed=1, step=next(steps), **settings)
-
-
-def llama_draws(x, settings):
-    return peers.LlamaChain(x, peers.llama_stages(len(x), **settings))
-
-
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("chain", CHAINS)
 def test_sample(race, chain, width):
-    (x, refreshes), (settings, goal) = fresh("real", width), CHAINS[chain]
-    contenders = {
-        "logitkit": draws(x, settings),
+    x, refreshes = fresh("real", width)
+    others = {
         "read": peers.plain_read(x),
-        "llama.cpp": llama_draws(x, settings),
-        "numpy": peers.numpy_chain(x, **settings),
-        "transformers": peers.transformers_chain(x, **settings),
+        "transformers": peers.transformers_chain(x, **CHAINS[chain]),
     }
-    race(contenders, refreshes, wide_goals(width, {"llama.cpp": goal}))
+    goals = wide_goals(width, {"llama.cpp": GOALS[chain]})
+    race(sample(x, CHAINS[chain]) | others, refreshes, goals)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
 def test_argmax(race, width):
     x, refreshes = fresh("real", width)
-    contenders = {
-        "logitkit": lambda: lk.argmax(x),
-        "read": peers.plain_read(x),
-        "numpy": lambda: np.argmax(x),
-        "torch": peers.tensor_of(x).argmax,
-        "llama.cpp": llama_draws(x, {"temperature": 0}),
-    }
-    race(contenders, refreshes, wide_goals(width, {"numpy": 1, "read": 1 / 1.3}))
+    others = {"read": peers.plain_read(x), "llama.cpp": peers.llama_chain(x, temperature=0)}
+    race(argmax(x) | others, refreshes, wide_goals(width, {"numpy": 1, "read": 1 / 1.3}))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("chain", CHAINS)
 def test_sample_a_tensor(race, chain, dtype):
-    (x, refreshes), (settings, _) = fresh("real", 151_936, dtype), CHAINS[chain]
+    (x, refreshes), settings = fresh("real", 151_936, dtype), CHAINS[chain]
     contenders = {
         "logitkit": draws(peers.tensor_of(x), settings),
         "read": peers.plain_read(x),
@@ -82,7 +62,7 @@ def test_sample_a_tensor(race, chain, dtype):
 @pytest.mark.parametrize("kind", ["flat", "rising", "falling", "equal", "masked"])
 def test_hostile_rows(race, kind, cut):
     x, refreshes = fresh(kind, 151_936)
-    contenders = {"logitkit": draws(x, CUTS[cut]), "llama.cpp": llama_draws(x, CUTS[cut])}
+    contenders = {"logitkit": draws(x, CUTS[cut]), "llama.cpp": peers.llama_chain(x, **CUTS[cut])}
     race(contenders, refreshes, {"llama.cpp": 3})
 
 
@@ -105,7 +85,7 @@ def test_64_logits(race, call):
 @pytest.mark.parametrize("work", ["default", "top_p", "logsumexp"])
 def test_64_rows_on_2_threads(race, work):
     x = np.resize(rows_of("real", 151_936), (64, 151_936))
-    call = draws(x, CHAINS[work][0]) if work in CHAINS else lambda: lk.logsumexp(x)
+    call = draws(x, CHAINS[work]) if work in CHAINS else lambda: lk.logsumexp(x)
 
     def on_threads(count):
         return lambda: (lk.set_num_threads(count), call())

@@ -17,9 +17,13 @@ def wide_goals(width: int, goals: dict[str, float]) -> dict[str, float]:
 
 
 def fresh(
-    kind: str, width: int, dtype: object = np.float32
+    kind: str, width: int, dtype: object = np.float32, batch: int = 1, inputs: int = 48
 ) -> tuple[np.ndarray, list[Callable[[], None]]]:
-    rows = rows_of(kind, width).astype(dtype)
+    """A buffer, and a call for each input that writes it there. A batch has one input."""
+    rows = rows_of(kind, width)
+    if batch > 1:
+        rows = np.resize(rows, (1, batch, width))
+    rows = rows[:: max(len(rows) // inputs, 1)].astype(dtype)
     x = rows[0].copy()
     return x, [functools.partial(np.copyto, x, row) for row in rows]
 
@@ -30,3 +34,13 @@ def fresh_rows(count: int, width: int) -> tuple[list[np.ndarray], list[Callable[
     return list(rows), [
         lambda i=i: [own[i + n]() for n, own in enumerate(writes)] for i in range(16)
     ]
+
+
+def history(length: int) -> list[int]:
+    """Zipf's law, and a fifth of it copied from earlier, as in text."""
+    rng = np.random.default_rng(0)
+    tokens = np.minimum(rng.zipf(1.2, length), 30_000) * 7 % 32_000
+    for start in range(50, length - 10, 50):
+        source = rng.integers(start - 10)
+        tokens[start : start + 10] = tokens[source : source + 10]
+    return tokens.tolist()

@@ -18,10 +18,7 @@ Call = Callable[[torch.Tensor, torch.Tensor], Any]
 
 
 def inputs_of(kind: str, batch: int, width: int, dtype: torch.dtype) -> list[torch.Tensor]:
-    """Rows that are too short for the width repeat their last columns."""
-    rows = rows_of(kind, width)
-    rows = np.concatenate([rows, rows[:, 2 * rows.shape[1] - width :]], axis=1)
-    source = torch.from_numpy(rows).to("cuda", dtype)
+    source = torch.from_numpy(rows_of(kind, width)).to("cuda", dtype)
     picks = torch.arange(INPUTS * batch, device="cuda") * 5 % len(source)
     return [source[each] for each in picks.view(INPUTS, batch)]
 
