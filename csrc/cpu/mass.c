@@ -111,10 +111,19 @@ lk_estimate lk_row_mass(const lk_row *row, double temperature, double tolerance)
     return (lk_estimate){lk_exact_mass(row, temperature, -INFINITY), 0};
 }
 
+static lk_mass wide_mass(const lk_row *row, double temperature) {
+    if (!is_moderate(temperature)) return lk_exact_mass(row, temperature, -INFINITY);
+    float floor = lk_row_key_floor(row, row->best - LK_WEIGHT_REACH * temperature);
+    lk_mass sum =
+        row->vector->wide_mass(row, &(lk_affine){row->best, temperature, 0, false}, floor);
+    add_mass(&sum, lk_weigh_sparse(row, temperature));
+    return sum;
+}
+
 lk_mass lk_reported_mass(const lk_row *row, double temperature) {
     bool wide = false;
     for (int m = 0; m < row->member_count; m++) wide |= row->scratch.members[m].dtype == LK_FLOAT64;
-    lk_mass mass = lk_row_mass(row, temperature, wide ? 0 : 9e-6).mass;
+    lk_mass mass = wide ? wide_mass(row, temperature) : lk_row_mass(row, temperature, 9e-6).mass;
     mass.total = lk_greater(mass.total, 1); /* rank 1 weighs 1, so no log-probability is above 0 */
     return mass;
 }

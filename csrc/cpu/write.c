@@ -3,10 +3,7 @@
 #include "mass.h"
 
 LK_INLINE void put(const lk_row *row, lk_line line, int32_t id, double value) {
-    if (line.dtype == LK_FLOAT32)
-        ((float *)line.data)[id - row->begin] = lk_narrow(value);
-    else
-        ((double *)line.data)[id - row->begin] = value;
+    lk_put(line.dtype, line.data, id - row->begin, value);
 }
 
 void lk_fill(const lk_row *row, lk_line line, int32_t first, double value) {
@@ -17,34 +14,13 @@ void lk_fill(const lk_row *row, lk_line line, int32_t first, double value) {
         for (size_t i = from; i < to; i++) ((double *)line.data)[i] = value;
 }
 
-/* (y - best) / temperature + shift */
-typedef struct affine {
-    double best, temperature, shift;
-} affine;
+static const lk_affine IDENTITY = {0, 1, 0, true};
 
-static const affine IDENTITY = {0, 1, 0};
-
-LK_INLINE double apply(affine by, double y) {
+LK_INLINE double apply(lk_affine by, double y) {
     return lk_log_weight(y, by.best, by.temperature) + by.shift;
 }
 
-/* The slow twin of the vector map, for float64 and for what float32 cannot follow. */
-static float write_dense_exactly(const lk_row *row, affine by, lk_line line) {
-    double y[LK_BLOCK], top = -INFINITY;
-    bool nan = false;
-    for (int32_t block = row->begin / LK_BLOCK; block < row->blocks; block++) {
-        lk_row_block_values(row, block, y);
-        for (int32_t i = 0, id = block * LK_BLOCK; i < LK_BLOCK; i++, id++) {
-            nan |= isnan(y[i]);
-            top = lk_greater(y[i], top);
-            if (id >= row->begin && id < row->end) put(row, line, id, apply(by, y[i]));
-        }
-    }
-    /* Only the kind of value matters to the judge: a finite y need not be a valid key. */
-    return nan ? NAN : isfinite(top) ? 0 : (float)top;
-}
-
-static void write_rest(const lk_row *row, affine by, double floor, lk_line line) {
+static void write_rest(const lk_row *row, lk_affine by, double floor, lk_line line) {
     for (size_t i = 0; i < row->sparse_count; i++)
         if (row->scratch.sparse_y[i] >= floor)
             put(row, line, row->scratch.sparse_ids[i], apply(by, row->scratch.sparse_y[i]));
@@ -54,8 +30,8 @@ static void write_rest(const lk_row *row, affine by, double floor, lk_line line)
 lk_status lk_write_values(lk_row *row, lk_line line) {
     lk_map map = {.kind = row->cap > 0 ? LK_MAP_SOFTCAP : LK_MAP_KEY, .floor = row->least_key};
     bool fast = line.dtype == LK_FLOAT32 && (row->cap == 0 || (row->cap > 1e-4 && row->cap < 1e4));
-    float top =
-        fast ? row->vector->map(row, &map, line.data) : write_dense_exactly(row, IDENTITY, line);
+    float top = fast ? row->vector->map(row, &map, line.data)
+                     : row->vector->wide_map(row, &IDENTITY, line.dtype, line.data);
     write_rest(row, IDENTITY, -INFINITY, line);
     return lk_row_judge(row, top);
 }
@@ -78,14 +54,15 @@ lk_status lk_write_pool(lk_row *row, lk_pool *pool, lk_line line) {
 }
 
 void lk_write_logprobs(const lk_row *row, double temperature, double shift, lk_line line) {
-    affine by = {row->best, temperature, shift - log(lk_reported_mass(row, temperature).total)};
+    double log_total = log(lk_reported_mass(row, temperature).total);
+    lk_affine by = {row->best, temperature, shift - log_total, false};
     lk_map map = {.kind = LK_MAP_LOG_WEIGHT, .floor = row->least_key};
     if (line.dtype == LK_FLOAT32 && lk_fit_curve(row, temperature, &map.curve) &&
         map.curve.absolute < 5e-6 && map.curve.relative < 5e-6 && map.curve.offset > -1e30) {
         map.shift = (float)(map.curve.offset + by.shift);
         row->vector->map(row, &map, line.data);
     } else {
-        write_dense_exactly(row, by, line);
+        row->vector->wide_map(row, &by, line.dtype, line.data);
     }
     write_rest(row, by, -INFINITY, line);
 }

@@ -20,7 +20,7 @@ static void track(double *worst, double found, double wanted) {
 double sweep(uint32_t stride) {
     near_cap near = near_cap_of(30);
     double quick_error = 0, near_error = 0, power_error = 0, less_one_error = 0, cap_error = 0,
-           log_error = 0, exact_error = 0;
+           log_error = 0, exact_error = 0, fused_error = 0, wide_cap_error = 0;
     for (uint32_t bits = 0x0d000000; lk_float_from_bits(bits) <= 700; bits += stride) {
         float x = lk_float_from_bits(bits);
         if (-x >= LEAST_EXPONENT) {
@@ -35,6 +35,10 @@ double sweep(uint32_t stride) {
             track(&near_error, near_softcap(v_splat(x), &near)[0], 30 * tanh(x / 30.));
         if (x <= 1) track(&log_error, log_one_plus(v_splat(x))[0], log1p(x));
         track(&exact_error, exact_exp(d_splat(-x * 1.01))[0], exp(-x * 1.01));
+        wide_power e = split_exp(d_splat(-x * 1.01), 11);
+        track(&fused_error, d_fma(e.scale, e.rest, e.scale)[0], exp(-x * 1.01));
+        track(&wide_cap_error, wide_softcap(d_splat(x * 1.01), 30, -2. / 30)[0],
+              30 * tanh(x * 1.01 / 30));
     }
     report("2^t", power_error, 3 * U);
     report("2^t - 1", less_one_error, 4 * U);
@@ -43,5 +47,7 @@ double sweep(uint32_t stride) {
     report("softcap", cap_error, 8 * U);
     report("ln(1 + e)", log_error, 5 * U);
     report("float64 exp", exact_error, 1e-14);
+    report("fused float64 exp", fused_error, 1e-14);
+    report("float64 softcap", wide_cap_error, 1e-15);
     return worst_share;
 }

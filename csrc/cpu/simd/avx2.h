@@ -9,6 +9,9 @@ LK_INLINE vf v_max(vf a, vf b) { return _mm256_max_ps(a, b); }
 LK_INLINE vf v_min(vf a, vf b) { return _mm256_min_ps(a, b); }
 LK_INLINE vd d_max(vd a, vd b) { return _mm256_max_pd(a, b); }
 LK_INLINE vu u_max(vu a, vu b) { return (vu)_mm256_max_epu32((__m256i)a, (__m256i)b); }
+LK_INLINE vh h_max(vh a, vh b) { return (vh)_mm256_max_epi16((__m256i)a, (__m256i)b); }
+LK_INLINE vh h_min(vh a, vh b) { return (vh)_mm256_min_epi16((__m256i)a, (__m256i)b); }
+LK_INLINE vuh uh_max(vuh a, vuh b) { return (vuh)_mm256_max_epu16((__m256i)a, (__m256i)b); }
 #define v_pin(v) __asm__("" : "+x"(v))
 LK_INLINE vd d_add_aside(vd a, vd b) {
     vd one = d_splat(1);
@@ -16,6 +19,7 @@ LK_INLINE vd d_add_aside(vd a, vd b) {
     return _mm256_fmadd_pd(a, one, b);
 }
 LK_INLINE vf v_fma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+LK_INLINE vd d_fma(vd a, vd b, vd c) { return _mm256_fmadd_pd(a, b, c); }
 LK_INLINE uint32_t v_at_least(vf a, vf b) { return (uint32_t)_mm256_movemask_ps((vf)(a >= b)); }
 
 LK_INLINE vf v_keep(vf v, uint32_t bits) {

@@ -9,6 +9,9 @@ LK_INLINE vf v_max(vf a, vf b) { return _mm512_max_ps(a, b); }
 LK_INLINE vf v_min(vf a, vf b) { return _mm512_min_ps(a, b); }
 LK_INLINE vd d_max(vd a, vd b) { return _mm512_max_pd(a, b); }
 LK_INLINE vu u_max(vu a, vu b) { return (vu)_mm512_max_epu32((__m512i)a, (__m512i)b); }
+LK_INLINE vh h_max(vh a, vh b) { return (vh)_mm512_max_epi16((__m512i)a, (__m512i)b); }
+LK_INLINE vh h_min(vh a, vh b) { return (vh)_mm512_min_epi16((__m512i)a, (__m512i)b); }
+LK_INLINE vuh uh_max(vuh a, vuh b) { return (vuh)_mm512_max_epu16((__m512i)a, (__m512i)b); }
 #define v_pin(v) __asm__("" : "+v"(v))
 LK_INLINE vd d_add_aside(vd a, vd b) {
     vd one = d_splat(1);
@@ -16,6 +19,7 @@ LK_INLINE vd d_add_aside(vd a, vd b) {
     return _mm512_fmadd_pd(a, one, b);
 }
 LK_INLINE vf v_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+LK_INLINE vd d_fma(vd a, vd b, vd c) { return _mm512_fmadd_pd(a, b, c); }
 LK_INLINE uint32_t v_at_least(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
 
 LK_INLINE vf v_keep(vf v, uint32_t bits) {

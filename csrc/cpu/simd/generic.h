@@ -8,6 +8,10 @@ LK_INLINE vf v_max(vf a, vf b) { return v_select(a > b, a, b); }
 LK_INLINE vf v_min(vf a, vf b) { return v_select(a < b, a, b); }
 LK_INLINE vd d_max(vd a, vd b) { return d_select(a > b, a, b); }
 LK_INLINE vu u_max(vu a, vu b) { return (vu)v_select(a > b, (vf)a, (vf)b); }
+LK_INLINE vh h_max(vh a, vh b) { return h_select(a > b, a, b); }
+LK_INLINE vh h_min(vh a, vh b) { return h_select(a < b, a, b); }
+LK_INLINE vuh uh_max(vuh a, vuh b) { return (vuh)h_select(a > b, (vh)a, (vh)b); }
+LK_INLINE vd d_fma(vd a, vd b, vd c) { return a * b + c; }
 LK_INLINE vf v_fma(vf a, vf b, vf c) { return a * b + c; }
 
 LK_INLINE uint32_t v_at_least(vf a, vf b) {

@@ -8,6 +8,10 @@ LK_INLINE vf v_max(vf a, vf b) { return vmaxq_f32(a, b); }
 LK_INLINE vf v_min(vf a, vf b) { return vminq_f32(a, b); }
 LK_INLINE vd d_max(vd a, vd b) { return vmaxq_f64(a, b); }
 LK_INLINE vu u_max(vu a, vu b) { return vmaxq_u32(a, b); }
+LK_INLINE vh h_max(vh a, vh b) { return vmaxq_s16(a, b); }
+LK_INLINE vh h_min(vh a, vh b) { return vminq_s16(a, b); }
+LK_INLINE vuh uh_max(vuh a, vuh b) { return vmaxq_u16(a, b); }
+LK_INLINE vd d_fma(vd a, vd b, vd c) { return vfmaq_f64(c, a, b); }
 LK_INLINE vf v_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
 LK_INLINE uint32_t v_at_least(vf a, vf b) { return vaddvq_u32((vu)(a >= b) & (vu){1, 2, 4, 8}); }
 

@@ -1,4 +1,5 @@
-/* Vectors of LANES 32-bit lanes (v_ functions) or WIDE_LANES 64-bit lanes (d_ and q_). */
+/* Vectors of LANES 32-bit lanes (v_ functions), WIDE_LANES of 64 bits (d_ and q_), or 16-bit ones
+ * (h_). */
 #pragma once
 
 #include <math.h>
@@ -15,6 +16,8 @@
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef int16_t vh __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vuh __attribute__((vector_size(4 * LANES)));
 typedef double vd __attribute__((vector_size(4 * LANES)));
 typedef uint64_t vq __attribute__((vector_size(4 * LANES)));
 
@@ -33,5 +36,7 @@ LK_INLINE vd d_load(const void *from) { return (vd)v_load(from); }
 LK_INLINE void d_store(void *to, vd v) { v_store(to, (vf)v); }
 
 LK_INLINE vf v_select(vi where, vf a, vf b) { return (vf)((where & (vi)a) | (~where & (vi)b)); }
+LK_INLINE vh h_select(vh where, vh a, vh b) { return (where & a) | (~where & b); }
 #define d_select(where, a, b) ((vd)(((vq)(where) & (vq)(a)) | (~(vq)(where) & (vq)(b))))
+LK_INLINE vd d_abs(vd v) { return (vd)((vq)v & (uint64_t)INT64_MAX); }
 LK_INLINE vf v_abs(vf v) { return (vf)((vu)v & 0x7fffffffu); }

@@ -95,6 +95,18 @@ LK_INLINE vf log_one_plus(vf e) {
     return p * e;
 }
 
+/* (y - best) / temperature, without dividing. `lift` keeps the reciprocal finite. */
+typedef struct cooling {
+    double best, lift, factor;
+} cooling;
+
+LK_INLINE cooling cooling_of(double best, double temperature) {
+    double lift = temperature < 1e-290 ? 0x1p100 : 1;
+    return (cooling){best, lift, 1 / (temperature * lift)};
+}
+
+LK_INLINE vd cooled(cooling by, vd y) { return (y - by.best) * by.lift * by.factor; }
+
 #define LEAST_LOG_WEIGHT (-708.0)
 
 /* e^z for z in [LEAST_LOG_WEIGHT, 0], within 1e-14, relative, and exactly 1 at 0. With no FMA,
@@ -108,4 +120,34 @@ LK_INLINE vd exact_exp(vd z) {
     vd middle = (1 / 720. + r * (1 / 5040.)) + r2 * (1 / 40320. + r * (1 / 362880.));
     vd high = 1 / 3628800. + r * (1 / 39916800.);
     return (1 + (r + r2 * (low + r4 * (middle + r4 * high)))) * (vd)((vq)rounded << 52);
+}
+
+typedef struct wide_power {
+    vd scale, rest; /* e^z = scale * (1 + rest) */
+} wide_power;
+
+/* For the same z: within 1e-14 at degree 11, and 4e-16 at 13. It is quicker, but its last bit
+ * depends on the instruction set, so it is for reported values, never for tokens. */
+LK_INLINE wide_power split_exp(vd z, int degree) {
+    static const double terms[] = {1 / 2.,       1 / 6.,        1 / 24.,        1 / 120.,
+                                   1 / 720.,     1 / 5040.,     1 / 40320.,     1 / 362880.,
+                                   1 / 3628800., 1 / 39916800., 1 / 479001600., 1 / 6227020800.};
+    const double round_and_bias = 0x1.8p52 + 1023;
+    vd rounded = d_fma(z, d_splat(LK_LOG2E), d_splat(round_and_bias)), n = rounded - round_and_bias;
+    vd r = d_fma(n, d_splat(-0x1.a39ef35793c76p-33), d_fma(n, d_splat(-0x1.62e42feep-1), z));
+    vd r2 = r * r, even = d_splat(terms[degree - 3]), odd = d_splat(terms[degree - 2]);
+    UNROLL for (int i = degree - 5; i >= 0; i -= 2) {
+        even = d_fma(even, r2, d_splat(terms[i]));
+        odd = d_fma(odd, r2, d_splat(terms[i + 1]));
+    }
+    return (wide_power){(vd)((vq)rounded << 52), d_fma(d_fma(odd, r, even), r2, r)};
+}
+
+/* cap * tanh(x / cap) within 1e-15, relative. `slope` is -2 / cap. Infinities and NaN pass. */
+LK_INLINE vd wide_softcap(vd x, double cap, double slope) {
+    vd magnitude = d_abs(x);
+    wide_power e = split_exp(d_max(magnitude * slope, d_splat(LEAST_LOG_WEIGHT)), 13);
+    vd less_one = d_fma(e.scale, e.rest, e.scale - 1),
+       capped = d_abs(less_one / (less_one + 2) * cap);
+    return d_select(magnitude <= DBL_MAX, (vq)capped | ((vq)x ^ (vq)magnitude), x);
 }

@@ -5,6 +5,8 @@
 #include "vector.h"
 
 enum { VECTORS = LK_BLOCK / LANES, WIDE_VECTORS = 2 * VECTORS, ALL_LANES = (1 << LANES) - 1 };
+/* The float64 vectors that are summed at once: more would not fit in AVX2's registers. */
+enum { PIECE = 8 };
 
 LK_INLINE bool is_whole(const lk_row *row, int32_t block) {
     return block * LK_BLOCK >= row->begin && (block + 1) * LK_BLOCK <= row->end;
@@ -16,9 +18,13 @@ LK_INLINE const char *block_start(const lk_row *row, const lk_member *member, in
 }
 
 /* The hardware alone does not keep the loads fed from beyond L2. A prefetch never faults. */
+LK_INLINE void prefetch_line(const char *item) {
+    __builtin_prefetch((const void *)((uintptr_t)item + 2048));
+}
+
 LK_INLINE void prefetch_ahead(const char *items, lk_dtype dtype) {
     UNROLL for (int line = 0; line < 4; line++) if (line < lk_item_size(dtype))
-        __builtin_prefetch((const void *)((uintptr_t)items + 2048 + 64 * (size_t)line));
+        prefetch_line(items + 64 * line);
 }
 
 LK_INLINE void load_items(lk_dtype dtype, const char *items, vf v[VECTORS]) {
@@ -60,29 +66,76 @@ LK_INLINE const char *block_items(const lk_row *row, const lk_member *member, in
     return gathered;
 }
 
-LK_INLINE void load_wide(lk_dtype dtype, const char *items, vd x[WIDE_VECTORS]) {
-    if (dtype == LK_FLOAT64) {
-        UNROLL for (int i = 0; i < WIDE_VECTORS; i++) x[i] = d_load(items + 8 * WIDE_LANES * i);
-    } else if (dtype == LK_FLOAT32) {
-        UNROLL for (int i = 0; i < WIDE_VECTORS; i++) x[i] = d_load_f32(items + 4 * WIDE_LANES * i);
-    } else {
-        vf v[VECTORS];
-        load_items(dtype, items, v);
-        UNROLL for (int i = 0; i < WIDE_VECTORS; i++) x[i] = v_widen(v[i / 2], i % 2);
+LK_INLINE void load_wide(lk_dtype dtype, const char *items, vd x[PIECE]) {
+    UNROLL for (int i = 0; i < PIECE; i++) {
+        const char *halves = items + 2 * LANES * (i / 2);
+        x[i] = dtype == LK_FLOAT64   ? d_load(items + 8 * WIDE_LANES * i)
+               : dtype == LK_FLOAT32 ? d_load_f32(items + 4 * WIDE_LANES * i)
+               : dtype == LK_FLOAT16 ? v_widen(v_load_f16(halves), i % 2)
+                                     : v_widen(v_load_bf16(halves), i % 2);
     }
 }
 
-/* The weighted sum in member order. A ban in any member is a ban, and +inf stays +inf, whatever the
- * sign of the weight. */
-static void exact_block(const lk_row *row, int32_t block, double out[LK_BLOCK]) {
-    vd sum[WIDE_VECTORS], x[WIDE_VECTORS];
-    vq banned[WIDE_VECTORS];
-    UNROLL for (int i = 0; i < WIDE_VECTORS; i++) banned[i] = (vq)(sum[i] = d_splat(0));
+LK_INLINE void add_piece_as(lk_dtype dtype, const lk_member *member, int64_t column, bool first,
+                            vd sum[PIECE]) {
+    const char *items = member->data + column * lk_item_size(dtype);
+    UNROLL for (int line = 0; line < PIECE * WIDE_LANES * lk_item_size(dtype); line += 64)
+        prefetch_line(items + line);
+    vd x[PIECE];
+    load_wide(dtype, items, x);
+    UNROLL for (int i = 0; i < PIECE; i++) {
+        vd term = x[i] * member->weight;
+        sum[i] = first ? term : dtype == LK_FLOAT64 ? sum[i] + term : d_add_aside(term, sum[i]);
+    }
+}
+
+LK_INLINE void add_piece(const lk_member *member, int64_t column, bool first, vd sum[PIECE]) {
+    if (__builtin_expect(member->dtype == LK_FLOAT32, 1))
+        add_piece_as(LK_FLOAT32, member, column, first, sum);
+    else if (member->dtype == LK_FLOAT64)
+        add_piece_as(LK_FLOAT64, member, column, first, sum);
+    else if (member->dtype == LK_FLOAT16)
+        add_piece_as(LK_FLOAT16, member, column, first, sum);
+    else
+        add_piece_as(LK_BFLOAT16, member, column, first, sum);
+}
+
+/* The weighted sum in member order, with no care for infinities. */
+LK_INLINE void sum_piece(const lk_member *members, int count, int64_t column, vd sum[PIECE]) {
+    add_piece(members, column, true, sum);
+    ROLLED for (int m = 1; m < count; m++) add_piece(members + m, column, false, sum);
+}
+
+/* Under a softcap, some finite values are bans. */
+LK_INLINE bool can_sum_plainly(const lk_row *row, int32_t block) {
+    return row->contiguous && row->cap == 0 && is_whole(row, block);
+}
+
+LK_INLINE bool is_lone_float64(const lk_row *row) {
+    const lk_member *member = row->scratch.members;
+    return row->member_count == 1 && member->dtype == LK_FLOAT64 && member->weight == 1;
+}
+
+/* 0 if the piece is finite and does not overflow, and else NaN, read in either width. */
+LK_INLINE vd doubt_of(const vd x[PIECE]) {
+    vd total = ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]));
+    return total - total;
+}
+
+LK_INLINE bool is_finite(vf v) { return v_at_least(v_splat(FLT_MAX), v_abs(v)) == ALL_LANES; }
+
+/* A ban in any member is a ban, and +inf stays +inf, whatever the sign of the weight. */
+static __attribute__((noinline)) void sum_with_care(const lk_row *row, int32_t block,
+                                                    double out[LK_BLOCK]) {
+    vq banned[WIDE_VECTORS] = {{0}};
+    vd sum[WIDE_VECTORS] = {{0}}, x[WIDE_VECTORS];
     ROLLED for (int m = 0; m < row->member_count; m++) {
         const lk_member *member = &row->scratch.members[m];
         double ban = row->cap > 0 ? lk_lowest_finite(member->dtype) : -INFINITY;
         char gathered[8 * LK_BLOCK];
-        load_wide(member->dtype, block_items(row, member, block, gathered), x);
+        const char *items = block_items(row, member, block, gathered);
+        for (int i = 0; i < WIDE_VECTORS; i += PIECE)
+            load_wide(member->dtype, items + WIDE_LANES * i * lk_item_size(member->dtype), x + i);
         UNROLL for (int i = 0; i < WIDE_VECTORS; i++) {
             banned[i] |= (vq)(x[i] <= ban);
             sum[i] += d_select(x[i] == (double)INFINITY, x[i], x[i] * member->weight);
@@ -92,56 +145,53 @@ static void exact_block(const lk_row *row, int32_t block, double out[LK_BLOCK]) 
         d_store(out + WIDE_LANES * i, d_select(banned[i], d_splat(-INFINITY), sum[i]));
 }
 
+static void exact_block(const lk_row *row, int32_t block, double out[LK_BLOCK]) {
+    bool plain = can_sum_plainly(row, block);
+    ROLLED for (int at = 0; plain && at < LK_BLOCK; at += PIECE * WIDE_LANES) {
+        vd sum[PIECE];
+        sum_piece(row->scratch.members, row->member_count, block * LK_BLOCK - row->begin + at, sum);
+        UNROLL for (int i = 0; i < PIECE; i++) d_store(out + at + WIDE_LANES * i, sum[i]);
+        plain = is_finite((vf)doubt_of(sum));
+    }
+    if (!plain) sum_with_care(row, block, out);
+}
+
 LK_INLINE void keep_dense(vf v[VECTORS], uint64_t bits) {
     if (bits == UINT64_MAX) return;
     UNROLL for (int i = 0; i < VECTORS; i++) v[i] = v_keep(v[i], (uint32_t)(bits >> LANES * i));
 }
 
-LK_INLINE void load_weighted(const lk_member *member, int64_t column, vd terms[WIDE_VECTORS]) {
-    const char *items = member->data + column * member->stride;
-    prefetch_ahead(items, LK_FLOAT32);
-    if (__builtin_expect(member->dtype == LK_FLOAT32, 1))
-        load_wide(LK_FLOAT32, items, terms);
-    else
-        load_wide(member->dtype, items, terms);
-    UNROLL for (int i = 0; i < WIDE_VECTORS; i++) terms[i] *= member->weight;
-}
-
-LK_INLINE bool is_finite(vf v) { return v_at_least(v_splat(FLT_MAX), v_abs(v)) == ALL_LANES; }
-
-/* The same sum as keys, for up to `count` blocks, with no care for infinities: it stops before the
- * first block where they matter, or that is partial. Returns how many it stored. Converting sets
- * the pace, so `maxima_only` narrows just one vector a block, its lanewise maximum. */
+/* The same sum as keys, for up to `count` blocks. It stops before the first block that needs care,
+ * and returns how many it stored. Converting sets the pace, so `maxima_only` narrows just one
+ * vector a block, its lanewise maximum. */
 LK_INLINE int32_t sum_blocks_as(const lk_row *row, int32_t first, int32_t count, bool maxima_only,
-                                float *keys) {
-    if (row->exact_keys || !row->contiguous || row->cap > 0 || !is_whole(row, first)) return 0;
+                                bool lone_float64, float *keys) {
+    if (row->exact_keys || !can_sum_plainly(row, first)) return 0;
     if (count > row->end / LK_BLOCK - first) count = row->end / LK_BLOCK - first;
-    const lk_member *members = row->scratch.members, *end = members + row->member_count;
+    const lk_member lone = {row->scratch.members->data, sizeof(double), LK_FLOAT64, 1};
+    const lk_member *members = lone_float64 ? &lone : row->scratch.members;
+    const int member_count = lone_float64 ? 1 : row->member_count;
     const uint64_t *live = row->live;
     int64_t column = first * LK_BLOCK - row->begin;
     ROLLED for (int32_t done = 0; done < count; done++, column += LK_BLOCK) {
-        vd sum[WIDE_VECTORS], terms[WIDE_VECTORS];
-        load_weighted(members, column, sum);
-        ROLLED for (const lk_member *member = members + 1; member < end; member++) {
-            load_weighted(member, column, terms);
-            UNROLL for (int i = 0; i < WIDE_VECTORS; i++) sum[i] = d_add_aside(terms[i], sum[i]);
+        if (maxima_only && live && live[first + done] != UINT64_MAX) return done;
+        vd sum[PIECE], most[2], doubt;
+        vf v[VECTORS], total;
+        UNROLL for (int at = 0; at < WIDE_VECTORS; at += PIECE) {
+            sum_piece(members, member_count, column + WIDE_LANES * at, sum);
+            doubt = at ? doubt + doubt_of(sum) : doubt_of(sum);
+            UNROLL for (int i = 0; i < PIECE; i++) {
+                most[i % 2] = at + i < 2 ? sum[i] : d_max(most[i % 2], sum[i]);
+                if (i % 2) continue;
+                v[(at + i) / 2] = v_narrow(sum[i], sum[i + 1]);
+                total = at + i ? total + v[(at + i) / 2] : v[0];
+            }
         }
         if (maxima_only) {
-            vd most[] = {sum[0], sum[1]}, total[] = {sum[0], sum[1]};
-            UNROLL for (int i = 2; i < WIDE_VECTORS; i++) {
-                most[i % 2] = d_max(most[i % 2], sum[i]);
-                total[i % 2] += sum[i];
-            }
-            vd all = total[0] + total[1];
-            vf v = v_narrow(most[0], most[1]);
-            if (!is_finite(v + (vf)(all - all)))
-                return done; /* all - all is 0, or NaN in both widths */
-            v_store(keys + done * LANES, v);
+            vf top = v_narrow(most[0], most[1]);
+            if (!is_finite(top + (vf)doubt)) return done;
+            v_store(keys + done * LANES, top);
         } else {
-            vf v[VECTORS];
-            UNROLL for (int i = 0; i < VECTORS; i++) v[i] = v_narrow(sum[2 * i], sum[2 * i + 1]);
-            vf total = v[0];
-            UNROLL for (int i = 1; i < VECTORS; i++) total += v[i];
             if (!is_finite(total)) return done;
             if (live) keep_dense(v, live[first + done]);
             UNROLL for (int i = 0; i < VECTORS; i++)
@@ -153,11 +203,11 @@ LK_INLINE int32_t sum_blocks_as(const lk_row *row, int32_t first, int32_t count,
 
 static __attribute__((noinline)) int32_t sum_blocks(const lk_row *row, int32_t first, int32_t count,
                                                     float *keys) {
-    return sum_blocks_as(row, first, count, false, keys);
+    return sum_blocks_as(row, first, count, false, false, keys);
 }
 
 LK_INLINE vd saturate(vd x) {
-    vd magnitude = (vd)((vq)x & (uint64_t)INT64_MAX);
+    vd magnitude = d_abs(x);
     vd limit = (vd)(((vq)x ^ (vq)magnitude) | (vq)d_splat(FLT_MAX));
     return d_select((vq)(magnitude > (double)FLT_MAX) & (vq)(magnitude <= DBL_MAX), limit, x);
 }

@@ -34,12 +34,36 @@ LK_INLINE int32_t cap_blocks_as(reader from, lk_dtype access, int32_t first, flo
     return block - first;
 }
 
-/* Writes a run of blocks that are finite and need no care. Returns how many. */
+LK_INLINE vf log_weight(const lk_map *how, bool capped, vf keys) {
+    return v_fma(gap(&how->curve, capped, keys), v_splat((float)LK_LN2), v_splat(how->shift));
+}
+
+/* For a row that has been scanned. A ban stays -inf by itself. */
+LK_INLINE int32_t shift_blocks_as(reader from, lk_dtype access, lk_map how, int32_t first,
+                                  float *out) {
+    int32_t block = first;
+    from.access = access;
+    from.live = NULL;
+    ROLLED for (; is_in_place(from, block); block++, out += LK_BLOCK) {
+        vf v[VECTORS];
+        prefetch_ahead(items_in_place(from, block), access);
+        load_in_place(from, block, v);
+        UNROLL for (int i = 0; i < VECTORS; i++)
+            v_store(out + LANES * i, log_weight(&how, false, v[i]));
+    }
+    return block - first;
+}
+
+/* Writes a run of blocks that need no care. Returns how many. */
 LK_INLINE int32_t map_plain_blocks(reader from, const lk_map *how, int32_t first, float *out) {
     if (from.row->live || how->floor > from.row->least_key) return 0;
     if (how->kind == LK_MAP_KEY && !from.count)
         return sum_blocks(from.row, first, from.row->blocks, out);
-    if (how->kind != LK_MAP_SOFTCAP || !is_in_place(from, first)) return 0;
+    if (how->kind == LK_MAP_KEY || !is_in_place(from, first)) return 0;
+    if (how->kind == LK_MAP_LOG_WEIGHT)
+        return from.row->cap > 0           ? 0
+               : from.access == LK_FLOAT32 ? shift_blocks_as(from, LK_FLOAT32, *how, first, out)
+                                           : shift_blocks_as(from, from.access, *how, first, out);
     return from.access == LK_FLOAT32 ? cap_blocks_as(from, LK_FLOAT32, first, out)
                                      : cap_blocks_as(from, from.access, first, out);
 }
@@ -54,9 +78,8 @@ LK_INLINE float map_as(const lk_row *row, lk_map_kind kind, lk_map how, float *o
     how.kind = kind;
     for (int32_t first = begin & -LK_BLOCK; first < end; first += LK_BLOCK) {
         bool whole = first >= begin && first + LK_BLOCK <= end;
-        int32_t plain = whole && kind != LK_MAP_LOG_WEIGHT
-                            ? map_plain_blocks(from, &how, first / LK_BLOCK, out + (first - begin))
-                            : 0;
+        int32_t plain =
+            whole ? map_plain_blocks(from, &how, first / LK_BLOCK, out + (first - begin)) : 0;
         if (plain) {
             top = v_max(top, v_splat(0));
             first += (plain - 1) * LK_BLOCK;
@@ -68,9 +91,7 @@ LK_INLINE float map_as(const lk_row *row, lk_map_kind kind, lk_map how, float *o
         top = v_max(top, block_maximum(v, nans));
         UNROLL for (int i = 0; i < VECTORS; i++) {
             vf value = kind == LK_MAP_SOFTCAP ? softcap(v[i], cap, slope) : v[i];
-            if (kind == LK_MAP_LOG_WEIGHT)
-                value = v_fma(gap(&how.curve, how.curve.linear > 0, value), v_splat((float)LK_LN2),
-                              v_splat(how.shift));
+            if (kind == LK_MAP_LOG_WEIGHT) value = log_weight(&how, how.curve.linear > 0, value);
             v_store(to + LANES * i, v_select(v[i] >= how.floor, value, v_splat(-INFINITY)));
         }
         if (!whole) store_partial(row, first / LK_BLOCK, partial, out);

@@ -24,8 +24,13 @@ LK_INLINE lk_mass mass_as(const lk_row *row, lk_curve curve, lk_mass_query query
             float maybe = query.tie_block >= 0 && block > query.tie_block ? sure : query.maybe;
             vf v[VECTORS], part[SUMS];
             load_keys(from, block, v);
+            vf exponents[VECTORS];
             UNROLL for (int i = 0; i < VECTORS; i++) {
-                vf t = clamp_exponent(gap(&curve, capped, v[i])), w = quick_power(t);
+                exponents[i] = clamp_exponent(gap(&curve, capped, v[i]));
+                if (capped) v_pin(exponents[i]); /* so that the divisions overlap */
+            }
+            UNROLL for (int i = 0; i < VECTORS; i++) {
+                vf t = exponents[i], w = quick_power(t);
                 vf sure_w = (vf)((vi)w & (v[i] >= sure)), maybe_w = (vf)((vi)w & (v[i] >= maybe));
                 part[TOTAL] = i ? part[TOTAL] + w : w;
                 part[MOMENT] = i ? v_fma(w, t, part[MOMENT]) : w * t;
@@ -79,13 +84,13 @@ LK_INLINE double sum_runs(const vd sums[PARTS]) {
 
 LK_INLINE void weigh_runs(const double *y, size_t left, int runs, lk_weighing by, double *weights,
                           vd total[PARTS], vd moment[PARTS]) {
-    const double lift = by.temperature < 1e-290 ? 0x1p100 : 1; /* keeps the reciprocal finite */
+    const cooling cool = cooling_of(by.best, by.temperature);
     vd z[4 * PARTS], w[4 * PARTS];
     vq counts[4 * PARTS];
     UNROLL for (int run = 0; run < runs; run++) load_run(y + RUNS * run, left, z + PARTS * run);
     UNROLL for (int i = 0; i < runs * PARTS; i++) {
         counts[i] = (vq)(z[i] >= by.floor);
-        z[i] = (z[i] - by.best) * lift * (1 / (by.temperature * lift));
+        z[i] = cooled(cool, z[i]);
         counts[i] &= (vq)(z[i] >= LEAST_LOG_WEIGHT);
         z[i] = (vd)((vq)z[i] & counts[i]);
     }

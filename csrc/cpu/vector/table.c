@@ -4,6 +4,7 @@
 #include "noise.h"
 #include "scan.h"
 #include "select.h"
+#include "wide.h"
 
 #define JOIN(a, b) a##b
 #define TABLE(isa) JOIN(lk_vector_, isa)
@@ -33,4 +34,6 @@ const lk_vector TABLE(LK_ISA) = {
     .map = map,
     .fill = fill,
     .add_logs = add_logs,
+    .wide_mass = wide_mass,
+    .wide_map = wide_map,
 };

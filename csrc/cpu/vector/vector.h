@@ -48,6 +48,19 @@ typedef struct lk_map {
     float shift;
 } lk_map;
 
+/* (y - best) / temperature + shift */
+typedef struct lk_affine {
+    double best, temperature, shift;
+    bool is_identity;
+} lk_affine;
+
+LK_INLINE void lk_put(lk_dtype dtype, void *out, int32_t place, double value) {
+    if (dtype == LK_FLOAT32)
+        ((float *)out)[place] = lk_narrow(value);
+    else
+        ((double *)out)[place] = value;
+}
+
 typedef struct lk_vector {
     const char *name;
 
@@ -95,6 +108,11 @@ typedef struct lk_vector {
     void (*fill)(float *out, size_t count, float value);
     /* sums = ln(e^sums + e^terms). Reads and writes whole vectors. */
     void (*add_logs)(float *sums, const float *terms, size_t count);
+
+    /* wide.h: `mass` and `map` in float64. The mass is of the blocks that reach `floor`, at a
+     * temperature whose reciprocal is finite. */
+    lk_mass (*wide_mass)(const lk_row *row, const lk_affine *by, float floor);
+    float (*wide_map)(const lk_row *row, const lk_affine *by, lk_dtype dtype, void *out);
 } lk_vector;
 
 const lk_vector *lk_current_vector(void);
