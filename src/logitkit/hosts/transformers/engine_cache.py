@@ -40,16 +40,20 @@ class Layout:
         self.capacity = int(read.max()) + 1
         self._shape = read.shape
         in_one_piece = len(lines) == 1 and (np.diff(read[0]) == 1).all()
-        self._span = slice(int(read[0, 0]), self.capacity) if in_one_piece else None
+        self._first = int(read[0, 0]) if in_one_piece else None
         if not in_one_piece:
             self._written, self._read = upload(new.ravel(), device), upload(read.ravel(), device)
 
     def extend(self, pool: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
         """Store the new states in [head, cell, feature], and return them behind their pasts."""
-        if self._span is not None:
-            whole = pool[None, :, self._span]
-            whole[:, :, self.past_length :] = states
-            return whole
+        if self._first is not None:
+            # One call for each view, where indexing makes three.
+            heads, cells, features = pool.shape
+            strides, start = (pool.numel(), cells * features, features, 1), self._first * features
+            pool.as_strided(states.shape, strides, start + self.past_length * features).copy_(
+                states
+            )
+            return pool.as_strided((1, heads, self._shape[1], features), strides, start)
         pool.index_copy_(1, self._written, states.transpose(0, 1).flatten(1, 2))
         whole = pool.index_select(1, self._read)
         return whole.view(len(pool), *self._shape, pool.shape[2]).transpose(0, 1)
