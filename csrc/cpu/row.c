@@ -189,7 +189,7 @@ static float key_under(const lk_row *row, double y) {
         x = !(ratio > -1) ? -INFINITY : ratio >= 1 ? INFINITY : row->cap * atanh(ratio);
     }
     float key = (float)x;
-    return key > x ? -lk_next_key(-key) : key;
+    return lk_key_from_order(lk_key_order(key) - (key > x)); /* a branch would be a coin toss */
 }
 
 float lk_row_key_floor(const lk_row *row, double y) {

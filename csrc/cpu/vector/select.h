@@ -73,8 +73,13 @@ static size_t collect(const lk_row *row, float floor, size_t ties) {
             vf v[VECTORS];
             load_keys(from, block, v);
             uint64_t bits = bits_at_least(v, floor);
-            count += append_keys(v, bits, block, scratch->keys + count, scratch->ids + count);
-            tied += (size_t)__builtin_popcountll(bits & ~bits_at_least(v, above));
+            if (__builtin_popcountll(bits) == 1) { /* then it is the block's maximum */
+                tied += (scratch->keys[count] = scratch->maxima[block]) < above;
+                scratch->ids[count++] = block * LK_BLOCK + __builtin_ctzll(bits);
+            } else {
+                count += append_keys(v, bits, block, scratch->keys + count, scratch->ids + count);
+                tied += (size_t)__builtin_popcountll(bits & ~bits_at_least(v, above));
+            }
             if (tied >= ties && floor < above) {
                 if (floor >= row->top_key) return count;
                 floor = above;
