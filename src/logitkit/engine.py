@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 
 from logitkit.kernels import Rows
 from logitkit.kernels.head import TiledHead
+from logitkit.kernels.limits import bounded_list
 
 Message = Mapping[str, str]
 JsonSchema = Mapping[str, Any] | str
 
+MAX_SEQUENCES = 256
 LONGEST_DRAFT = 16
 """Invariance is measured for batches of a token and up to this many more."""
 
@@ -159,11 +161,14 @@ def check_integer(name: str, value: SupportsIndex, low: int, high: int | None = 
     return number
 
 
-def check_tokens(tokens: Iterable[SupportsIndex], vocab_size: int) -> list[int]:
+def check_tokens(
+    tokens: Iterable[SupportsIndex], vocab_size: int, name: str = "tokens"
+) -> list[int]:
     """`tokens` as a new list of ids that exist."""
     if isinstance(tokens, str | bytes | bytearray):
         raise TypeError(f"expected token ids, got {type(tokens).__name__}")
-    return [check_integer("a token id", token, 0, vocab_size - 1) for token in tokens]
+    items = bounded_list(tokens, name)
+    return [check_integer("a token id", token, 0, vocab_size - 1) for token in items]
 
 
 def check_feeds(engine: Engine, feeds: Sequence[Feed], lengths: Sequence[int]) -> list[Feed]:

@@ -13,7 +13,7 @@ from logitkit.cli.terminal import to_json, write, write_texts
 from logitkit.decoding import Generation, Stream, fuse, generate, stream
 from logitkit.decoding.drawing import check_settings
 from logitkit.decoding.request import Prompt
-from logitkit.engine import Engine, Tokenizer, check_integer
+from logitkit.engine import MAX_SEQUENCES, Engine, Tokenizer, check_integer
 from logitkit.sampler import Logprobs
 
 SUMMARY = "stream a model's answer to standard output"
@@ -81,10 +81,12 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.guidance is not None and arguments.negative_prompt is None:
         raise ValueError("--guidance needs --negative-prompt")
     drafts.check_flags(arguments, settings | forms, samples)
+    seats = 1 if arguments.negative_prompt is None else 2
+    flag = "--beams" if arguments.beams else "--samples"
+    sequences = seats * check_integer(flag, arguments.beams or samples, 1, MAX_SEQUENCES // seats)
     prompt = _read_prompt(arguments)
     settings |= {"max_tokens": arguments.max_tokens, "stop": arguments.stop}
 
-    sequences = (arguments.beams or samples) * (1 if arguments.negative_prompt is None else 2)
     with ExitStack() as resources:
         loaded = resources.enter_context(closing(models.load_engine(arguments, sequences)))
         engine = _guided(loaded, arguments)

@@ -6,6 +6,7 @@ from typing import Any
 from logitkit.decoding.arrays import read_token
 from logitkit.decoding.spelling import breaker_sequences, word_sequences
 from logitkit.engine import Grammar, Tokenizer
+from logitkit.kernels.limits import bounded_list
 from logitkit.sampler import Sampler
 
 DRY_BREAKERS = ("\n", ":", '"', "*")  # llama.cpp's
@@ -30,7 +31,7 @@ def settings_in_tokens(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> dic
         if not isinstance(entries := result.get(name), Iterable):
             continue
         result[name] = []
-        for entry in [entries] if isinstance(entries, str) else entries:
+        for entry in [entries] if isinstance(entries, str) else bounded_list(entries, name):
             if isinstance(entry, str) and not entry:
                 raise ValueError(f"a string in {name} must not be empty")
             result[name] += tokens_of(tokenizer, entry) if isinstance(entry, str) else [entry]

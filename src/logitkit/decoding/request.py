@@ -6,6 +6,7 @@ from typing import Any
 from logitkit.decoding.result import FinishReason
 from logitkit.decoding.text import TextStream
 from logitkit.engine import Engine, Message, check_bool, check_engine, check_integer, check_tokens
+from logitkit.kernels.limits import bounded_list
 
 Prompt = str | Sequence[int] | Sequence[Message]
 Stop = str | Iterable[str] | None
@@ -37,8 +38,10 @@ class Request:
             )
         self.max_tokens = None if max_tokens is None else check_integer("max_tokens", max_tokens, 0)
         self._stop_strings, self._stop_tokens = _read_stops(engine, stop)
-        further = () if end_tokens is None else check_tokens(end_tokens, engine.vocab_size)
-        self._end_tokens = engine.end_tokens.union(further)
+        further = () if end_tokens is None else end_tokens
+        self._end_tokens = engine.end_tokens.union(
+            check_tokens(further, engine.vocab_size, "end_tokens")
+        )
         starts_a_text = is_chat or not any(map(engine.token_bytes, self.prompt))
         self._strip_space = starts_a_text and _puts_space_before_texts(engine)
 
@@ -92,7 +95,7 @@ def tokenize_prompt(engine: Engine, prompt: Prompt) -> tuple[list[int], bool]:
             "prompt must be a text, a list of token ids or a list of messages, "
             f"got {type(prompt).__name__}"
         )
-    items: list[Any] = list(prompt)
+    items = bounded_list(prompt, "prompt")
     if items and isinstance(items[0], Mapping):
         return engine.tokenize_chat(items), True
     return check_tokens(items, engine.vocab_size), False
@@ -102,7 +105,8 @@ def _read_stops(engine: Engine, stop: Stop) -> tuple[list[str], set[int]]:
     """The stop strings, and the control tokens that they spell: those never show in the text."""
     if stop is None:
         return [], set()
-    strings = [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else list(stop)
+    is_lone = isinstance(stop, str) or not isinstance(stop, Iterable)
+    strings: list[Any] = [stop] if is_lone else bounded_list(stop, "stop")
     tokens = set()
     for string in strings:
         if not isinstance(string, str):

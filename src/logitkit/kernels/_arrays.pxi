@@ -3,6 +3,8 @@ import sys
 
 import numpy as np
 
+from logitkit.kernels.limits import MAX_ROWS, bounded_list
+
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
@@ -11,6 +13,23 @@ from logitkit.kernels cimport _c as c
 
 cdef object ndarray = np.ndarray
 cdef dict loaded_modules = sys.modules
+cdef int64_t most_rows = MAX_ROWS
+
+
+cdef inline cnp.ndarray check_shape(cnp.ndarray array, str name):
+    """It comes before any copy: a broadcast array may be vast."""
+    cdef int axis
+    cdef double rows = 1
+    if array.ndim == 0 or not 1 <= array.shape[array.ndim - 1] <= c.LK_MAX_VOCABULARY:
+        raise ValueError(
+            f"{name} must have a last axis of 1 to {c.LK_MAX_VOCABULARY} tokens, "
+            f"got shape {shape_of(array)}"
+        )
+    for axis in range(array.ndim - 1):
+        rows *= max(array.shape[axis], 1)
+    if rows > most_rows:
+        raise ValueError(f"{name} must have at most {MAX_ROWS} rows, got shape {shape_of(array)}")
+    return array
 
 
 cdef inline bint is_native_float(cnp.ndarray array, c.lk_dtype *dtype) noexcept:
@@ -29,13 +48,15 @@ cdef inline bint is_native_float(cnp.ndarray array, c.lk_dtype *dtype) noexcept:
 cdef cnp.ndarray as_numpy(object value, str name):
     if isinstance(value, ndarray) and type(value).__name__ == "MaskedArray":
         raise TypeError(f"{name} must not be a masked array; pass its mask as `mask`")
+    if type(value) is range:
+        value = bounded_list(value, name)
     try:
         return np.asarray(value)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} is not an array: {error}") from None
 
 
-cdef cnp.ndarray borrow_floats(object value, str name, c.lk_dtype *dtype):
+cdef cnp.ndarray borrow_logits(object value, str name, c.lk_dtype *dtype):
     """A view of the floats in `value`, or a float64 copy of other numbers."""
     cdef cnp.ndarray array
     if type(value) is ndarray:
@@ -44,15 +65,16 @@ cdef cnp.ndarray borrow_floats(object value, str name, c.lk_dtype *dtype):
         if hasattr(type(value), "__dlpack__") and not isinstance(value, ndarray):
             array = borrow_dlpack(value, name, dtype)
             if array is not None:
-                return array
+                return check_shape(array, name)
         array = as_numpy(value, name)
     if is_native_float(array, dtype):
-        return array
+        return check_shape(array, name)
     if array.dtype.type.__name__ == "bfloat16":
         dtype[0] = c.LK_BFLOAT16
-        return array
+        return check_shape(array, name)
     if array.dtype.kind not in "fiu" or array.itemsize > 8:
         raise TypeError(f"{name} must hold real numbers of at most 64 bits, got {array.dtype}")
+    check_shape(array, name)
     array = array.astype(array.dtype.newbyteorder("=") if array.dtype.kind == "f" else np.float64)
     is_native_float(array, dtype)
     return array

@@ -72,14 +72,14 @@ cdef class Call:
 
     cdef int read_rows(self, Rows rows) except -1:
         rows.check()
-        self.arrays = rows.arrays
+        self.arrays = rows.arrays  # Another thread may empty those from here on.
         if rows.library is not None:
             self.move_to(rows.library)
-            self.arrays = tuple([self.launch.take(array, "rows").view for array in rows.arrays])
+            self.arrays = tuple([self.launch.take(array, "rows").view for array in self.arrays])
         self.logits = self.arrays[0]
         self.native.rows.vocab_size, self.native.rows.plausibility = rows.limit, rows.plausibility
         self.native.rows.first_id, self.native.rows.full_width = rows.first_id, rows.full_width
-        cdef Py_ssize_t i, count = len(rows.arrays)
+        cdef Py_ssize_t i, count = len(self.arrays)
         cdef c.lk_buffer *buffers = &self.buffer
         if count > 1:
             buffers = <c.lk_buffer *>self.allocate(count, sizeof(c.lk_buffer))
@@ -250,7 +250,7 @@ cdef cnp.ndarray borrow_mask(object mask, c.lk_mask *native):
     if (array.strides[array.ndim - 1] == cnp.PyArray_ITEMSIZE(array)
             and cnp.PyArray_ISNOTSWAPPED(array)):
         return array
-    return np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+    return np.ascontiguousarray(check_shape(array, "mask"), array.dtype.newbyteorder("="))
 
 
 cdef list bias_items(object logit_bias):

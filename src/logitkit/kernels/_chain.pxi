@@ -3,8 +3,9 @@ import numpy as np
 
 cimport cython
 cimport numpy as cnp
+from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stdint cimport int32_t, int64_t, uint64_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from logitkit.kernels cimport _c as c
 from logitkit.kernels cimport _cuda as cuda
@@ -76,6 +77,9 @@ cdef class Config:
 cdef class Chain:
     cdef c.lk_sampler *native
     cdef bint busy
+    cdef int holds  # how many `with` blocks of one thread, the holder, are open
+    cdef unsigned long holder
+    cdef readonly uint64_t seed
     cdef int64_t logprobs  # -1 if none are wanted
     cdef bint final_logprobs
     cdef c.lk_settings raw  # what still applies to the model's own distribution
@@ -106,6 +110,14 @@ cdef class Chain:
     def __dealloc__(self):
         c.lk_sampler_free(self.native)
 
+    def __enter__(self):
+        """Keeps other threads out of a draw that takes several calls."""
+        self.unused()
+        self.holds, self.holder = self.holds + 1, PyThread_get_thread_ident()
+
+    def __exit__(self, *_):
+        self.holds -= 1
+
     @property
     def report(self):
         if self.unread is not None:
@@ -114,7 +126,8 @@ cdef class Chain:
 
     cdef inline c.lk_sampler *unused(self) except NULL:
         """Draws release the GIL, so another thread could change the sampler under one."""
-        if self.busy or not self.native:
+        if self.busy or not self.native or (
+                self.holds and self.holder != <unsigned long>PyThread_get_thread_ident()):
             raise RuntimeError("this Sampler is in use: by another thread, or twice in one batch")
         return self.native
 
@@ -156,6 +169,7 @@ cdef class Chain:
             raise MemoryError("no memory for a sampler's history")
         twin.logprobs, twin.final_logprobs, twin.raw = self.logprobs, self.final_logprobs, self.raw
         twin.kind, twin.missing_on_device = self.kind, self.missing_on_device
+        twin.seed = self.seed
         twin.last_report = self.report
         return twin
 
@@ -163,6 +177,7 @@ cdef class Chain:
         cdef cnp.ndarray tokens = token_array(prompt, "prompt")
         cdef uint64_t key = seed_of(seed)
         self.changed(c.lk_sampler_reset(self.unused(), key, ids_of(tokens)))
+        self.seed = key
         self.drop_mirror()
 
     def accept(self, token, control=None):
@@ -184,9 +199,14 @@ cdef class Chain:
     def history(self):
         """(prompt, tokens, controls)"""
         cdef c.lk_history history = c.lk_sampler_history(self.idle())
-        cdef size_t i, count = history.tokens.count
-        controls = [history.controls[i] for i in range(count)] if history.controls else None
-        return widened(history.prompt), widened(history.tokens), controls
+        cdef cnp.npy_intp count = history.tokens.count
+        # Arrays first: making a list may run finalizers, and so other threads.
+        prompt, tokens = widened(history.prompt), widened(history.tokens)
+        if not history.controls:
+            return prompt, tokens, None
+        cdef cnp.ndarray controls = cnp.PyArray_EMPTY(1, &count, cnp.NPY_FLOAT64, 0)
+        memcpy(cnp.PyArray_DATA(controls), history.controls, count * sizeof(double))
+        return prompt, tokens, controls.tolist()
 
     cdef Call open(self, logits, mask, logit_bias, errors, bint adjusted):
         cdef Call call = open_call(logits, errors)

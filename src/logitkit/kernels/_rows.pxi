@@ -81,9 +81,9 @@ cdef class Rows:
         return len(array) if array.ndim > 1 else 1
 
     def __getitem__(self, index):
-        self.check()
         if not isinstance(index, slice):
             index = whole_number(index, "a row index")
+        self.check()
         cdef Rows part = Rows.__new__(Rows)
         part.arrays = tuple([
             (array if array.ndim > 1 else array[None])[index] for array in self.arrays
@@ -101,22 +101,9 @@ cdef class Rows:
         return 0
 
 
-cdef inline cnp.ndarray check_width(cnp.ndarray array, str name):
-    if array.ndim == 0 or not 1 <= array.shape[array.ndim - 1] <= c.LK_MAX_VOCABULARY:
-        raise ValueError(
-            f"{name} must have a last axis of 1 to {c.LK_MAX_VOCABULARY} tokens, "
-            f"got shape {shape_of(array)}"
-        )
-    return array
-
-
-cdef inline cnp.ndarray borrow_logits(object logits, str name, c.lk_dtype *dtype):
-    return check_width(borrow_floats(logits, name, dtype), name)
-
-
 cdef inline cnp.ndarray placed_logits(Placed placed, object logits, str name, c.lk_dtype *dtype):
     dtype[0] = placed.float_type(name, logits)
-    return check_width(placed.view, name)
+    return check_shape(placed.view, name)
 
 
 cdef object hold_logits(object logits, object library, str name, c.lk_dtype *dtype):
@@ -142,7 +129,9 @@ cdef list merge_weights(object weights, Py_ssize_t count):
     cdef double weight, total
     if weights is None:
         return [1.0 / count] * count
-    cdef list values = [real(value, "weights") for value in listed(weights, "weights")]
+    cdef list values = [
+        real(value, "weights") for value in listed(weights, "weights", c.LK_MAX_BUFFERS)
+    ]
     if len(values) != count:
         raise ValueError(f"weights must have one value per row ({count}), got {len(values)}")
     if not all(map(math.isfinite, values)) or not any(values):
@@ -185,6 +174,10 @@ cdef Rows merge_lazily(list members, object weights, object width=None):
             arrays.append(hold_logits(member, library, "rows", &dtype))
             dtypes.append(<int>dtype)
             factors.append(weight)
+    if len(arrays) > c.LK_MAX_BUFFERS:
+        raise ValueError(
+            f"rows must hold at most {c.LK_MAX_BUFFERS} arrays in all, got {len(arrays)}"
+        )
     if width is not None:
         narrowest = min([width_of(array) for array in arrays])
         width = integer(width, "vocab_size", 1, narrowest)

@@ -1,5 +1,9 @@
 # Python values into C settings, by the table in logitkit_settings.h.
+import math
+
 import numpy as np
+
+from logitkit.kernels.limits import MAX_ITEMS, bounded_list
 
 cimport numpy as cnp
 from cpython.float cimport PyFloat_AsDouble
@@ -97,10 +101,8 @@ cdef cnp.ndarray token_array(object tokens, str name):
     """Token ids as uint32."""
     if isinstance(tokens, (str, bytes)) or not hasattr(tokens, "__iter__"):
         raise TypeError(f"{name} must be a sequence of token ids, got {tokens!r:.60}")
-    cdef list values = tokens.tolist() if getattr(tokens, "ndim", 0) else list(tokens)
+    cdef list values = bounded_list(tokens, name, c.LK_MAX_HISTORY)
     cdef cnp.npy_intp i, count = len(values)
-    if count > c.LK_MAX_HISTORY:
-        raise ValueError(f"{name} must hold at most {c.LK_MAX_HISTORY} tokens, got {count}")
     cdef cnp.ndarray array = cnp.PyArray_EMPTY(1, &count, cnp.NPY_UINT32, 0)
     cdef uint32_t *ids = <uint32_t *>cnp.PyArray_DATA(array)
     name = f"a token id in {name}"
@@ -113,12 +115,13 @@ cdef inline c.lk_ids ids_of(cnp.ndarray array) noexcept:
     return c.lk_ids(<uint32_t *>cnp.PyArray_DATA(array), array.shape[0])
 
 
-cdef list listed(object values, str name):
-    if hasattr(values, "tolist"):
-        values = values.tolist()
-    if not isinstance(values, (list, tuple, range)):
+cdef list listed(object values, str name, int64_t most):
+    if type(values) is list and len(<list>values) <= most:
+        return list(values)
+    if not isinstance(values, (list, tuple, range)) and not (
+            hasattr(values, "tolist") and getattr(values, "ndim", 1)):
         raise TypeError(f"{name} must be a sequence, got {values!r}")
-    return list(values)
+    return bounded_list(values, name, most)
 
 
 cdef inline bint is_plain(object value) noexcept:
@@ -129,7 +132,7 @@ cdef list one_per_row(object value, str name, tuple batch):
     """The flat values of a setting that differs by row, or None for a scalar."""
     if not isinstance(value, (list, tuple, range)) and not getattr(value, "ndim", 0):
         return None
-    cdef list values = listed(value, name)
+    cdef list values = listed(value, name, max(math.prod(batch), MAX_ITEMS))
     # Objects, so that large seeds are not rounded through float64.
     if len(batch) == 1 and len(values) == batch[0]:
         return values

@@ -46,8 +46,6 @@ def verify_chains(list chains, logits, tokens, bint by_ratio, draft_logits):
     If it raises, no chain has changed.
     """
     cdef Call call = open_call(logits, "raise")
-    if call.launch is None or library_of(tokens) is None:
-        tokens = np.array(tokens, np.int64, order="C")
     cdef Py_ssize_t row, count = len(chains)
     if tokens.ndim != 2 or len(tokens) != count:
         raise ValueError(f"tokens must hold one draft per sampler, got shape {tuple(tokens.shape)}")
@@ -57,6 +55,8 @@ def verify_chains(list chains, logits, tokens, bint by_ratio, draft_logits):
             f"logits must have {length + 1} rows for each of {count} drafts of {length} tokens, "
             f"got shape {shape_of(call.logits)}"
         )
+    if call.launch is None or library_of(tokens) is None:
+        tokens = np.array(tokens, np.int64, order="C")
     cdef c.lk_buffer proposal
     cdef c.lk_drafts drafts = c.lk_drafts(sizeof(c.lk_drafts), length, NULL, by_ratio, NULL)
     if draft_logits is not None and length:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple, SupportsIndex
 
 import numpy as np
@@ -19,6 +20,7 @@ from logitkit.kernels import (
     report_raw,
     sample_chains,
 )
+from logitkit.kernels.limits import bounded_list
 from logitkit.sampler import constraint, state
 from logitkit.sampler.presets import apply_preset
 from logitkit.sampler.settings import own_copy
@@ -61,13 +63,12 @@ class Sampler:
         self._reports_raw = "logprobs" in self._settings and not settings.get("final_logprobs")
         self._is_native = not (self._processors or self._reports_raw)
         self._seeded = seed is not None
-        self._seed = fold_prompt(seed, ())
-        self._chain.reset(self._seed, ())
+        self._chain.reset(fold_prompt(seed, ()), ())
 
     @property
     def seed(self) -> int:
         """The seed that repeats this text."""
-        return self._seed
+        return self._chain.seed
 
     @property
     def prompt(self) -> list[int]:
@@ -91,9 +92,7 @@ class Sampler:
 
     def reset(self, prompt: Iterable[int] = ()) -> None:
         """Start a new text after these token ids."""
-        seed = self._seed if self._seeded else fold_prompt(None, ())
-        self._chain.reset(seed, prompt)
-        self._seed = seed
+        self._chain.reset(self.seed if self._seeded else fold_prompt(None, ()), prompt)
 
     def accept(self, token: SupportsIndex) -> None:
         """Record a token that was chosen elsewhere. `sample` records its own."""
@@ -128,20 +127,22 @@ class Sampler:
             raise ValueError("allowed takes the place of mask: pass one of them")
         rows = logits if isinstance(logits, Rows) else Rows(logits)
         row = constraint.Row(self._chain, rows, rows.shape[-1], logit_bias, adjusted=False)
-        try:
-            if self._processors:
-                row = row._replace(logits=self._process(row, mask), logit_bias=None, adjusted=True)
-            if allowed is None:
-                token = row.sample(mask, draw)
-            else:
-                token = constraint.sample_allowed(row, allowed, draw)
-        except LogitsError:
-            if errors == "raise":
-                raise
-            self._chain.rewind(0)  # drops the last token's report
-            return -1
-        if self._reports_raw:
-            report_raw([self._chain], rows)
+        with self._chain:
+            try:
+                if self._processors:
+                    processed = self._process(row, mask)
+                    row = row._replace(logits=processed, logit_bias=None, adjusted=True)
+                if allowed is None:
+                    token = row.sample(mask, draw)
+                else:
+                    token = constraint.sample_allowed(row, allowed, draw)
+            except LogitsError:
+                if errors == "raise":
+                    raise
+                self._chain.rewind(0)  # drops the last token's report
+                return -1
+            if self._reports_raw:
+                _report_or_rewind([self._chain], rows)
         return token
 
     def filter_logits(self, logits: Any, *, cuts: bool = True) -> Any:
@@ -187,10 +188,11 @@ class Sampler:
 
     def state(self) -> dict[str, Any]:
         """All that `from_state` needs to resume exactly, fit for `json.dumps`."""
-        prompt, tokens, controls = self._chain.history()
+        chain = self._chain.copy()  # Another thread could reset it between two reads.
+        prompt, tokens, controls = chain.history()
         return state.to_json(
             state.Saved(
-                self._seed,
+                chain.seed,
                 self._seeded,
                 self._settings,
                 len(self._processors),
@@ -222,6 +224,16 @@ class Sampler:
         return type(self).from_state, (self.state(), self._processors)
 
 
+def _report_or_rewind(chains: list[Chain | None], logits: Any) -> None:
+    """The logits are read once more, and may have expired since the draw."""
+    try:
+        report_raw(chains, logits)
+    except BaseException:
+        for chain in filter(None, chains):
+            chain.rewind(1)
+        raise
+
+
 def _refuse_on_device(logits: Any, what: str) -> None:
     if on_device(logits):
         raise NotImplementedError(
@@ -233,10 +245,10 @@ def _refuse_on_device(logits: Any, what: str) -> None:
 def _check_processors(processors: Iterable[Processor] | None) -> tuple[Processor, ...]:
     if processors is None:
         return ()
-    checked = tuple(processors) if isinstance(processors, Iterable) else None
+    checked = bounded_list(processors, "processors") if isinstance(processors, Iterable) else None
     if checked is None or not all(map(callable, checked)):
         raise TypeError(f"processors must be a list of callables, got {processors!r}")
-    return checked
+    return tuple(checked)
 
 
 def sample_batch(
@@ -247,17 +259,23 @@ def sample_batch(
     Each gets the token that its own `sample` would. If the call raises, no sampler has changed.
     """
     try:
+        samplers = samplers if type(samplers) is list else bounded_list(samplers, "samplers")
         chains = [sampler._chain for sampler in samplers]
     except (AttributeError, TypeError):
         raise TypeError(f"samplers must be a list of Sampler, got {samplers!r:.80}") from None
     special = [sampler for sampler in samplers if not sampler._is_native]
-    if any(sampler._processors for sampler in special):
-        _refuse_on_device(logits, "processors")
-        return _sample_in_turn(samplers, logits, mask, errors)
-    tokens = sample_chains(chains, logits, mask, errors)
-    if special and not on_device(logits):
+    has_processors = any(sampler._processors for sampler in special)
+    if not has_processors and (not special or on_device(logits)):
+        return sample_chains(chains, logits, mask, errors)
+    _refuse_on_device(logits, "processors")
+    with ExitStack() as held:
+        for chain in chains:
+            held.enter_context(chain)
+        if has_processors:
+            return _sample_in_turn(samplers, logits, mask, errors)
+        tokens = sample_chains(chains, logits, mask, errors)
         drawn = zip(chains, tokens.tolist(), strict=True)
-        report_raw([chain if token >= 0 else None for chain, token in drawn], logits)
+        _report_or_rewind([chain if token >= 0 else None for chain, token in drawn], logits)
     return tokens
 
 

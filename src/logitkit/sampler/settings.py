@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from logitkit.kernels import setting_table
+from logitkit.kernels.limits import MAX_ITEMS, bounded_list
 
 Settings = dict[str, Any]
 
@@ -35,21 +36,26 @@ def own_copy(given: Mapping[str, Any]) -> Settings:
     for name in settings.keys() & {*ID_LISTS, *PHRASE_LISTS, "order"}:
         settings[name] = _as_list(name, settings[name])
     for name in settings.keys() & PHRASE_LISTS:
-        settings[name] = [
-            _as_list(name, phrase, lone=name == "dry_breakers") for phrase in settings[name]
-        ]
+        total = 0
+        for place, phrase in enumerate(phrases := settings[name]):
+            phrases[place] = _as_list(name, phrase, lone=name == "dry_breakers")
+            if (total := total + len(phrases[place])) > MAX_ITEMS:
+                raise ValueError(f"{name} must hold at most {MAX_ITEMS} tokens in all")
     if isinstance(settings.get("logit_bias"), Mapping):
         settings["logit_bias"] = dict(settings["logit_bias"])
     if "mask" in settings:
-        settings["mask"] = np.asarray(settings["mask"]).copy()
+        if (mask := np.asarray(settings["mask"])).size > MAX_ITEMS:
+            raise ValueError(f"mask must hold at most {MAX_ITEMS} items, got shape {mask.shape}")
+        settings["mask"] = mask.copy()
     return settings
 
 
 def _as_list(name: str, values: Any, *, lone: bool = False) -> list[Any]:
-    values = values.tolist() if hasattr(values, "tolist") else values
+    if hasattr(values, "tolist") and not getattr(values, "ndim", 0):
+        values = values.tolist()
     if lone and isinstance(values, int):
         return [values]
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         items = {"order": "stage names", "banned_sequences": "lists of ids"}.get(name, "token ids")
         raise TypeError(f"{name} takes a list of {items}, got {values!r}")
-    return list(values)
+    return bounded_list(values, name)

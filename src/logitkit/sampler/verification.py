@@ -6,6 +6,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from logitkit.kernels import on_device, verify_chains
+from logitkit.kernels.limits import bounded_list
 from logitkit.sampler.sampler import Sampler
 
 Rule = Literal["coupled", "ratio"]
@@ -55,7 +56,7 @@ def verify(
             'draft_logits is for rule="ratio": the coupled rule needs no probabilities'
         )
     single = isinstance(sampler, Sampler)
-    samplers: list[Any] = list(sampler) if isinstance(sampler, Sequence) else [sampler]
+    samplers = bounded_list(sampler, "sampler") if isinstance(sampler, Sequence) else [sampler]
     for each in samplers:
         if not isinstance(each, Sampler):
             raise TypeError(f"sampler must be a Sampler or a list of them, got {each!r:.60}")
@@ -64,6 +65,8 @@ def verify(
                 "verify takes no Sampler with processors or logprobs: for the coupled rule, call "
                 "sample on each row until a token differs from the draft's"
             )
+    if isinstance(tokens, range):
+        tokens = bounded_list(tokens, "tokens")
     drafts = tokens if on_device(logits) and on_device(tokens) else np.asarray(tokens)
     if not on_device(drafts) and drafts.size and not np.can_cast(drafts.dtype, np.int64):
         raise TypeError(f"tokens must be token ids, got {drafts.dtype}")

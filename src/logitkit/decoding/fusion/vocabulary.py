@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterable
 
 from logitkit.engine import Engine
+from logitkit.kernels.limits import bounded_list
 
+_MAX_ENGINES = 1024  # LK_MAX_BUFFERS
 # Converters fill a padded output layer with nothing, or with such names.
 _PADDING = re.compile(rb"|\[PAD\d+\]")
 
@@ -12,7 +14,7 @@ _PADDING = re.compile(rb"|\[PAD\d+\]")
 def list_engines(engines: Iterable[Engine]) -> list[Engine]:
     if not isinstance(engines, Iterable) or isinstance(engines, str):
         raise TypeError(f"engines must be a list of engines, got {type(engines).__name__}")
-    listed = list(engines)
+    listed = bounded_list(engines, "engines", _MAX_ENGINES)
     if not listed:
         raise ValueError("engines must hold at least one engine")
     for engine in listed:

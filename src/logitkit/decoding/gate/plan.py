@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from logitkit.engine import check_integer
+from logitkit.kernels.limits import bounded_list
 from logitkit.sampler import Sampler
 
 TESTS = ("t0", "tiny", "same", "hist")
+_MOST = {"seeds": 2**24, "positions": 2**16}
 
 # Each repeats some phrases and varies others, so that lookup too is both right and wrong.
 PROMPTS = (
@@ -46,7 +48,7 @@ class Plan:
         if rule not in ("coupled", "ratio"):
             raise ValueError(f'rule must be "coupled" or "ratio", got {rule!r}')
         for name in given.keys() & {"max_tokens", "seeds", "positions"}:
-            given[name] = check_integer(name, given[name], 1)
+            given[name] = check_integer(name, given[name], 1, _MOST.get(name))
         if "first_seed" in given:
             last = 2**64 - 2 * given.get("seeds", cls.seeds)
             given["first_seed"] = check_integer("first_seed", given["first_seed"], 0, last)
@@ -71,7 +73,8 @@ class Plan:
 
 
 def _chosen(tests: str | Iterable[str], rule: str) -> tuple[str, ...]:
-    names = [tests] if isinstance(tests, str) or not isinstance(tests, Iterable) else list(tests)
+    is_lone = isinstance(tests, str) or not isinstance(tests, Iterable)
+    names = [tests] if is_lone else bounded_list(tests, "tests")
     if not names or any(name not in (*TESTS, "all") for name in names):
         raise ValueError(f"tests must be among {', '.join(TESTS)} and all, got {tests!r}")
     if rule == "ratio" and "same" in names:

@@ -9,6 +9,7 @@ from logitkit.decoding.request import Prompt, tokenize_prompt
 from logitkit.decoding.scoring.result import Ids
 from logitkit.decoding.spelling import spell
 from logitkit.engine import Engine, check_tokens
+from logitkit.kernels.limits import bounded_list
 
 Text = str | Sequence[int] | Ids
 
@@ -34,7 +35,7 @@ class Passage(NamedTuple):
 def listed(value: object, name: str, forms: str) -> list[Any]:
     if isinstance(value, Mapping | set | bytes | bytearray) or not isinstance(value, Iterable):
         raise TypeError(f"{name} must be {forms}, got {type(value).__name__}")
-    return list(value)
+    return bounded_list(value, name)
 
 
 def tokenize_passages(

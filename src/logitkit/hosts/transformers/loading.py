@@ -16,7 +16,7 @@ from transformers import (
 )
 from transformers.utils.hub import cached_file
 
-from logitkit.engine import check_integer
+from logitkit.engine import MAX_SEQUENCES, check_integer
 from logitkit.hosts.transformers.devices import checked_device
 from logitkit.hosts.transformers.engine import Limits, TransformersEngine
 from logitkit.hosts.transformers.engine_model import count_layers, trained_length
@@ -146,7 +146,7 @@ def _limits(
     context = min(longest, 4096) if n_ctx is None else n_ctx
     batch = 512 if n_batch is None else check_integer("n_batch", n_batch, 1, 16384)
     sequences = min(batch, 16) if max_sequences is None else max_sequences
-    sequences = check_integer("max_sequences", sequences, 1, 256)
+    sequences = check_integer("max_sequences", sequences, 1, MAX_SEQUENCES)
     if batch < sequences:
         raise ValueError(f"n_batch must be at least max_sequences ({sequences}), got {batch}")
     return Limits(check_integer(f"n_ctx for {name}", context, 1, longest), sequences, batch)

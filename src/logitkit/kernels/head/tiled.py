@@ -10,6 +10,7 @@ from logitkit.kernels.head.blocks import Settings, even_spans, in_blocks
 from logitkit.kernels.head.layer import Layer
 from logitkit.kernels.head.matrix import is_tensor
 from logitkit.kernels.head.tiles import Tiles
+from logitkit.kernels.limits import MAX_ROWS
 from logitkit.kernels.partial.summary import Errors
 
 # A product streams the weights once for each block of positions, so blocks should be tall. The host
@@ -164,7 +165,9 @@ class TiledHead:
             raise ValueError(
                 f"the head's hidden size is {self.hidden_size}, but hidden has shape {shape}"
             )
-        return _shaped(states, (math.prod(shape[:-1]), self.hidden_size)), shape[:-1]
+        if (positions := math.prod(shape[:-1])) > MAX_ROWS:
+            raise ValueError(f"hidden must have at most {MAX_ROWS} rows, got shape {shape}")
+        return _shaped(states, (positions, self.hidden_size)), shape[:-1]
 
 
 def report_targets(head: TiledHead, normalized: Any, targets: Any, n: int) -> Any:
