@@ -19,6 +19,7 @@ from logitkit.engine import (
     check_integer,
 )
 from logitkit.kernels import Rows, argmax, to_host
+from logitkit.lifetime import BaseEngine
 
 
 class Provenance(NamedTuple):
@@ -41,11 +42,12 @@ def engines_in(engine: Engine) -> set[Engine]:
     return {engine}.union(*(engines_in(member.engine) for member in members))
 
 
-class FusedEngine:
+class FusedEngine(BaseEngine[list[Member]]):
     """See `logitkit.Engine`. It borrows its members, so closing it leaves them open."""
 
     def __init__(self, members: Sequence[Member], merger: Merger, fallback: bool) -> None:
-        self._members, self._working = list(members), list(members)
+        super().__init__(list(members))
+        self._working = list(members)
         self._merger, self._fallback = merger, fallback
         self.name = " + ".join(dict.fromkeys(member.engine.name for member in members))
         self.vocab_size = min(member.engine.vocab_size for member in members)
@@ -61,7 +63,6 @@ class FusedEngine:
         self.provenance = Provenance((), merger.mode, ())
         self._cached: list[list[int]] = [[] for _ in range(self.max_sequences)]
         self._prompt_lengths: list[int | None] = [None] * self.max_sequences
-        self._rows: Rows | None = None
         self._changes = 0
         self._member_versions: dict[Engine, int] = {}
 
@@ -89,82 +90,79 @@ class FusedEngine:
         return list(self._cached[self._check_sequence(sequence)])
 
     def feed(self, feeds: Sequence[Feed]) -> Rows:
-        feeds = check_feeds(self, feeds, [len(tokens) for tokens in self._cached])
-        self._start_afresh_if_empty()
-        self._expire_rows()
-        parts: dict[int, Rows] = {}
-        try:
-            self._on_each_engine(
-                lambda engine, seated: parts.update(self._feed(engine, seated, feeds))
-            )
-            self._rows = rows = self._merge(parts)
-        except BaseException:
-            for feed in feeds:
-                self._undo(feed.sequence)
-            raise
-        for sequence, tokens, outputs in feeds:
-            self._cached[sequence] += tokens
-            if outputs and self._prompt_lengths[sequence] is None:
-                self._prompt_lengths[sequence] = len(self._cached[sequence]) - outputs + 1
-        return rows
+        with self._lock:
+            feeds = check_feeds(self, feeds, [len(tokens) for tokens in self._cached])
+            self._start_afresh_if_empty()
+            self._expire_rows()
+            parts: dict[int, Rows] = {}
+            try:
+                self._on_each_engine(
+                    lambda engine, seated: parts.update(self._feed(engine, seated, feeds))
+                )
+                self._rows = rows = self._merge(parts)
+            except BaseException:
+                for feed in feeds:
+                    self._undo(feed.sequence)
+                raise
+            for sequence, tokens, outputs in feeds:
+                self._cached[sequence] += tokens
+                if outputs and self._prompt_lengths[sequence] is None:
+                    self._prompt_lengths[sequence] = len(self._cached[sequence]) - outputs + 1
+            return rows
 
     def fork(self, source: int, target: int) -> None:
-        source, target = self._check_sequence(source), self._check_sequence(target)
+        with self._lock:
+            source, target = self._check_sequence(source), self._check_sequence(target)
 
-        def fork(engine: Engine, seated: list[Member]) -> None:
-            for member in seated:
-                engine.fork(member.sequence(source), member.sequence(target))
+            def fork(engine: Engine, seated: list[Member]) -> None:
+                for member in seated:
+                    engine.fork(member.sequence(source), member.sequence(target))
 
-        try:
-            self._on_each_engine(fork)
-        except BaseException:
-            self._cached[target].clear()
-            self._undo(target)
-            raise
-        self._cached[target] = list(self._cached[source])
-        self._prompt_lengths[target] = self._prompt_lengths[source]
+            try:
+                self._on_each_engine(fork)
+            except BaseException:
+                self._cached[target].clear()
+                self._undo(target)
+                raise
+            self._cached[target] = list(self._cached[source])
+            self._prompt_lengths[target] = self._prompt_lengths[source]
 
     def truncate(self, sequence: int, length: int) -> int:
-        cached = self._cached[sequence := self._check_sequence(sequence)]
-        length = check_integer("length", length, 0, len(cached))
-        short = []
+        with self._lock:
+            cached = self._cached[sequence := self._check_sequence(sequence)]
+            length = check_integer("length", length, 0, len(cached))
+            short = []
 
-        def truncate(engine: Engine, seated: list[Member]) -> None:
-            for member in seated:
-                wanted = member.length(length, self._prompt_lengths[sequence])
-                short.append(engine.truncate(member.sequence(sequence), wanted) < wanted)
+            def truncate(engine: Engine, seated: list[Member]) -> None:
+                for member in seated:
+                    wanted = member.length(length, self._prompt_lengths[sequence])
+                    short.append(engine.truncate(member.sequence(sequence), wanted) < wanted)
 
-        del cached[length:]
-        self._on_each_engine(truncate, clearing=not length)
-        if length < (self._prompt_lengths[sequence] or 0):
-            self._prompt_lengths[sequence] = None
-        return self.truncate(sequence, 0) if any(short) else length
+            del cached[length:]
+            self._on_each_engine(truncate, clearing=not length)
+            if length < (self._prompt_lengths[sequence] or 0):
+                self._prompt_lengths[sequence] = None
+            return self.truncate(sequence, 0) if any(short) else length
 
     def close(self) -> None:
-        self._expire_rows()
-        self._changes = self.version
-        self._members, self._working, self._member_versions = [], [], {}
+        with self._lock:
+            self._changes = self.version
+            super().close()
+            self._working, self._member_versions = [], {}
+
+    @property
+    def _members(self) -> list[Member]:
+        return self._open_parts or []
 
     @property
     def _lead(self) -> Engine:
-        if not self._working:
-            raise ValueError(f"the fusion of {self.name} is closed")
-        return self._working[0].engine
-
-    def _check_sequence(self, sequence: int) -> int:
-        _ = self._lead
-        return check_integer("sequence", sequence, 0, self.max_sequences - 1)
-
-    def _expire_rows(self) -> None:
-        if self._rows is not None:
-            self._rows.expire()
-            self._rows = None
+        return (self._working or self._parts)[0].engine
 
     def _start_afresh_if_empty(self) -> None:
         """A new text gives members that failed another try, and clears what others left in them."""
         if any(self._cached):
             return
-        self._working = list(self._members)
+        self._working = list(self._parts)
         self.provenance = Provenance((), self._merger.mode, ())
         for sequence in range(self.max_sequences):
             self.truncate(sequence, 0)

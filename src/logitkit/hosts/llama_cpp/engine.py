@@ -7,7 +7,6 @@ import llama_cpp
 
 from logitkit.engine import Feed, JsonSchema, Message, check_feeds, check_integer
 from logitkit.hosts.chat import tokenize_chat
-from logitkit.hosts.lifetime import HostEngine
 from logitkit.hosts.llama_cpp.chat import ChatTemplate
 from logitkit.hosts.llama_cpp.context import Context, ContextOptions, Entry
 from logitkit.hosts.llama_cpp.grammar import Grammar
@@ -16,6 +15,7 @@ from logitkit.hosts.llama_cpp.model import Model
 from logitkit.hosts.llama_cpp.native import native_call
 from logitkit.hosts.llama_cpp.vocabulary import Vocabulary
 from logitkit.kernels import Rows
+from logitkit.lifetime import BaseEngine
 
 
 class _Parts(NamedTuple):
@@ -24,7 +24,7 @@ class _Parts(NamedTuple):
     chat: ChatTemplate | None
 
 
-class LlamaEngine(HostEngine[_Parts]):
+class LlamaEngine(BaseEngine[_Parts]):
     """See `logitkit.Engine`."""
 
     _closed_state = "is closed, or its Llama is"

@@ -3,6 +3,9 @@
 import ctypes
 import re
 import textwrap
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import llama_cpp
@@ -29,20 +32,33 @@ class Grammar:
         self._vocabulary = vocabulary
         self._handle = _parse(vocabulary, source)
         self._least_piece = b""
+        self._lock = threading.Lock()
 
     def allowed(self, tokens: NDArray[np.int64] | None, /) -> NDArray[np.bool_]:
         size = self._vocabulary.vocab_size
-        ids = np.arange(size) if tokens is None else np.asarray(tokens)
+        ids = np.arange(size) if tokens is None else np.array(tokens)
         if ids.size and not 0 <= ids.min() <= ids.max() < size:
             raise ValueError(f"token ids must be from 0 to {size - 1}")
-        return self._test(ids)
+        with self._alone():
+            return self._test(ids)
 
     def accept(self, token: int) -> None:
         token = check_integer("a token id", token, 0, self._vocabulary.vocab_size - 1)
-        if not self._test(np.array([token]))[0]:
-            raise ValueError(f"the grammar does not allow token {token} here")
-        llama_cpp.llama_sampler_accept(self._handle.pointer, token)
-        self._least_piece = _LEAST_SECOND_BYTE.get(self._piece(token)[-1:], b"")
+        with self._alone():
+            if not self._test(np.array([token]))[0]:
+                raise ValueError(f"the grammar does not allow token {token} here")
+            llama_cpp.llama_sampler_accept(self._handle.pointer, token)
+            self._least_piece = _LEAST_SECOND_BYTE.get(self._piece(token)[-1:], b"")
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Two threads in one grammar would crash. Waiting could last for ever after a fork."""
+        if not self._lock.acquire(blocking=False):
+            raise RuntimeError("this grammar is in use by another thread")
+        try:
+            yield
+        finally:
+            self._lock.release()
 
     def _test(self, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
         candidates = np.zeros(len(ids), _CANDIDATE)

@@ -10,13 +10,17 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import llama_cpp
 
+from logitkit.lifetime import lock_across_forks
+
 _ERROR_LEVEL = 4
 _STANDARD_ERROR = 2
-_standard_error_lock = threading.Lock()
+_OMP_PAUSE_SOFT = 1
+_standard_error_lock = lock_across_forks()
 _this_thread = threading.local()
 _earlier_log, _earlier_data = llama_cpp.llama_log_callback(), ctypes.c_void_p()
 
@@ -33,6 +37,10 @@ def _route_log(level: int, text: bytes, _data: int | None) -> None:
 _log = llama_cpp.llama_log_callback(_route_log)
 llama_cpp.llama_log_get(ctypes.pointer(_earlier_log), ctypes.pointer(_earlier_data))
 llama_cpp.llama_log_set(_log, ctypes.c_void_p())
+
+# In a build with OpenMP, a child would wait for ever for the threads that only its parent has.
+if _end_idle_threads := getattr(llama_cpp.llama_cpp._lib, "omp_pause_resource_all", None):
+    os.register_at_fork(before=partial(_end_idle_threads, _OMP_PAUSE_SOFT))
 
 
 @contextmanager

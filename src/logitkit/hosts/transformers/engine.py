@@ -8,12 +8,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from logitkit.engine import Feed, Grammar, JsonSchema, Message, check_feeds, check_integer
 from logitkit.hosts.chat import tokenize_chat
-from logitkit.hosts.lifetime import HostEngine
 from logitkit.hosts.transformers.devices import download_later
 from logitkit.hosts.transformers.engine_model import Held, Runner
 from logitkit.hosts.transformers.tokenizer import Vocabulary
 from logitkit.kernels import Rows
 from logitkit.kernels.head import TiledHead
+from logitkit.lifetime import BaseEngine
 
 
 class Limits(NamedTuple):
@@ -36,7 +36,7 @@ class _Pass(NamedTuple):
     sequences: list[Held]
 
 
-class TransformersEngine(HostEngine[_Parts]):
+class TransformersEngine(BaseEngine[_Parts]):
     """See `logitkit.Engine` and, in `logitkit.engine`, `Pipelined` and `Headed`."""
 
     def __init__(

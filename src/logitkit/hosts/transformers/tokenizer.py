@@ -3,7 +3,6 @@
 import json
 import re
 import secrets
-import threading
 from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
@@ -13,8 +12,10 @@ from transformers import PreTrainedTokenizerBase, TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from logitkit.hosts.chat import Template
+from logitkit.lifetime import lock_across_forks
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_switch_lock = lock_across_forks()  # Guards a backend's `encode_special_tokens`.
 
 
 class Vocabulary:
@@ -30,7 +31,6 @@ class Vocabulary:
         self._backend = backend = Tokenizer.from_str(source)
         backend.no_padding()
         backend.no_truncation()
-        self._lock = threading.Lock()
         self._added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
         self._controls = {
             token: each.content for token, each in self._added.items() if each.special
@@ -55,7 +55,7 @@ class Vocabulary:
         if not isinstance(text, str):
             raise TypeError(f"text must be a str, got {type(text).__name__}")
         text.encode()  # This names a lone surrogate; the library would not.
-        with self._lock:
+        with _switch_lock:
             self._backend.encode_special_tokens = not special
             tokens: list[int] = self._backend.encode(text, add_special_tokens=False).ids
         if not special and not self._controls.keys().isdisjoint(tokens):

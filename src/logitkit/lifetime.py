@@ -1,7 +1,9 @@
-"""How long a host's engine, and the rows that it lends, may be used."""
+"""How long an engine, and the rows that it lends, may be used."""
 
+import os
 import threading
-from typing import Generic, TypeVar
+import weakref
+from typing import Any, Generic, TypeVar
 
 from logitkit.engine import check_integer
 from logitkit.kernels import Rows
@@ -9,7 +11,7 @@ from logitkit.kernels import Rows
 Parts = TypeVar("Parts")
 
 
-class HostEngine(Generic[Parts]):
+class BaseEngine(Generic[Parts]):
     """`parts` is all that keeps the model's memory alive, so dropping it closes the engine."""
 
     name: str
@@ -20,6 +22,7 @@ class HostEngine(Generic[Parts]):
         self._open_parts: Parts | None = parts
         self._rows: Rows | None = None
         self._lock = threading.RLock()  # Two threads in one llama.cpp context would crash.
+        _ENGINES.add(self)
 
     def close(self) -> None:
         with self._lock:
@@ -40,3 +43,29 @@ class HostEngine(Generic[Parts]):
     def _check_sequence(self, sequence: int) -> int:
         _ = self._parts
         return check_integer("sequence", sequence, 0, self.max_sequences - 1)
+
+
+def lock_across_forks() -> threading.Lock:
+    """A lock for a module. A fork waits for it, or the child could start with it taken for good."""
+    lock = threading.Lock()
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+    return lock
+
+
+_ENGINES: weakref.WeakSet[BaseEngine[Any]] = weakref.WeakSet()
+
+
+def _close_orphans() -> None:
+    """The thread that holds a lock is not in the child, and has left that cache half changed."""
+    for engine in _ENGINES:
+        if engine._lock.acquire(blocking=False):
+            engine._lock.release()
+        else:
+            engine._lock = threading.RLock()
+            engine._closed_state = "is closed: another thread was using it when this process forked"
+            engine.close()
+
+
+os.register_at_fork(after_in_child=_close_orphans)
