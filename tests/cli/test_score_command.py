@@ -109,6 +109,7 @@ def test_lines_with_contexts_and_their_total(run, tiny):
     ("line", "message"),
     [
         (b'{"text": "a', "not JSON: Unterminated string"),
+        (b"{", "whole on one line"),
         (b'"caf\xe9"', "not UTF-8"),
         (b'{"body": "a"}', 'no "text"'),
         (b'{"text": null}', '"text" must be a string'),

@@ -142,6 +142,9 @@ REFERRING = {"type": "array", "items": {"$ref": "#/$defs/x"}, "$defs": {"x": {"t
         (NULLABLE, ['{"n": 1}', "null"], ["{}", '{"n": "a"}']),
         ({"properties": {"minimum": {"type": "null"}}}, ['{"minimum": null}'], ['{"minimum": 1}']),
         ({"type": "string", "maxLength": 255}, ['"a"'], [f'"{"a" * 256}"']),
+        ({"pattern": r"^a]+[\]x]{2}}$"}, ['"a]]x]}"'], ['"a]a]xx}"', '"a]xx"']),
+        ({"type": "string", "enum": ["a"], "maxLength": 2**31}, ['"a"'], ['"b"']),
+        ({"type": "string", "minLength": 2.0, "maxLength": None}, ['"ab"'], ['"a"']),
         (REFERRING, ["[true, false]"], ["[1]"]),
     ],
 )
@@ -157,7 +160,10 @@ def test_json_schemas(engine, schema, valid, invalid):
     [
         ("{", "Expecting"),
         ("[]", "expected an object"),
-        ({"type": "text"}, "Unrecognized"),
+        ({"type": "text"}, 'type must be one of .* got "text"'),
+        ({"type": "string", "maxLength": "4"}, 'maxLength must be an integer >= 0, got "4"'),
+        ('{"type": "string", "minLength": NaN}', "minLength must be an integer"),
+        ({"properties": {"ab": {}}, "required": "ab"}, "required must be a list"),
         ({"$ref": "#/absent"}, "absent"),
         ({"properties": {"age": {"type": "integer", "minimum": 0}}}, "cannot enforce 'minimum'"),
     ],

@@ -12,6 +12,8 @@ def read_text(source: BinaryIO, name: str) -> str:
         text = io.TextIOWrapper(source, "utf-8-sig").read(_MAX_CHARACTERS + 1)
     except UnicodeDecodeError as error:
         raise ValueError(f"{name} is not UTF-8: {error}") from error
+    if "\0" in text:  # As UTF-16 without a BOM has, which may well decode.
+        raise ValueError(f"{name} is not UTF-8 text: it has NUL bytes")
     if len(text) > _MAX_CHARACTERS:
         raise ValueError(f"{name} has over {_MAX_CHARACTERS} characters")
     return text

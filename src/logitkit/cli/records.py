@@ -37,10 +37,7 @@ def read_records(file: str, form: str | None, field: str) -> Iterator[Record | V
             if is_json_lines(file, form):
                 yield from _read_lines(source, file, field)
                 return
-            text = read_text(source, place)
-            if "\0" in text:
-                raise ValueError(f"{place} is not UTF-8 text: it has NUL bytes")
-            yield Record(file, text)
+            yield Record(file, read_text(source, place))
     except OSError as error:
         yield ValueError(f"cannot read {place}: {error.strerror}")
     except ValueError as error:
@@ -62,7 +59,8 @@ def _read_lines(source: BinaryIO, file: str, field: str) -> Iterator[Record | Va
         except UnicodeDecodeError as error:
             yield ValueError(f"{place} is not UTF-8: {error}")
         except json.JSONDecodeError as error:
-            yield ValueError(f"{place} is not JSON: {error.msg} (column {error.colno})")
+            hint = "; each record must be whole on one line" if error.pos == len(line) else ""
+            yield ValueError(f"{place} is not JSON: {error.msg} (column {error.colno}){hint}")
         except (ValueError, RecursionError) as error:
             yield ValueError(f"{place}: {error}")
         is_empty = False
