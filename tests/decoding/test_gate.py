@@ -197,7 +197,7 @@ def test_bare_tokens_pass_with_a_remark():
         ({"tests": []}, ValueError, "tests must be among"),
         ({"tests": "same", "rule": "ratio"}, ValueError, "needs the coupled rule"),
         ({"rule": "exact"}, ValueError, "rule must be"),
-        ({"seeds": 0}, ValueError, "seeds must be at least 1"),
+        ({"seeds": 0}, ValueError, "seeds must be from 1 to"),
         ({"positions": 1.5}, TypeError, "positions must be an integer"),
         ({"first_seed": 2**64 - 5}, ValueError, "first_seed must be"),
         ({"temperature": 0}, ValueError, "above 0"),
