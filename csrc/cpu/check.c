@@ -231,7 +231,15 @@ lk_status lk_check_draft_tokens(lk_call *call, const int64_t *tokens, int64_t le
 }
 
 lk_status lk_check_room(lk_call *call, int64_t row, size_t count) {
-    lk_status status = lk_sampler_reserve(call->samplers[row], count);
-    if (status != LK_BAD_ARGUMENT) return status;
-    return lk_refuse(call, row, "the history is full: it holds at most %d tokens", LK_MAX_HISTORY);
+    lk_sampler *sampler = call->samplers[row];
+    int64_t last = sampler->last_row;
+    if (last < row && call->samplers[last] == sampler)
+        return lk_refuse(call, row, "samplers must differ, but this one has row %" PRId64 " too",
+                         last);
+    sampler->last_row = row;
+    lk_status status = lk_sampler_reserve(sampler, count);
+    if (status == LK_NO_MEMORY) lk_refuse(call, row, LK_NO_MEMORY_ERROR);
+    if (status == LK_BAD_ARGUMENT)
+        lk_refuse(call, row, "the history is full: it holds at most %d tokens", LK_MAX_HISTORY);
+    return status;
 }

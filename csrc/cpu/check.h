@@ -5,6 +5,8 @@
 
 #include "logitkit.h"
 
+#define LK_NO_MEMORY_ERROR "out of memory"
+
 /* Writes the error, and returns LK_BAD_ARGUMENT. */
 __attribute__((format(printf, 2, 3), cold)) lk_status lk_complain(char error[LK_ERROR_SIZE],
                                                                   const char *format, ...);
@@ -34,7 +36,7 @@ lk_status lk_check_uniform(lk_call *call, int64_t row, double uniform);
 lk_status lk_check_mixture(lk_call *call);
 lk_status lk_check_scores(lk_call *call, const double *scores);
 lk_status lk_check_draft_tokens(lk_call *call, const int64_t *tokens, int64_t length);
-/* Makes room in the row's sampler for this many tokens. */
+/* Makes room in the row's sampler for this many tokens, and refuses one that an earlier row had. */
 lk_status lk_check_room(lk_call *call, int64_t row, size_t count);
 /* For the kernels that have no meaning at temperature 0. */
 lk_status lk_check_warm(lk_call *call);

@@ -1,5 +1,6 @@
 #include "sampler.h"
 
+#include "cpu/check.h"
 #include "cpu/float_mode.h"
 
 #define LK_SAMPLER_ARRAYS(X)                                                                       \
@@ -16,10 +17,10 @@ lk_status lk_sampler_new(const lk_sampler_config *config, lk_sampler **out,
                          char error[LK_ERROR_SIZE]) {
     if (!out || !error) return LK_BAD_ARGUMENT;
     lk_sampler *sampler = calloc(1, sizeof *sampler);
-    if (!sampler) return LK_NO_MEMORY;
     lk_float_mode mode = lk_enter_float_mode();
-    lk_status status = lk_plan_new(config, &sampler->plan, error);
+    lk_status status = sampler ? lk_plan_new(config, &sampler->plan, error) : LK_NO_MEMORY;
     lk_leave_float_mode(mode);
+    if (status == LK_NO_MEMORY) strcpy(error, LK_NO_MEMORY_ERROR);
     if (status == LK_OK)
         *out = sampler;
     else

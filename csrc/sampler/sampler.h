@@ -21,6 +21,7 @@ struct lk_sampler {
     LK_ARRAY(lk_mark) marks;
     lk_tally tally;
     lk_repeats repeats;
+    int64_t last_row; /* in the last call that made room; believed only if that row points back */
     /* For lk_sampler_next. They are no part of the history, and are not copied. */
     void *scratch;
     size_t scratch_size;

@@ -275,6 +275,23 @@ static void drafts(void) {
     lk_sampler_free(sampler);
 }
 
+/* Room is made for one token a sampler, so a second row would write past its history. */
+static void one_sampler_twice(void) {
+    enum { ROWS = 200 };
+    lk_sampler *pair[] = {penalising(), penalising()}, *by_row[ROWS];
+    for (int i = 0; i < ROWS; i++) by_row[i] = pair[i / 2 % 2];
+    lk_buffer buffer = lk_float_buffer(row, 0);
+    lk_call call = new_call(&buffer, 1, ROWS, 1000, 0, NULL);
+    call.samplers = by_row;
+    int64_t tokens[ROWS];
+    CHECK(lk_sampler_sample(&call, NULL, tokens, NULL) == LK_BAD_ARGUMENT && call.error_row == 1);
+    lk_drafts draft = {.size = sizeof draft, .length = 1, .tokens = (int64_t[ROWS / 2]){0}};
+    CHECK(lk_verify(&call, &draft, tokens) == LK_BAD_ARGUMENT && call.error_row == 4);
+    CHECK(strstr(call.error, "row 0") && !lk_sampler_history(pair[0]).tokens.count);
+    free(call.scratch);
+    for (int i = 0; i < 2; i++) lk_sampler_free(pair[i]);
+}
+
 static void beams(void) {
     lk_sampler *sampler = penalising();
     lk_buffer buffer = lk_float_buffer(row, 0);
@@ -302,6 +319,7 @@ int main(void) {
         threads();
         samplers();
         drafts();
+        one_sampler_twice();
         beams();
         printf("%s: passed\n", lk_isa());
     }

@@ -75,6 +75,21 @@ int main(void) {
         CHECK(lk_sampler_next(sampler, row, WIDTH, &token) == LK_OK);
     CHECK(allocations == 0);
 
+    lk_buffer buffer = lk_float_buffer(row, WIDTH);
+    lk_call call = new_call(&buffer, 1, 1, WIDTH, 0, NULL);
+    lk_sampler_config config = lk_default_sampler_config();
+    lk_sampler *empty;
+    CHECK(lk_sampler_new(&config, &empty, call.error) == LK_OK);
+    call.samplers = &empty;
+    failing_from = 0;
+    CHECK(lk_sampler_sample(&call, NULL, &token, NULL) == LK_NO_MEMORY);
+    CHECK(call.error_row == 0 && strstr(call.error, "memory"));
+    char error[LK_ERROR_SIZE] = "";
+    CHECK(lk_sampler_new(&config, &empty, error) == LK_NO_MEMORY && strstr(error, "memory"));
+    failing_from = -1;
+    lk_sampler_free(empty);
+    free(call.scratch);
+
     CHECK(lk_sampler_next(sampler, NULL, WIDTH, &token) == LK_BAD_ARGUMENT && token == -1);
     CHECK(lk_sampler_next(sampler, row, -1, &token) == LK_BAD_ARGUMENT);
     CHECK(strstr(lk_sampler_error(sampler), "tokens a row"));

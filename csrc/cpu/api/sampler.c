@@ -97,7 +97,7 @@ lk_status lk_sampler_next(lk_sampler *sampler, const float *logits, int64_t widt
     call.scratch_size = sampler->scratch_size;
     lk_status status =
         size > call.scratch_size ? LK_NO_MEMORY : lk_sampler_sample(&call, NULL, token, NULL);
-    strcpy(sampler->error, status == LK_NO_MEMORY ? "out of memory" : call.error);
+    strcpy(sampler->error, status == LK_NO_MEMORY ? LK_NO_MEMORY_ERROR : call.error);
     return status;
 }
 
