@@ -14,6 +14,13 @@ from logitkit.sampler.settings import ID_LISTS, PHRASE_LISTS, SETTINGS, Settings
 
 VERSION = 1
 _MASK_TYPES = {"bool": "?", "bitmask": "<i4"}
+# The sampler checks what is in them, but would take any iterable or truth value.
+_FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
+    "seeded": bool,
+    "prompt": (list, tuple),
+    "tokens": (list, tuple),
+    "controls": (list, tuple, type(None)),
+}
 
 
 class Saved(NamedTuple):
@@ -59,6 +66,9 @@ def from_json(state: Mapping[str, Any]) -> Saved:
         )
     try:
         saved = Saved(**{name: value for name, value in state.items() if name != "version"})
+        for name, kind in _FIELD_TYPES.items():
+            if not isinstance(value := getattr(saved, name), kind):
+                raise TypeError(f"{name} cannot be {value!r:.60}")
         settings = dict(saved.settings)
         if "logit_bias" in settings:
             pairs = settings["logit_bias"]
@@ -67,7 +77,8 @@ def from_json(state: Mapping[str, Any]) -> Saved:
             data = base64.b64decode(settings["mask"]["base64"], validate=True)
             settings["mask"] = np.frombuffer(data, _MASK_TYPES[settings["mask"]["kind"]])
         steered = settings["mirostat"] or settings["adaptive_target"] is not None
-        if len(saved.controls or ()) != len(saved.tokens) * bool(steered):
+        controls = saved.controls or []
+        if None in controls or len(controls) != len(saved.tokens) * bool(steered):
             raise ValueError("its controls do not match its tokens")
         return saved._replace(seed=int(str(saved.seed)), settings=settings)
     except (KeyError, TypeError, ValueError) as error:
