@@ -1,8 +1,9 @@
-foreach(name api isas memory)
+set(stored_tokens_arguments ${CMAKE_CURRENT_SOURCE_DIR}/stored_tokens.txt)
+foreach(name api guard_pages isas memory stored_tokens threads)
   add_executable(test_${name} test_${name}.c)
   target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
   target_link_libraries(test_${name} PRIVATE logitkit)
-  add_test(NAME ${name} COMMAND test_${name})
+  add_test(NAME ${name} COMMAND test_${name} ${${name}_arguments})
 endforeach()
 target_link_options(test_memory PRIVATE -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc)
 

@@ -4,7 +4,7 @@
  * x86 builds give, which the Python tests hold to the reference. */
 #include "check.h"
 #include "contract/noise.h"
-#include "contract/rules.h"
+#include "narrow.h"
 
 #define DIGEST 5299349472264691083u
 enum { CASES = 1500, MOST = 9000, K = 20 };
@@ -27,19 +27,7 @@ static lk_buffer random_buffer(int64_t width, double weight) {
     for (int64_t t = 0; t < width; t++) {
         uint32_t level = below(below(below(levels) + 1) + 1);
         float x = t && below(100) < banned ? -INFINITY : (float)level / 8 - 4.0625f;
-        double wide = x;
-        uint32_t bits;
-        memcpy(&bits, &x, 4);
-        uint16_t half =
-            dtype == LK_BFLOAT16 ? (uint16_t)(bits >> 16)
-            : isinf(x)
-                ? 0xfc00
-                : (uint16_t)((bits >> 16 & 0x8000) | (((bits & 0x7fffffff) >> 13) - (112 << 10)));
-        memcpy(data + t * stride,
-               size == 2   ? (void *)&half
-               : size == 4 ? (void *)&x
-                           : (void *)&wide,
-               (size_t)size);
+        put(data + t * stride, dtype, x);
     }
     return (lk_buffer){{data, 0, NULL}, stride, dtype, weight};
 }
