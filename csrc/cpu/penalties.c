@@ -149,6 +149,9 @@ void lk_penalise_pool(lk_pool *pool, lk_stage stage) {
     lk_pool_list(pool);
     for (size_t i = 0; i < pool->count; i++) places_of(row)[row->scratch.ids[i]] = (int32_t)i;
     penalise((target){row, pool, pool->temperature}, stage);
+    /* Overflows can meet as inf - inf, which refuses the row: the floor would only drop it. */
+    for (size_t i = 0; i < pool->count; i++)
+        if (isnan(row->scratch.y[i])) pool->count = 0;
     lk_pool_floor(pool, -DBL_MAX);
     lk_pool_find_best(pool);
 }

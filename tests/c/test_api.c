@@ -292,6 +292,26 @@ static void one_sampler_twice(void) {
     for (int i = 0; i < 2; i++) lk_sampler_free(pair[i]);
 }
 
+/* DRY's window is looked through for each buffer, in scratch that must not hold the sums. */
+static void mixture_with_dry(void) {
+    lk_sampler_config config = lk_default_sampler_config();
+    config.dry_multiplier = 1;
+    config.dry_window = 16;
+    lk_buffer halves[] = {lk_float_buffer(row, 0), lk_float_buffer(row, 0)};
+    halves[0].weight = halves[1].weight = 0.5;
+    lk_call call = new_call(halves, 2, 1, 8, 0, NULL);
+    lk_sampler *sampler;
+    CHECK(!lk_sampler_new(&config, &sampler, call.error));
+    CHECK(!lk_sampler_reset(sampler, 0, (lk_ids){(uint32_t[]){1, 2, 3, 1, 2}, 5}));
+    call.samplers = &sampler;
+    double mixed[8], alone[8];
+    CHECK(!lk_merge_probs(&call, &(lk_output){{mixed, 0, NULL}, LK_FLOAT64}));
+    CHECK(!lk_log_softmax(&call, &(lk_output){{alone, 0, NULL}, LK_FLOAT64}));
+    for (int t = 0; t < 8; t++) CHECK(fabs(mixed[t] - alone[t]) < 2e-5);
+    free(call.scratch);
+    lk_sampler_free(sampler);
+}
+
 static void beams(void) {
     lk_sampler *sampler = penalising();
     lk_buffer buffer = lk_float_buffer(row, 0);
@@ -320,6 +340,7 @@ int main(void) {
         samplers();
         drafts();
         one_sampler_twice();
+        mixture_with_dry();
         beams();
         printf("%s: passed\n", lk_isa());
     }

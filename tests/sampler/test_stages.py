@@ -159,3 +159,12 @@ def test_rows_of_real_size(settings):
     rng = np.random.default_rng(0)
     logits = strategies.SHAPES["zipf"](rng, 128_256).astype(np.float32)
     check_text(settings, logits, rng.integers(0, 9000, 1000).tolist(), [], 1, steps=1)
+
+
+def test_a_late_penalty_that_gives_nan_refuses_the_row():
+    huge = {"repetition_penalty": 2.3e-308, "frequency_penalty": 1e308, "presence_penalty": 1e308}
+    for kind in lk.Sampler, reference.Sampler:
+        sampler = kind(1, top_k=2, order=["top_k", "penalties"], **huge)
+        sampler.reset([1])
+        with pytest.raises(lk.LogitsError):
+            sampler.sample(np.array([0.0, 5, 4]))

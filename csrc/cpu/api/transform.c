@@ -60,7 +60,7 @@ static void add_logs(const lk_row *row, lk_line sums, lk_line terms) {
 /* Sums in the scratch, since the output may be a buffer that is still to be read. */
 static lk_status merge_probs_row(lk_row *row, const void *arguments) {
     const lk_output *out = arguments;
-    lk_line sums = {row->scratch.ranked, out->dtype}, terms = {row->scratch.weights, out->dtype};
+    lk_line sums = {row->scratch.saved_y, out->dtype}, terms = {row->scratch.weights, out->dtype};
     bool first = true;
     for (int64_t i = 0; i < row->rows->buffer_count; i++) {
         double weight = row->rows->buffers[i].weight;
