@@ -166,7 +166,7 @@ static void write_rows(void) {
     const double *wide = written_by(kernel);
     for (int64_t i = 0; i < rows.count * rows.width; i++) {
         CHECK(isnan(wide[i]) == isnan(out[i]) && (wide[i] != -INFINITY || out[i] == -INFINITY));
-        if (kernel == lk_log_softmax) CHECK(!(wide[i] > 1e-12) && !(out[i] > 2e-5));
+        if (kernel == lk_log_softmax) CHECK(!(wide[i] > 0) && !(out[i] > 2e-5));
     }
 }
 

@@ -44,7 +44,8 @@ static lk_mass wide_mass(const lk_row *row, const lk_affine *by, float floor) {
 
 static float wide_map(const lk_row *row, const lk_affine *by, lk_dtype dtype, void *out) {
     const cooling cool = cooling_of(by->best, by->temperature);
-    const double shift = by->shift;
+    /* The vector tanh may pass `best` by a bit, but no log-probability is above 0. */
+    const double shift = by->shift, ceiling = by->is_identity ? INFINITY : 0;
     vd top = d_splat(-INFINITY);
     vq nans = {0};
     for (int32_t first = row->begin & -LK_BLOCK; first < row->end; first += LK_BLOCK) {
@@ -57,7 +58,8 @@ static float wide_map(const lk_row *row, const lk_affine *by, lk_dtype dtype, vo
             vd v = d_load(y + 8 * i);
             nans |= (vq)(v != v);
             most = d_max(most, v);
-            d_store(to + i, cooled(cool, v) + shift);
+            vd z = cooled(cool, v);
+            d_store(to + i, d_select(z > ceiling, d_splat(ceiling), z) + shift);
         }
         top = d_max(top, most);
         for (int32_t i = 0, id = first; !direct && i < LK_BLOCK; i++, id++)
