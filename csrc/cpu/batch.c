@@ -3,7 +3,7 @@
 #include <stdatomic.h>
 
 #include "check.h"
-#include "float_mode.h"
+#include "common/float_mode.h"
 #include "threads.h"
 #include "vector/vector.h"
 

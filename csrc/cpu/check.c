@@ -2,18 +2,8 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdarg.h>
-#include <stdio.h>
 
 #include "batch.h"
-
-lk_status lk_complain(char error[LK_ERROR_SIZE], const char *format, ...) {
-    va_list values;
-    va_start(values, format);
-    vsnprintf(error, LK_ERROR_SIZE, format, values);
-    va_end(values);
-    return LK_BAD_ARGUMENT;
-}
 
 static int64_t full_width_of(const lk_rows *rows) {
     return rows->full_width ? rows->full_width : rows->first_id + rows->width;
@@ -59,29 +49,6 @@ static lk_status check_buffers(lk_call *call) {
         if (lk_check_pointer(call, buffer->layout.data, "a buffer's data")) return LK_BAD_ARGUMENT;
     }
     return any_weight ? LK_OK : lk_refuse(call, -1, "weights must not all be 0");
-}
-
-lk_status lk_check_settings(const lk_settings *settings, char error[LK_ERROR_SIZE]) {
-    if (settings->size != sizeof *settings)
-        return lk_complain(error, "settings.size is not its sizeof: use lk_default_settings");
-#define LK_CHECK(...) LK_CHECK_SETTING(settings, error, __VA_ARGS__)
-    LK_SETTINGS(LK_CHECK)
-    return LK_OK;
-}
-
-lk_status lk_check_biases(const lk_bias *biases, int64_t count, int64_t width,
-                          char error[LK_ERROR_SIZE]) {
-    if (count < 0 || (count && !biases))
-        return lk_complain(error, "biases must point to bias_count entries");
-    for (int64_t i = 0; i < count; i++) {
-        if (!within(biases[i].id, 0, width - 1))
-            return lk_complain(error, "logit_bias ids must be in [0, %" PRId64 "), got %" PRId64,
-                               width, biases[i].id);
-        if (!(biases[i].offset < INFINITY))
-            return lk_complain(error, "logit_bias[%" PRId64 "] must be finite or -inf, got %g",
-                               biases[i].id, biases[i].offset);
-    }
-    return LK_OK;
 }
 
 static lk_status check_mask(lk_call *call, const lk_mask *mask, int64_t vocab_size) {

@@ -1,5 +1,5 @@
 /* Which stages run, and in what order. */
-#include "cpu/check.h"
+#include "common/complain.h"
 #include "sampler.h"
 
 static bool is_on(const lk_plan *plan, lk_stage stage) {

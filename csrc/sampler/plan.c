@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "cpu/check.h"
+#include "common/complain.h"
 
 /* llama.cpp stops DRY's exponent where a float would overflow. */
 #define DRY_LOG_LIMIT 88.7228391

@@ -1,7 +1,7 @@
 #include "sampler.h"
 
-#include "cpu/check.h"
-#include "cpu/float_mode.h"
+#include "common/complain.h"
+#include "common/float_mode.h"
 
 #define LK_SAMPLER_ARRAYS(X)                                                                       \
     X(tokens) X(controls) X(marks) LK_TALLY_ARRAYS(X, tally) LK_REPEATS_ARRAYS(X, repeats)

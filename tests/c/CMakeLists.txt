@@ -1,11 +1,17 @@
 set(stored_tokens_arguments ${CMAKE_CURRENT_SOURCE_DIR}/stored_tokens.txt)
-foreach(name api guard_pages isas memory stored_tokens threads)
+set(names api guard_pages isas stored_tokens threads)
+if(NOT APPLE) # Apple's linker has no --wrap.
+  list(APPEND names memory)
+endif()
+foreach(name ${names})
   add_executable(test_${name} test_${name}.c)
   target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
   target_link_libraries(test_${name} PRIVATE logitkit)
   add_test(NAME ${name} COMMAND test_${name} ${${name}_arguments})
 endforeach()
-target_link_options(test_memory PRIVATE -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc)
+if(NOT APPLE)
+  target_link_options(test_memory PRIVATE -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc)
+endif()
 
 # The sweep includes the vector headers, so it is built once per instruction set.
 get_target_property(isas logitkit LOGITKIT_ISAS)

@@ -1,8 +1,8 @@
 /* The kernels for slices of the vocabulary. */
+#include "common/float_mode.h"
 #include "cpu/batch.h"
 #include "cpu/check.h"
 #include "cpu/cuts.h"
-#include "cpu/float_mode.h"
 #include "cpu/mass.h"
 #include "cpu/race.h"
 #include "cpu/stages.h"
