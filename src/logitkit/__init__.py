@@ -32,8 +32,10 @@ if TYPE_CHECKING:
     from logitkit.hosts import attach, detach, for_transformers, load, logits_view
     from logitkit.hosts.head import Head
     from logitkit.hosts.mlx import for_mlx
-    from logitkit.kernels.library import get_include, get_library
+    from logitkit.kernels.installed import get_include, get_library
     from logitkit.sampler import Logprobs, Sampler, sample_batch, verify
+
+__version__ = "0.2.0"
 
 # Imported on first use, so that the kernels alone start quickly.
 _MODULE_OF = {
@@ -43,21 +45,21 @@ _MODULE_OF = {
     "GateReport": "decoding.gate",
     "Generation": "decoding",
     "Head": "hosts.head",
-    "Hypothesis": "decoding",
+    "Hypothesis": "decoding.beam",
     "Logprobs": "sampler",
     "Sampler": "sampler",
     "Score": "decoding.scoring",
     "attach": "hosts",
     "detach": "hosts",
-    "beam_search": "decoding",
+    "beam_search": "decoding.beam",
     "for_mlx": "hosts.mlx",
     "for_transformers": "hosts",
-    "fuse": "decoding",
+    "fuse": "decoding.fusion",
     "gate": "decoding.gate",
     "generate": "decoding",
-    "get_include": "kernels.library",
-    "get_library": "kernels.library",
-    "incompatibility": "decoding",
+    "get_include": "kernels.installed",
+    "get_library": "kernels.installed",
+    "incompatibility": "decoding.fusion",
     "load": "hosts",
     "logits_view": "hosts",
     "sample_batch": "sampler",

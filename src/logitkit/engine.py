@@ -1,15 +1,14 @@
 """The protocol between decoding methods and the hosts that run models."""
 
-import operator
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, SupportsIndex, runtime_checkable
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from logitkit.checks import check_integer, check_tokens
 from logitkit.kernels import Rows
 from logitkit.kernels.head import TiledHead
-from logitkit.kernels.limits import bounded_list
 
 Message = Mapping[str, str]
 JsonSchema = Mapping[str, Any] | str
@@ -143,32 +142,6 @@ class Headed(Protocol):
 def check_engine(engine: object) -> None:
     if not isinstance(engine, Engine):
         raise TypeError(f"expected an engine from logitkit.load, got {type(engine).__name__}")
-
-
-def check_bool(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
-
-
-def check_integer(name: str, value: SupportsIndex, low: int, high: int | None = None) -> int:
-    """`value` as an int from `low` to `high`, both included."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    number = operator.index(value)
-    if number < low or (high is not None and number > high):
-        allowed = f"at least {low}" if high is None else f"from {low} to {high}"
-        raise ValueError(f"{name} must be {allowed}, got {number}")
-    return number
-
-
-def check_tokens(
-    tokens: Iterable[SupportsIndex], vocab_size: int, name: str = "tokens"
-) -> list[int]:
-    """`tokens` as a new list of ids that exist."""
-    if isinstance(tokens, str | bytes | bytearray):
-        raise TypeError(f"expected token ids, got {type(tokens).__name__}")
-    items = bounded_list(tokens, name)
-    return [check_integer("a token id", token, 0, vocab_size - 1) for token in items]
 
 
 def check_feeds(engine: Engine, feeds: Sequence[Feed], lengths: Sequence[int]) -> list[Feed]:

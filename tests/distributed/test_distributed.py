@@ -185,7 +185,7 @@ def test_a_bad_row_raises_on_all(ranks, name, arguments, keywords, tokens, value
         ({"top_q": 0.5}, TypeError, "rank 1: .*top_q"),
         ({"logits": None}, TypeError, "rank 1: logits must be an array"),
         ({"logits": lambda x: x.astype(complex)}, TypeError, "rank 1: logits must hold real"),
-        ({"offset": -1}, ValueError, "rank 1: offset must be in"),
+        ({"offset": -1}, ValueError, "rank 1: offset must be from"),
         ({"offset": 37.0}, TypeError, "rank 1: offset must be an integer"),
         ({"offset": 36}, ValueError, "rank 1's offset is 36 where 37 comes next"),
         ({"offset": 38}, ValueError, "rank 1's offset is 38 where 37 comes next"),
@@ -218,7 +218,7 @@ def test_other_mistakes(ranks):
     calls[-1] = requests("nll", LOGITS, edges, [1, 2, 4])[-1]
     with pytest.raises(ValueError, match="targets must be the same"):
         ranks.agreed(calls)
-    with pytest.raises(ValueError, match=r"n must be in \[0, 1000\]"):
+    with pytest.raises(ValueError, match="n must be from 0 to 1000"):
         ranks.agreed(requests("top_logprobs", LOGITS, edges, WIDTH + 1))
     with pytest.raises(ValueError, match="tokens in all, got 0"):
         ranks.agreed(requests("argmax", LOGITS[:, :0], [0] * len(edges)))

@@ -9,7 +9,7 @@ from support.device import capturing, put
 
 import logitkit as lk
 from logitkit.kernels import on_device, report_tokens, to_host
-from logitkit.kernels.libraries import load_backend
+from logitkit.kernels.devices import load_backend
 
 pytestmark = pytest.mark.usefixtures("device")
 

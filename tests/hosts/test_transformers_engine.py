@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 import logitkit as lk
 from logitkit import Feed
 from logitkit.cli import main
-from logitkit.hosts.transformers import engine_model
+from logitkit.hosts.transformers import runner as runners
 
 
 def load(model, **options):
@@ -319,9 +319,9 @@ def test_a_pass_keeps_to_the_models_device_and_reads_nothing_from_it(monkeypatch
             assert len({each.device for each in tensors if each.ndim}) <= 1, func
             return func(*args, **kwargs or {})
 
-    monkeypatch.setattr(engine_model, "require_kernels", lambda *_: None)
-    monkeypatch.setattr(engine_model.Runner, "_try_out", lambda _: 320)
-    runner, held = engine_model.Runner(make_model().to("meta"), "m"), [engine_model.Held()] * 2
+    monkeypatch.setattr(runners, "require_kernels", lambda *_: None)
+    monkeypatch.setattr(runners.Runner, "_try_out", lambda _: 320)
+    runner, held = runners.Runner(make_model().to("meta"), "m"), [runners.Held()] * 2
     with OneDevice():
         for feeds in (
             [Feed(0, [4, 5, 6], 0)],

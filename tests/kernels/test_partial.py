@@ -9,6 +9,7 @@ from support.strategies import seeded
 
 import logitkit as lk
 from logitkit.kernels.partial import Slice, combine
+from logitkit.kernels.partial.summary import ID
 
 
 @seeded
@@ -52,7 +53,7 @@ def test_errors_are_those_of_the_whole_row(spoiled):
 def test_a_saturated_softcap_ranks_by_the_logit():
     logits = np.array([100, 300, 200, 300], np.float32)
     parts = [each.reduce(k=4) for each in slices.sliced(logits, [1, 2, 3], softcap=1.0)]
-    assert combine(parts).top_k()[0].tolist() == [1, 3, 2, 0]
+    assert combine(parts).listed(ID).tolist() == [1, 3, 2, 0]
 
 
 def test_bad_arguments():

@@ -52,16 +52,10 @@ def check_values(case, data, place):
         assert np.isnan(to_host(whole.nll("mark")))
         return
     assert best == row.ranked[0]
-    for method, settings, errors in (
-        ("top_k", {}, (1e-30, 1e-7)),
-        ("top_logprobs", warm, (1e-5, 1e-6)),
-    ):
-        ids, values = map(to_host, getattr(whole, method)(wide=logits.dtype == np.float64))
-        wanted = getattr(reference, method)(logits, k, **settings, **adjustments)
-        np.testing.assert_array_equal(ids, wanted[0])
-        assert_close(values, wanted[1], *errors)
-    wanted = reference.logsumexp(logits, **warm, **adjustments)
-    assert_close(to_host(whole.logsumexp()), wanted, 1e-5, 1e-6)
+    ids, values = map(to_host, whole.top_logprobs(wide=logits.dtype == np.float64))
+    wanted = reference.top_logprobs(logits, k, **warm, **adjustments)
+    np.testing.assert_array_equal(ids, wanted[0])
+    assert_close(values, wanted[1], 1e-5, 1e-6)
     wanted = reference.nll(logits, target, **warm, **adjustments)
     assert_close(to_host(whole.nll()), wanted, 1e-5, 1e-6)
 

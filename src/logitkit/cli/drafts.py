@@ -1,13 +1,13 @@
 """`logitkit generate --draft`."""
 
 import argparse
-import sys
 from contextlib import ExitStack, closing
 from dataclasses import asdict
-from typing import Any
+from typing import Any, get_args
 
 from logitkit.cli import models
 from logitkit.cli.flags import add_flag
+from logitkit.cli.terminal import say
 from logitkit.decoding import Drafting
 from logitkit.decoding.speculation import DraftOptions
 from logitkit.engine import Engine
@@ -21,7 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--draft-rule",
-        choices=["coupled", "ratio"],
+        choices=get_args(Rule),
         help="what accepts a guess (default: coupled, which keeps the text of plain sampling)",
     )
     add_flag(group, "draft_length", int, "guesses in each round (default: as many as pay)")
@@ -74,4 +74,4 @@ def describe(drafting: Drafting | None) -> str:
 
 
 def _say(text: str) -> None:
-    print(f"logitkit: {text}", file=sys.stderr)
+    say(text)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import Any, get_args
 
 from logitkit.cli import models
 from logitkit.cli.flags import add_flag
@@ -16,6 +16,7 @@ from logitkit.decoding.gate.plan import TESTS, Plan
 from logitkit.decoding.gate.report import Check, GateReport
 from logitkit.decoding.gate.trial import Progress
 from logitkit.engine import Engine
+from logitkit.sampler.verification import Rule
 
 SUMMARY = "test that drafting leaves a model's sampled text unchanged"
 
@@ -49,7 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--rule",
         "--draft-rule",
-        choices=["coupled", "ratio"],
+        choices=get_args(Rule),
         default=Plan.rule,
         help="how drafts are verified; ratio leaves out same (default: %(default)s)",
     )

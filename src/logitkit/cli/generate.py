@@ -7,13 +7,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from logitkit.checks import check_integer
 from logitkit.cli import beams, drafts, models, sampling
 from logitkit.cli.inputs import read_file, read_text
-from logitkit.cli.terminal import to_json, write, write_texts
+from logitkit.cli.terminal import say, to_json, write, write_texts
 from logitkit.decoding import Generation, Stream, fuse, generate, stream
 from logitkit.decoding.drawing import check_settings
 from logitkit.decoding.request import Prompt
-from logitkit.engine import MAX_SEQUENCES, Engine, Tokenizer, check_integer
+from logitkit.engine import MAX_SEQUENCES, Engine, Tokenizer
 from logitkit.sampler import Logprobs
 
 SUMMARY = "stream a model's answer to standard output"
@@ -119,12 +120,9 @@ def _sample(
         for result in results if arguments.stats else ():
             print(_describe(result), file=sys.stderr)
     for reason in dict.fromkeys(reason for result in results for reason in result.fallbacks):
-        print(f"logitkit: went on without a model: {reason}", file=sys.stderr)
+        say(f"went on without a model: {reason}")
     if any(result.finish_reason == "context" for result in results):
-        print(
-            f"logitkit: cut short by the context of {engine.context_length} tokens (--n-ctx)",
-            file=sys.stderr,
-        )
+        say(f"cut short by the context of {engine.context_length} tokens (--n-ctx)")
 
 
 def _guided(engine: Engine, arguments: argparse.Namespace) -> Engine:

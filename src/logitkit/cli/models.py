@@ -1,11 +1,11 @@
 """Flags that choose a model."""
 
 import argparse
-import sys
 import warnings
 from typing import Any
 
 from logitkit.cli.flags import add_flag
+from logitkit.cli.terminal import say
 from logitkit.decoding import fuse
 from logitkit.decoding.fusion.merging import Merger
 from logitkit.engine import Engine
@@ -92,7 +92,7 @@ def load_model(
     more["device"] = arguments.device
     more["invariant"] = bool(getattr(arguments, "invariant", False))
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: print(f"logitkit: {message}", file=sys.stderr)
+        warnings.showwarning = lambda message, *_: say(message)
         return load(model, engine=engines[place % len(engines)], **load_options(arguments) | more)
 
 

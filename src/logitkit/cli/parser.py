@@ -3,6 +3,7 @@
 import argparse
 from typing import NoReturn
 
+import logitkit
 from logitkit.cli import gate, generate, score, serve
 
 _COMMANDS = {"generate": generate, "score": score, "gate": gate, "serve": serve}
@@ -19,6 +20,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="Fast, reproducible kernels that turn LLM logits into tokens.",
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action="version", version=f"logitkit {logitkit.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, command in _COMMANDS.items():
         summary = command.SUMMARY

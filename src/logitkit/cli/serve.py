@@ -2,12 +2,12 @@
 
 import argparse
 import socket
-import sys
 
+from logitkit.checks import check_integer
 from logitkit.cli import models, sampling
+from logitkit.cli.terminal import say
 from logitkit.decoding.drawing import check_settings
-from logitkit.engine import check_integer
-from logitkit.hosts.extras import needs_extra
+from logitkit.extras import needs_extra
 from logitkit.hosts.llama_cpp.arguments import HOSTS_OWN, PER_CALL
 
 SUMMARY = "run llama-cpp-python's OpenAI-compatible server, with logitkit as its sampler"
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
             settings,
             listener,
             arguments.allow_origin,
-            on_ready=lambda: print(f"logitkit: serving at {_url(listener)}", file=sys.stderr),
+            on_ready=lambda: say(f"serving at {_url(listener)}"),
         )
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NoReturn
 
-from logitkit.hosts.extras import needs_extra
+from logitkit.extras import needs_extra
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 def printable(text: str, keep: str = "") -> str:
     """With invisible characters escaped, but for `keep`: a file must not command the terminal."""
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def say(message: object) -> None:
+    print(f"logitkit: {printable(str(message))}", file=sys.stderr)
 
 
 def write(text: str) -> None:

@@ -1,11 +1,11 @@
 """The kernels' results, which are NumPy's on the host and their own library's on a device."""
 
 import math
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 from logitkit.kernels import on_device, to_host
+from logitkit.kernels.arrays import library_of
 from logitkit.kernels.errors import refused_on_device
 
 
@@ -27,11 +27,6 @@ def check_same_side(purpose: str, named_logits: Iterable[tuple[str, Any]]) -> No
             f"{purpose} needs all logits in one place, but those of {names[True]} are on a GPU "
             f"and those of {names[False]} on the host: load the models on one device"
         )
-
-
-def library_of(array: Any) -> Any:
-    """NumPy, torch or CuPy, for the functions that all three spell alike."""
-    return sys.modules[type(array).__module__.partition(".")[0]]
 
 
 def widened(logits: Any, width: int) -> Any:

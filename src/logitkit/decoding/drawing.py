@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from logitkit.checks import bounded_list
 from logitkit.decoding.arrays import read_token
 from logitkit.decoding.spelling import breaker_sequences, word_sequences
 from logitkit.engine import Grammar, Tokenizer
-from logitkit.kernels.limits import bounded_list
 from logitkit.sampler import Sampler
 
 DRY_BREAKERS = ("\n", ":", '"', "*")  # llama.cpp's

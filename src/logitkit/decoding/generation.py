@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, overload
 
+from logitkit.checks import check_integer
 from logitkit.decoding.drawing import make_sampler
 from logitkit.decoding.loop import Continuation, decode
 from logitkit.decoding.request import Prompt, Request, Stop
 from logitkit.decoding.result import Generation, Timings
 from logitkit.decoding.speculation import Draft, DraftOptions, Speculation
-from logitkit.engine import Engine, JsonSchema, check_integer
+from logitkit.engine import Engine, JsonSchema
 from logitkit.sampler import Sampler
 from logitkit.sampler.verification import Rule
 

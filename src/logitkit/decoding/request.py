@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from logitkit.checks import bounded_list, check_bool, check_integer, check_tokens
 from logitkit.decoding.result import FinishReason
 from logitkit.decoding.text import TextStream
-from logitkit.engine import Engine, Message, check_bool, check_engine, check_integer, check_tokens
-from logitkit.kernels.limits import bounded_list
+from logitkit.engine import Engine, Message, check_engine
 
 Prompt = str | Sequence[int] | Sequence[Message]
 Stop = str | Iterable[str] | None

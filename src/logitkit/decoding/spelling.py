@@ -23,11 +23,16 @@ def breaker_sequences(tokenizer: Tokenizer, text: str) -> list[list[int]]:
     return known[text]
 
 
-def _find_breaker(tokenizer: Tokenizer, text: str) -> list[list[int]]:
+def pieces_of(tokenizer: Tokenizer) -> list[bytes]:
+    """Each token's bytes."""
     if tokenizer not in _pieces:
         tokens = range(tokenizer.vocab_size)
         _pieces[tokenizer] = [tokenizer.token_bytes(token, special=True) for token in tokens]
-    pieces, whole = _pieces[tokenizer], text.encode()
+    return _pieces[tokenizer]
+
+
+def _find_breaker(tokenizer: Tokenizer, text: str) -> list[list[int]]:
+    pieces, whole = pieces_of(tokenizer), text.encode()
     found = [[token] for token, piece in enumerate(pieces) if whole in piece]
     longest = max(map(len, pieces))
     for split in range(1, min(len(text), longest + 1)):

@@ -4,7 +4,7 @@ Every rank of the group calls with its own logits and the id of their first colu
 one process would get from the whole row. An error on one rank is raised on all.
 """
 
-from logitkit.hosts.extras import needs_extra
+from logitkit.extras import needs_extra
 
 with needs_extra("distributed"):
     from logitkit.distributed.functions import argmax, nll, sample, top_logprobs

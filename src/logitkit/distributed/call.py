@@ -5,7 +5,6 @@ shard's place, and fingerprints of the arguments. What follows an exchange depen
 """
 
 import math
-import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -14,12 +13,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from logitkit.checks import check_integer
 from logitkit.distributed import agreement
 from logitkit.distributed.wire import Message, Wire
-from logitkit.kernels import Rows, like, on_device, to_host
-from logitkit.kernels._native import fresh_seed
+from logitkit.kernels import Rows, fresh_seed, like, on_device, to_host
+from logitkit.kernels.arrays import beside
 from logitkit.kernels.partial import Partial, Slice
-from logitkit.kernels.partial.arrays import beside
 from logitkit.kernels.partial.summary import MAX_VOCABULARY
 
 _ADJUSTMENTS = ("softcap", "logit_bias", "mask", "vocab_size")
@@ -53,14 +52,6 @@ _HEADER = len(_Header._fields)
 
 class _WidthChanged(Exception):
     """Some rank assumed another vocabulary, or none. All start again."""
-
-
-def bounded_integer(value: Any, name: str, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if not 0 <= (number := operator.index(value)) <= most:
-        raise ValueError(f"{name} must be in [0, {most}], got {value}")
-    return number
 
 
 class Call:
@@ -139,7 +130,7 @@ class Call:
         if not shape or isinstance(self._logits, Rows):
             found = "a scalar" if hasattr(self._logits, "ndim") else type(self._logits).__name__
             raise TypeError(f"logits must be an array with a last axis of tokens, got {found}")
-        first_id = bounded_integer(offset, "offset", MAX_VOCABULARY)
+        first_id = check_integer("offset", offset, 0, MAX_VOCABULARY)
         self.batch, self._span = shape[:-1], (first_id, shape[-1])
         self.full_width = self._memory.full_widths.get(self._span, 0)
         arguments = {

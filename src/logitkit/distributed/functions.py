@@ -7,9 +7,10 @@ from typing import Any, ParamSpec
 
 from torch.distributed import ProcessGroup
 
-from logitkit.distributed.call import Call, bounded_integer
+from logitkit.checks import Errors, check_choice, check_integer
+from logitkit.distributed.call import Call
 from logitkit.kernels.partial import Draw, Heat, Partial, Slice, combine
-from logitkit.kernels.partial.summary import ID, Errors, check_errors
+from logitkit.kernels.partial.summary import ID
 
 _P = ParamSpec("_P")
 
@@ -72,7 +73,7 @@ def sample(
 
 
 def _sample(call: Call, shard: Slice, errors: Errors, **settings: Any) -> Any:
-    check_errors(errors)
+    check_choice("errors", errors, Errors)
     draw = Draw(call.batch, **settings)
     draw.fresh_seed = call.fresh_seed
     # Some engines say "off" with a top_k of the vocabulary's size, which must not send it all.
@@ -111,7 +112,7 @@ def argmax(
 
 
 def _argmax(call: Call, shard: Slice, errors: Errors) -> Any:
-    check_errors(errors)
+    check_choice("errors", errors, Errors)
     return combine(call.exchange(lambda: shard.reduce(k=1))).argmax(errors)
 
 
@@ -146,7 +147,7 @@ def nll(
 
 
 def _nll(call: Call, shard: Slice, errors: Errors, **settings: Any) -> Any:
-    check_errors(errors)
+    check_choice("errors", errors, Errors)
     if settings["targets"] is None:
         raise TypeError("targets must be token ids, got None")
     return combine(call.exchange(lambda: shard.reduce(**settings))).nll(errors)
@@ -181,8 +182,8 @@ def top_logprobs(
 
 
 def _top_logprobs(call: Call, shard: Slice, errors: Errors, n: Any, temperature: Any) -> Any:
-    check_errors(errors)
-    count = bounded_integer(n, "n", call.full_width)
+    check_choice("errors", errors, Errors)
+    count = check_integer("n", n, 0, call.full_width)
     k = min(count, call.width)
     parts = call.exchange(lambda: shard.reduce(k=k, weigh=True, temperature=temperature))
     return combine(parts, count).top_logprobs(errors, wide=call.is_wide)

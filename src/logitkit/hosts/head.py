@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from logitkit.hosts.extras import needs_extra
+from logitkit.checks import refuse_options
+from logitkit.extras import needs_extra
 from logitkit.kernels.head import Layer, TiledHead, layer_of_arrays
 
 
@@ -45,8 +46,7 @@ class Head(TiledHead):
         }
         torch = sys.modules.get("torch")
         if isinstance(weight, str | os.PathLike) or (torch and isinstance(weight, torch.nn.Module)):
-            if given := [name for name, value in parts.items() if value is not None]:
-                raise ValueError(f"{given[0]} does not apply to a model, which has its own")
+            refuse_options("a model, which has its own", **parts)
             layer = _read_layer(weight)
         elif hasattr(weight, "shape") or isinstance(weight, list | tuple):
             layer = layer_of_arrays(weight, **parts)

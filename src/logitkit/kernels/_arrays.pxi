@@ -3,7 +3,7 @@ import sys
 
 import numpy as np
 
-from logitkit.kernels.limits import MAX_ROWS, bounded_list
+from logitkit.checks import MAX_ROWS, bounded_list
 
 cimport numpy as cnp
 from libc.stdint cimport int64_t

@@ -8,16 +8,16 @@ from logitkit.kernels cimport _cuda as cuda
 
 
 cdef const cuda.lk_backend *backend = NULL
-cdef object libraries = None
+cdef object devices = None
 
 
 def use_backend(path):
     """Load another build of the CUDA kernels; None goes back to the installed one."""
-    global backend, libraries
-    import logitkit.kernels.libraries as module
-    libraries, backend = module, NULL
+    global backend, devices
+    import logitkit.kernels.devices as module
+    devices, backend = module, NULL
     if path is not None:
-        backend = <const cuda.lk_backend *><uintptr_t>libraries.load_backend(path)
+        backend = <const cuda.lk_backend *><uintptr_t>devices.load_backend(path)
 
 
 cdef int require_backend() except -1:
@@ -41,12 +41,12 @@ cdef object library_of(object value):
         if not (value.is_cuda or (backend and backend.device_type == DL_CPU)):
             return None
         require_backend()
-        return libraries.Torch
+        return devices.Torch
     cupy = loaded_modules.get("cupy")
     if cupy is None or not isinstance(value, cupy.ndarray):
         return None
     require_backend()
-    return libraries.CuPy
+    return devices.CuPy
 
 
 def on_device(value):

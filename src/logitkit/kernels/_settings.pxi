@@ -3,7 +3,7 @@ import math
 
 import numpy as np
 
-from logitkit.kernels.limits import MAX_ITEMS, bounded_list
+from logitkit.checks import MAX_ITEMS, bounded_list
 
 cimport numpy as cnp
 from cpython.float cimport PyFloat_AsDouble

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Literal, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
 
+from logitkit.checks import Errors, bounded_list, check_choice
 from logitkit.kernels import (
     Chain,
     LogitsError,
@@ -20,13 +21,11 @@ from logitkit.kernels import (
     report_raw,
     sample_chains,
 )
-from logitkit.kernels.limits import bounded_list
 from logitkit.sampler import constraint, state
 from logitkit.sampler.presets import apply_preset
 from logitkit.sampler.settings import own_copy
 
 Processor = Callable[[NDArray[np.int64], NDArray[Any]], Any]
-Errors = Literal["raise", "mark"]
 
 
 class Logprobs(NamedTuple):
@@ -121,8 +120,7 @@ class Sampler:
         if allowed is None and (self._is_native or (not self._processors and on_device(logits))):
             return self._chain.sample(logits, mask, logit_bias, draw, errors, False)
         _refuse_on_device(logits, "processors" if self._processors else "allowed")
-        if errors not in ("raise", "mark"):
-            raise ValueError(f'errors must be "raise" or "mark", got {errors!r}')
+        check_choice("errors", errors, Errors)
         if mask is not None and allowed is not None:
             raise ValueError("allowed takes the place of mask: pass one of them")
         rows = logits if isinstance(logits, Rows) else Rows(logits)

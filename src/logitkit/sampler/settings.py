@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from logitkit.checks import MAX_ITEMS, bounded_list
 from logitkit.kernels import setting_table
-from logitkit.kernels.limits import MAX_ITEMS, bounded_list
 
 Settings = dict[str, Any]
 

@@ -5,8 +5,8 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
+from logitkit.checks import bounded_list, check_choice
 from logitkit.kernels import on_device, verify_chains
-from logitkit.kernels.limits import bounded_list
 from logitkit.sampler.sampler import Sampler
 
 Rule = Literal["coupled", "ratio"]
@@ -49,8 +49,7 @@ def verify(
     If it raises, no sampler has changed. For logits on a GPU, the result is an array there, [K + 1]
     or [B, K + 1], padded with -1. A sequence that needed a refused row gets -1 throughout.
     """
-    if rule not in ("coupled", "ratio"):
-        raise ValueError(f'rule must be "coupled" or "ratio", got {rule!r}')
+    check_choice("rule", rule, Rule)
     if rule == "coupled" and draft_logits is not None:
         raise ValueError(
             'draft_logits is for rule="ratio": the coupled rule needs no probabilities'

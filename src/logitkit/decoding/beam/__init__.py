@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from logitkit.checks import check_bool
 from logitkit.decoding.beam.beams import Hypothesis
 from logitkit.decoding.beam.rules import EarlyStopping, LengthForm, Rules
 from logitkit.decoding.beam.search import Search
 from logitkit.decoding.drawing import make_sampler
 from logitkit.decoding.request import Prompt, Request, Stop
-from logitkit.engine import Engine, check_bool
+from logitkit.engine import Engine
 from logitkit.sampler.beams import check_beam_settings
 
 __all__ = ["Hypothesis", "beam_search"]

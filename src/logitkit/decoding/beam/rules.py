@@ -1,10 +1,9 @@
 """How wide a search is, how it scores a hypothesis and when it ends."""
 
 import math
-from numbers import Real
 from typing import Literal, NamedTuple, Self
 
-from logitkit.engine import check_integer
+from logitkit.checks import check_choice, check_integer, check_real
 
 LengthForm = Literal["transformers", "gnmt"]
 EarlyStopping = bool | Literal["never"]
@@ -36,15 +35,14 @@ class Rules(NamedTuple):
         form = length_form
         beams = check_integer("beams", beams, 1)
         results = beams if results is None else check_integer("results", results, 1, beams)
-        if form not in _DEFAULT_EXPONENTS:
-            raise ValueError(f'length_form must be "transformers" or "gnmt", got {form!r}')
+        check_choice("length_form", form, LengthForm)
         exponent = _DEFAULT_EXPONENTS[form] if length_penalty is None else length_penalty
-        exponent = _check_real("length_penalty", exponent, -_MOST_EXPONENT, _MOST_EXPONENT)
+        exponent = check_real("length_penalty", exponent, -_MOST_EXPONENT, _MOST_EXPONENT)
         if not isinstance(early_stopping, bool) and early_stopping != "never":
             raise ValueError(
                 f'early_stopping must be True, False or "never", got {early_stopping!r}'
             )
-        diversity_penalty = _check_real("diversity_penalty", diversity_penalty, 0, math.inf)
+        diversity_penalty = check_real("diversity_penalty", diversity_penalty, 0, math.inf)
         if groups is None:
             groups = beams if diversity_penalty else 1
         if beams % (groups := check_integer("groups", groups, 1, beams)):
@@ -70,12 +68,3 @@ class Rules(NamedTuple):
             return True
         hopeful = self.early_stopping == "never" and self.exponent > 0
         return self.score(best_live, most if hopeful else length) <= worst_kept
-
-
-def _check_real(name: str, value: float, low: float, high: float) -> float:
-    given: object = value
-    if isinstance(given, bool) or not isinstance(given, Real):
-        raise TypeError(f"{name} must be a float, got {value!r}")
-    if not (low <= value <= high and math.isfinite(value)):
-        raise ValueError(f"{name} must be finite and in [{low}, {high}], got {value}")
-    return float(value)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
+from logitkit.checks import check_bool
 from logitkit.decoding.fusion.engine import FusedEngine, Provenance, engines_in, provenance_of
 from logitkit.decoding.fusion.members import seat_members
 from logitkit.decoding.fusion.merging import Merger
 from logitkit.decoding.fusion.vocabulary import incompatibility, list_engines
 from logitkit.decoding.request import Prompt
-from logitkit.engine import Engine, check_bool
+from logitkit.engine import Engine
 
 __all__ = ["Provenance", "engines_in", "fuse", "incompatibility", "provenance_of"]
 

@@ -6,20 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from logitkit.base_engine import BaseEngine
+from logitkit.checks import check_integer
 from logitkit.decoding.arrays import check_same_side, checked_token
 from logitkit.decoding.fusion.members import Member, context_length
 from logitkit.decoding.fusion.merging import Merger
-from logitkit.engine import (
-    Engine,
-    Feed,
-    Grammar,
-    JsonSchema,
-    Message,
-    check_feeds,
-    check_integer,
-)
+from logitkit.engine import Engine, Feed, Grammar, JsonSchema, Message, check_feeds
 from logitkit.kernels import Rows, argmax, to_host
-from logitkit.lifetime import BaseEngine
 
 
 class Provenance(NamedTuple):
@@ -73,15 +66,12 @@ class FusedEngine(BaseEngine[list[Member]]):
     def version(self) -> int:
         return self._changes + sum(member.engine.version for member in self._members)
 
-    def tokenize(self, text: str, *, start: bool = True, special: bool = False) -> list[int]:
-        return self._lead.tokenize(text, start=start, special=special)
+    @property
+    def _vocabulary(self) -> Engine:
+        return self._lead
 
     def tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
         return self._lead.tokenize_chat(messages)
-
-    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
-        token = check_integer("a token id", token, 0, self.vocab_size - 1)
-        return self._lead.token_bytes(token, special=special)
 
     def grammar(self, gbnf: str | None = None, *, json_schema: JsonSchema | None = None) -> Grammar:
         return _Trimmed(self._lead.grammar(gbnf, json_schema=json_schema), self.vocab_size)

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable
 
+from logitkit.checks import bounded_list
+from logitkit.decoding.spelling import pieces_of
 from logitkit.engine import Engine
-from logitkit.kernels.limits import bounded_list
 
 _MAX_ENGINES = 1024  # LK_MAX_BUFFERS
 # Converters fill a padded output layer with nothing, or with such names.
@@ -29,9 +30,10 @@ def incompatibility(engines: Iterable[Engine]) -> str | None:
     Their tokens are compared byte for byte. They may differ in padding.
     """
     first, *others = dict.fromkeys(list_engines(engines))
-    ours = _spellings(first) if others else []
+    ours = pieces_of(first) if others else []
     for other in others:
-        theirs = _spellings(other)
+        if (theirs := pieces_of(other)) == ours:
+            continue
         for token in range(max(len(ours), len(theirs))):
             one, another = (each[token] if token < len(each) else b"" for each in (ours, theirs))
             if one != another and not (_PADDING.fullmatch(one) and _PADDING.fullmatch(another)):
@@ -40,10 +42,6 @@ def incompatibility(engines: Iterable[Engine]) -> str | None:
                     f"but {_show(another)} in {other.name}"
                 )
     return None
-
-
-def _spellings(engine: Engine) -> list[bytes]:
-    return [engine.token_bytes(token, special=True) for token in range(engine.vocab_size)]
 
 
 def _show(spelling: bytes) -> str:

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from logitkit.checks import check_integer
 from logitkit.decoding.gate.plan import Plan
 from logitkit.decoding.gate.subject import Subject
 from logitkit.decoding.generation import generate, stream
 from logitkit.decoding.request import tokenize_prompt
-from logitkit.engine import LONGEST_DRAFT, Engine, Feed, check_integer, clear_cache
+from logitkit.engine import LONGEST_DRAFT, Engine, Feed, clear_cache
 from logitkit.kernels import filter_logits, to_host
 
 DRAFT_LENGTH = 3

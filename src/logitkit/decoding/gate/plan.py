@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from logitkit.engine import check_integer
-from logitkit.kernels.limits import bounded_list
+from logitkit.checks import bounded_list, check_choice, check_integer
 from logitkit.sampler import Sampler
+from logitkit.sampler.verification import Rule
 
 TESTS = ("t0", "tiny", "same", "hist")
 _MOST = {"seeds": 2**24, "positions": 2**16}
@@ -45,8 +45,7 @@ class Plan:
         """None stands for an option's default."""
         given = {name: value for name, value in options.items() if value is not None}
         rule = given.get("rule", cls.rule)
-        if rule not in ("coupled", "ratio"):
-            raise ValueError(f'rule must be "coupled" or "ratio", got {rule!r}')
+        check_choice("rule", rule, Rule)
         for name in given.keys() & {"max_tokens", "seeds", "positions"}:
             given[name] = check_integer(name, given[name], 1, _MOST.get(name))
         if "first_seed" in given:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from logitkit.checks import check_integer, check_tokens
 from logitkit.decoding.result import Generation
-from logitkit.engine import check_integer, check_tokens
 
 Generator = Callable[..., Any]
 Logits = Callable[[Any, Sequence[int]], Iterable[Any]]

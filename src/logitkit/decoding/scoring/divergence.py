@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from logitkit.decoding.arrays import check_same_side, library_of
+from logitkit.decoding.arrays import check_same_side
 from logitkit.decoding.scoring.result import Values
 from logitkit.kernels import Rows, log_softmax, on_device, to_host
+from logitkit.kernels.arrays import library_of
 
 _LOGITS_AT_ONCE = 2**17
 _LOGITS_AT_ONCE_ON_DEVICE = 2**23

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from logitkit.checks import bounded_list, check_tokens
 from logitkit.decoding.request import Prompt, tokenize_prompt
 from logitkit.decoding.scoring.result import Ids
 from logitkit.decoding.spelling import spell
-from logitkit.engine import Engine, check_tokens
-from logitkit.kernels.limits import bounded_list
+from logitkit.engine import Engine
 
 Text = str | Sequence[int] | Ids
 

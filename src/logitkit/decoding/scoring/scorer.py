@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, overload
 
+from logitkit.checks import check_integer
 from logitkit.decoding.fusion import incompatibility
 from logitkit.decoding.request import Prompt
 from logitkit.decoding.scoring.passage import Passage, Text, listed, tokenize_passages
@@ -10,7 +11,7 @@ from logitkit.decoding.scoring.reader import Reader
 from logitkit.decoding.scoring.result import Score
 from logitkit.decoding.scoring.sheet import Sheet
 from logitkit.decoding.scoring.windows import Chunking, Window, Windowing, even_chunks
-from logitkit.engine import Engine, check_engine, check_integer
+from logitkit.engine import Engine, check_engine
 
 Progress = Callable[[int, int], object]
 

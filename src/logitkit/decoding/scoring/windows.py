@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Literal, NamedTuple, get_args
 
-from logitkit.engine import check_integer
+from logitkit.checks import check_integer
 
 Chunking = Literal["sliding", "llama.cpp"]
 CHUNKINGS = get_args(Chunking)

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from logitkit.decoding.arrays import library_of, read_token, widened
+from logitkit.decoding.arrays import read_token, widened
 from logitkit.decoding.cache import Cache
 from logitkit.decoding.request import Request
 from logitkit.decoding.speculation.drafter import HitRate, Proposal
 from logitkit.engine import Engine
 from logitkit.kernels import LogitsError, Rows, fold_prompt, merge, sample
+from logitkit.kernels.arrays import library_of
 from logitkit.sampler import Sampler
 from logitkit.sampler.verification import Rule
 

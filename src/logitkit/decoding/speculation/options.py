@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
+from logitkit.checks import check_choice, check_integer
 from logitkit.decoding.fusion import engines_in, incompatibility
-from logitkit.engine import LONGEST_DRAFT, Engine, check_integer
+from logitkit.engine import LONGEST_DRAFT, Engine
 from logitkit.sampler.verification import Rule
 
 Draft = Engine | Literal["lookup"] | None
@@ -21,8 +22,7 @@ class DraftOptions(NamedTuple):
 
     def check(self, settings: Mapping[str, Any], count: int) -> None:
         """Raise for whatever is wrong with any engine. `settings` include the grammar."""
-        if self.rule not in ("coupled", "ratio"):
-            raise ValueError(f'draft_rule must be "coupled" or "ratio", got {self.rule!r}')
+        check_choice("draft_rule", self.rule, Rule)
         if self.source is None:
             if self.rule != "coupled" or self.length is not None:
                 raise ValueError("draft_rule and draft_length need a draft")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from time import perf_counter
 
-from logitkit.decoding.arrays import check_same_side, checked_token, library_of, widened
+from logitkit.decoding.arrays import check_same_side, checked_token, widened
 from logitkit.decoding.request import Request
 from logitkit.decoding.result import Drafting
 from logitkit.decoding.speculation.drafter import Drafter, Proposal
@@ -14,6 +14,7 @@ from logitkit.decoding.speculation.options import DraftOptions
 from logitkit.decoding.speculation.pacing import Pacer
 from logitkit.engine import LONGEST_DRAFT
 from logitkit.kernels import Rows, to_host
+from logitkit.kernels.arrays import library_of
 from logitkit.sampler import Sampler, verify
 
 

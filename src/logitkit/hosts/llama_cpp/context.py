@@ -10,17 +10,21 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from logitkit.engine import check_bool, check_integer
+from logitkit.checks import check_bool, check_integer
 from logitkit.hosts.cores import usable_cores
+from logitkit.hosts.limits import (
+    DEFAULT_N_BATCH,
+    DEFAULT_N_CTX,
+    DEFAULT_SEQUENCES,
+    MAX_BATCH,
+    check_batch,
+)
 from logitkit.hosts.llama_cpp.model import Model, not_a_generator
 from logitkit.hosts.llama_cpp.native import Handle, first_cause, native_call
 from logitkit.hosts.llama_cpp.view import Logits, Outputs
 
-DEFAULT_N_CTX = 4096
-DEFAULT_N_BATCH = 512
 KV_TYPES = {"f32": 0, "f16": 1, "q8_0": 8, "bf16": 30}  # ggml_type
 _MAX_THREADS = 512  # GGML_MAX_N_THREADS
-_MAX_BATCH = 16384
 _MAX_CONTEXT = 2**24
 _CACHE_FULL = 1
 
@@ -42,17 +46,15 @@ class ContextOptions:
     def __post_init__(self) -> None:
         limits = {
             "n_ctx": _MAX_CONTEXT,
-            "n_batch": _MAX_BATCH,
+            "n_batch": MAX_BATCH,
             "n_threads": _MAX_THREADS,
             "max_sequences": llama_cpp.llama_max_parallel_sequences(),
         }
         for name, limit in limits.items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check_integer(name, value, 1, limit))
-        if self.n_batch and self.max_sequences and self.n_batch < self.max_sequences:
-            raise ValueError(
-                f"n_batch must be at least max_sequences ({self.max_sequences}), got {self.n_batch}"
-            )
+        if self.n_batch and self.max_sequences:
+            check_batch(self.n_batch, self.max_sequences)
         if self.flash_attn is not None:
             check_bool("flash_attn", self.flash_attn)
         if self.kv_type not in (None, *KV_TYPES):
@@ -206,7 +208,9 @@ def choose_settings(
     recurrent = llama_cpp.llama_model_is_recurrent(pointer) or llama_cpp.llama_model_is_hybrid(
         pointer
     )
-    params.n_seq_max = options.max_sequences or min(4 if recurrent else 16, params.n_batch)
+    params.n_seq_max = options.max_sequences or min(
+        4 if recurrent else DEFAULT_SEQUENCES, params.n_batch
+    )
     params.n_batch = max(params.n_batch, params.n_seq_max)
     params.kv_unified = True  # A fork shares its cells, and costs microseconds.
     params.swa_full = True  # Else a sliding window forgets what `truncate` steps back to.

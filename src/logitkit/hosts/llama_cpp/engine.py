@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import llama_cpp
 
-from logitkit.engine import Feed, JsonSchema, Message, check_feeds, check_integer
+from logitkit.base_engine import BaseEngine
+from logitkit.checks import check_integer
+from logitkit.engine import Feed, JsonSchema, Message, check_feeds
 from logitkit.hosts.chat import tokenize_chat
 from logitkit.hosts.llama_cpp.chat import ChatTemplate
 from logitkit.hosts.llama_cpp.context import Context, ContextOptions, Entry
@@ -15,7 +17,6 @@ from logitkit.hosts.llama_cpp.model import Model
 from logitkit.hosts.llama_cpp.native import native_call
 from logitkit.hosts.llama_cpp.vocabulary import Vocabulary
 from logitkit.kernels import Rows
-from logitkit.lifetime import BaseEngine
 
 
 class _Parts(NamedTuple):
@@ -50,15 +51,12 @@ class LlamaEngine(BaseEngine[_Parts]):
     def __repr__(self) -> str:
         return f"<llama.cpp engine for {self.name}{'' if self._open_parts else ', closed'}>"
 
-    def tokenize(self, text: str, *, start: bool = True, special: bool = False) -> list[int]:
-        return self._parts.vocabulary.tokenize(text, start=start, special=special)
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        return self._parts.vocabulary
 
     def tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
         return tokenize_chat(messages, self._parts.chat, self._parts.vocabulary, self.name)
-
-    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
-        token = check_integer("a token id", token, 0, self.vocab_size - 1)
-        return self._parts.vocabulary.token_bytes(token, special=special)
 
     def grammar(self, gbnf: str | None = None, *, json_schema: JsonSchema | None = None) -> Grammar:
         if json_schema is not None:

@@ -13,7 +13,7 @@ import numpy as np
 from llama_cpp.llama_grammar import LlamaGrammar
 from numpy.typing import NDArray
 
-from logitkit.engine import check_integer
+from logitkit.checks import check_integer
 from logitkit.hosts.llama_cpp.gbnf import left_recursive_rule, shield_token_sets
 from logitkit.hosts.llama_cpp.native import Handle, first_cause, native_call, printed_errors
 from logitkit.hosts.llama_cpp.vocabulary import Vocabulary

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import llama_cpp
 
-from logitkit.engine import check_integer
+from logitkit.checks import check_integer
 from logitkit.hosts.llama_cpp.context import ContextOptions
 from logitkit.hosts.llama_cpp.engine import LlamaEngine
 from logitkit.hosts.llama_cpp.model import Model, has_gpu, load_model, share_model

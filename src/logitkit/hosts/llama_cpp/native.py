@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import llama_cpp
 
-from logitkit.lifetime import lock_across_forks
+from logitkit.base_engine import lock_across_forks
 
 _ERROR_LEVEL = 4
 _STANDARD_ERROR = 2

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from logitkit.checks import refuse_options
 from logitkit.hosts.hub import Repo
 from logitkit.hosts.llama_cpp.convert import checkpoint
 from logitkit.hosts.llama_cpp.convert.cache import converted
@@ -30,9 +31,8 @@ class SourceOptions:
             )
 
     def allow_only(self, *names: str, for_a: str) -> None:
-        for name, value in vars(self).items():
-            if value is not None and name not in names:
-                raise ValueError(f"{name} does not apply to a {for_a}")
+        others = {name: value for name, value in vars(self).items() if name not in names}
+        refuse_options(f"a {for_a}", **others)
 
 
 def find_gguf(model: str | os.PathLike[str], options: SourceOptions) -> Path:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from logitkit.hosts.extras import needs_extra
+from logitkit.extras import needs_extra
 
 __all__ = ["for_mlx"]
 
@@ -25,7 +25,7 @@ def for_mlx(
         settings: Those of `Sampler`, under the "mlx" preset.
     """
     with needs_extra("mlx"):
-        from logitkit.hosts.mlx.hooks import MlxSampler
+        from logitkit.hosts.mlx.sampler import MlxSampler
 
     sampler = MlxSampler(seed, prompt, settings)
     return {"sampler": sampler, "logits_processors": [sampler.process]}

@@ -6,14 +6,15 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from logitkit.engine import Feed, Grammar, JsonSchema, Message, check_feeds, check_integer
+from logitkit.base_engine import BaseEngine
+from logitkit.checks import check_integer
+from logitkit.engine import Feed, Grammar, JsonSchema, Message, check_feeds
 from logitkit.hosts.chat import tokenize_chat
 from logitkit.hosts.transformers.devices import download_later
-from logitkit.hosts.transformers.engine_model import Held, Runner
-from logitkit.hosts.transformers.tokenizer import Vocabulary
+from logitkit.hosts.transformers.runner import Held, Runner
+from logitkit.hosts.transformers.vocabulary import Vocabulary
 from logitkit.kernels import Rows
 from logitkit.kernels.head import TiledHead
-from logitkit.lifetime import BaseEngine
 
 
 class Limits(NamedTuple):
@@ -64,16 +65,13 @@ class TransformersEngine(BaseEngine[_Parts]):
     def __repr__(self) -> str:
         return f"<transformers engine for {self.name}{'' if self._open_parts else ', closed'}>"
 
-    def tokenize(self, text: str, *, start: bool = True, special: bool = False) -> list[int]:
-        return self._parts.vocabulary.tokenize(text, start=start, special=special)
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        return self._parts.vocabulary
 
     def tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
         vocabulary = self._parts.vocabulary
         return tokenize_chat(messages, vocabulary.chat_template, vocabulary, self.name)
-
-    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
-        token = check_integer("a token id", token, 0, self.vocab_size - 1)
-        return self._parts.vocabulary.token_bytes(token, special=special)
 
     def grammar(self, gbnf: str | None = None, *, json_schema: JsonSchema | None = None) -> Grammar:
         raise ValueError(

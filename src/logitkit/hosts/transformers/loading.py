@@ -16,10 +16,18 @@ from transformers import (
 )
 from transformers.utils.hub import cached_file
 
-from logitkit.engine import MAX_SEQUENCES, check_integer
+from logitkit.checks import check_integer, refuse_options
+from logitkit.engine import MAX_SEQUENCES
+from logitkit.hosts.limits import (
+    DEFAULT_N_BATCH,
+    DEFAULT_N_CTX,
+    DEFAULT_SEQUENCES,
+    MAX_BATCH,
+    check_batch,
+)
 from logitkit.hosts.transformers.devices import checked_device
 from logitkit.hosts.transformers.engine import Limits, TransformersEngine
-from logitkit.hosts.transformers.engine_model import count_layers, trained_length
+from logitkit.hosts.transformers.runner import count_layers, trained_length
 
 _WEIGHT_TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 
@@ -36,9 +44,9 @@ def load_engine(
     max_sequences: int | None,
     **others: object,
 ) -> TransformersEngine:
-    _refuse("the transformers engine", **others)
+    refuse_options("the transformers engine", **others)
     if isinstance(model, PreTrainedModel):
-        _refuse(
+        refuse_options(
             "a model that is already loaded",
             revision=revision,
             weight_type=weight_type,
@@ -80,18 +88,12 @@ def load_engine(
     return TransformersEngine(loaded.to(target), tokenizer, name, limits)
 
 
-def _refuse(subject: str, **options: object) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise ValueError(f"{name} does not apply to {subject}")
-
-
 def _place(source: str | os.PathLike[str], revision: str | None) -> str:
     if not (name := os.fspath(source)):
         raise ValueError("the model's name is empty")
     path = Path(name).expanduser()
     if path.is_dir():
-        _refuse("a folder", revision=revision)
+        refuse_options("a folder", revision=revision)
         return str(path)
     if path.is_file() or path.suffix == ".gguf":
         raise ValueError(f"the transformers engine takes a folder or a repo, not the file {name}")
@@ -143,10 +145,9 @@ def _limits(
     max_sequences: int | None,
 ) -> Limits:
     longest = trained_length(config)
-    context = min(longest, 4096) if n_ctx is None else n_ctx
-    batch = 512 if n_batch is None else check_integer("n_batch", n_batch, 1, 16384)
-    sequences = min(batch, 16) if max_sequences is None else max_sequences
+    context = min(longest, DEFAULT_N_CTX) if n_ctx is None else n_ctx
+    batch = DEFAULT_N_BATCH if n_batch is None else check_integer("n_batch", n_batch, 1, MAX_BATCH)
+    sequences = min(batch, DEFAULT_SEQUENCES) if max_sequences is None else max_sequences
     sequences = check_integer("max_sequences", sequences, 1, MAX_SEQUENCES)
-    if batch < sequences:
-        raise ValueError(f"n_batch must be at least max_sequences ({sequences}), got {batch}")
+    check_batch(batch, sequences)
     return Limits(check_integer(f"n_ctx for {name}", context, 1, longest), sequences, batch)

@@ -5,7 +5,7 @@ from typing import Any
 
 from logitkit.decoding.drawing import settings_in_tokens
 from logitkit.hosts.transformers.loading import load_tokenizer
-from logitkit.hosts.transformers.tokenizer import Vocabulary
+from logitkit.hosts.transformers.vocabulary import Vocabulary
 from logitkit.sampler.settings import PHRASE_LISTS
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from logitkit.kernels import LogitsError
-from logitkit.kernels.partial.arrays import library_of
+from logitkit.kernels.arrays import library_of
 
 Settings = Mapping[str, Any]
 

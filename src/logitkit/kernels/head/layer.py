@@ -1,12 +1,11 @@
 """What a head is made of."""
 
-import math
-import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from logitkit.checks import check_real
 from logitkit.kernels.head.matrix import Matrix, as_matrix
 from logitkit.kernels.head.norm import Norm, RootMeanSquare
 
@@ -67,13 +66,7 @@ def positive(name: str, value: float | None) -> float | None:
 
 
 def _finite(name: str, value: object) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a float, got {value!r}")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} must be finite, got {value}")
-    return float(value)
+    return None if value is None else check_real(name, value)
 
 
 def _vector(matrix: Matrix, value: object, name: str, axis: int) -> Any:

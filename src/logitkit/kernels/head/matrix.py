@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitkit.kernels import merge
-from logitkit.kernels.libraries import Torch
+from logitkit.kernels.arrays import is_tensor
+from logitkit.kernels.devices import Torch
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 # Weights widened at a time: within a core's cache for a few positions, and wide for BLAS for many.
@@ -124,11 +125,6 @@ class TorchMatrix(Matrix):
 
 def as_matrix(weight: object) -> Matrix:
     return TorchMatrix(weight) if is_tensor(weight) else NumPyMatrix(weight)
-
-
-def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def _numpy_floats(value: object, name: str) -> NDArray[Any]:

@@ -1,17 +1,15 @@
 """The kernels, on logits that are computed as they are read."""
 
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
 from logitkit import kernels
+from logitkit.checks import MAX_ROWS, Errors, check_bool, check_integer
+from logitkit.kernels.arrays import is_tensor
 from logitkit.kernels.head.blocks import Settings, even_spans, in_blocks
 from logitkit.kernels.head.layer import Layer
-from logitkit.kernels.head.matrix import is_tensor
 from logitkit.kernels.head.tiles import Tiles
-from logitkit.kernels.limits import MAX_ROWS
-from logitkit.kernels.partial.summary import Errors
 
 # A product streams the weights once for each block of positions, so blocks should be tall. The host
 # therefore slices the vocabulary, into tiles that stay in the cache. A draw needs whole rows, and a
@@ -33,7 +31,9 @@ class TiledHead:
     def __init__(self, layer: Layer, vocab_size: int | None = None) -> None:
         self._layer = layer
         tokens, self.hidden_size = layer.matrix.shape
-        self.vocab_size = tokens if vocab_size is None else _count("vocab_size", vocab_size, tokens)
+        self.vocab_size = (
+            tokens if vocab_size is None else check_integer("vocab_size", vocab_size, 1, tokens)
+        )
         self.softcap = layer.softcap
 
     def argmax(
@@ -87,7 +87,7 @@ class TiledHead:
             whole = tiles.reduce(states, _adjustments(own), **query)
             return whole.top_logprobs(errors, wide=states.dtype.itemsize > 4)
 
-        is_short = _count("n", n, self.vocab_size, least=0) <= _LONGEST_LIST
+        is_short = check_integer("n", n, 0, self.vocab_size) <= _LONGEST_LIST
         settings = {"n": n, "temperature": temperature}
         settings |= {"logit_bias": logit_bias, "mask": mask, "errors": errors}
         kernel = kernels.top_logprobs
@@ -157,8 +157,7 @@ class TiledHead:
 
     def _flatten(self, hidden: Any, normalized: object) -> tuple[Any, tuple[int, ...]]:
         """The states as [position, feature], and the shape of their batch."""
-        if not isinstance(normalized, bool):
-            raise TypeError(f"normalized must be True or False, got {normalized!r}")
+        check_bool("normalized", normalized)
         states = self._layer.matrix.accept(hidden, "hidden")
         shape = tuple(states.shape)
         if shape[-1:] != (self.hidden_size,):
@@ -196,11 +195,3 @@ def _like(hidden: Any, result: Any) -> Any:
     if is_tensor(result) and not is_tensor(hidden):
         return kernels.to_host(result)
     return kernels.like(hidden, result)
-
-
-def _count(name: str, value: object, most: int, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if not least <= int(value) <= most:
-        raise ValueError(f"{name} must be in [{least}, {most}], got {value}")
-    return int(value)

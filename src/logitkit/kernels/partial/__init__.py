@@ -5,8 +5,7 @@
 
 | result | each slice | then |
 |-|-|-|
-| argmax, top-k | `reduce(k=k)` | `combine(parts).argmax()`, `.top_k()` |
-| log-sum-exp | `reduce(weigh=True)` | `.logsumexp()` |
+| argmax | `reduce(k=1)` | `combine(parts).argmax()` |
 | nll | `reduce(targets=targets)` | `.nll()` |
 | top logprobs | `reduce(k=n, weigh=True)` | `.top_logprobs()` |
 | a draw | `candidates(heat)` | `Draw(batch, ...).decide(gather)` |

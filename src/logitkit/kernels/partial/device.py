@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from logitkit.kernels import _native
+from logitkit.kernels.arrays import beside, cast, full, library_of, take
 from logitkit.kernels.partial import summary
-from logitkit.kernels.partial.arrays import beside, cast, full, library_of, take
 from logitkit.kernels.partial.summary import ID, LIST, RANKED, Heat, Partial, X, Y
 
 

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from logitkit.checks import Errors
 from logitkit.kernels import _native
 from logitkit.kernels.partial import summary
-from logitkit.kernels.partial.summary import ID, LIST, RANKED, Errors, Heat, Partial, Y, combine
+from logitkit.kernels.partial.summary import ID, LIST, RANKED, Heat, Partial, Y, combine
 
 # Bounds the relative error of the ratio of two masses that were summed in float32.
 _DOUBT = 5e-5

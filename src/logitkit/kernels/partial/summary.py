@@ -3,16 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from logitkit.checks import Errors, check_choice
 from logitkit.kernels._native import combine_tables, on_device, to_host
+from logitkit.kernels.arrays import cast, library_of, stable_order, take
 from logitkit.kernels.errors import LogitsError
-from logitkit.kernels.partial.arrays import cast, library_of, stable_order, take
-
-Errors: TypeAlias = Literal["raise", "mark"]
 
 MAX_VOCABULARY = 1 << 24
 # A table's columns are an lk_shard_summary of logitkit.h, and then each lk_shard_token.
@@ -30,11 +29,6 @@ class Heat(NamedTuple):
     limits: NDArray[np.float64] | None  # (id, y, x) a row; see lk_shard_query
     weigh: bool
     exactly: bool
-
-
-def check_errors(errors: object) -> None:
-    if errors not in ("raise", "mark"):
-        raise ValueError(f'errors must be "raise" or "mark", got {errors!r}')
 
 
 def _cause(fault: float) -> str:
@@ -66,7 +60,7 @@ class Partial:
 
     def refused(self, errors: Errors = "mark") -> Any:
         """Which rows have NaN, +inf or no token. On the host, the first may raise instead."""
-        check_errors(errors)
+        check_choice("errors", errors, Errors)
         table = self.table
         is_read = table[..., TARGET] < math.inf
         bad = is_read & ((table[..., FAULT] < math.inf) | (table[..., BEST] == -math.inf))
@@ -78,19 +72,9 @@ class Partial:
     def argmax(self, errors: Errors = "raise") -> Any:
         return self._ids(self.refused(errors))[..., 0]
 
-    def top_k(self, errors: Errors = "raise", *, wide: bool = False) -> tuple[Any, Any]:
-        """(ids, adjusted logits), padded with -1 and -inf. Values are float32 unless `wide`."""
-        return self._leaders(self.listed(Y), errors, wide)
-
     @np.errstate(all="ignore")
     def top_logprobs(self, errors: Errors = "raise", *, wide: bool = False) -> tuple[Any, Any]:
         return self._leaders(self._logprobs(self.listed(Y)), errors, wide)
-
-    @np.errstate(all="ignore")
-    def logsumexp(self, errors: Errors = "raise") -> Any:
-        table, library = self.table, library_of(self.table)
-        values = table[..., BEST] / table[..., TEMPERATURE] + library.log(table[..., MASS])
-        return library.where(self.refused(errors), math.nan, values)
 
     @np.errstate(all="ignore")
     def nll(self, errors: Errors = "raise") -> Any:

@@ -2,7 +2,7 @@
 
 from gguf import GGUFWriter
 
-from logitkit.engine import check_integer
+from logitkit.checks import check_integer
 from logitkit.hosts.llama_cpp.convert.forms import Json, UnsupportedError, require
 
 _OFF = (None, False)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from gguf import GGUFWriter, TokenType
 
-from logitkit.engine import check_tokens
+from logitkit.checks import check_tokens
 from logitkit.hosts.llama_cpp.convert.forms import Json, UnsupportedError, require
 
 _OFF = (None, False)

@@ -5,7 +5,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from logitkit.kernels import Rows, report_raw
-from logitkit.sampler import Sampler
+from logitkit.sampler.sampler import Sampler
 
 # The settings of the first half, and their values when off.
 ADJUSTMENTS = {

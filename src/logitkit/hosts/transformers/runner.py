@@ -12,8 +12,8 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 
 from logitkit.engine import Feed
 from logitkit.hosts.transformers import head
+from logitkit.hosts.transformers.cache import CellCache, Cells, Layout, free_cells
 from logitkit.hosts.transformers.devices import HostMask, require_kernels, upload
-from logitkit.hosts.transformers.engine_cache import CellCache, Cells, Layout, free_cells
 from logitkit.hosts.transformers.modes import evaluating
 from logitkit.kernels.head import Layer
 

@@ -1,20 +1,28 @@
-"""How long an engine, and the rows that it lends, may be used."""
+"""What all engines share: how long one, its vocabulary and the rows that it lends may be used."""
 
 import os
 import threading
 import weakref
-from typing import Any, Generic, TypeVar
+from abc import ABC, abstractmethod
+from typing import Any, Generic, Protocol, TypeVar
 
-from logitkit.engine import check_integer
+from logitkit.checks import check_integer
 from logitkit.kernels import Rows
 
 Parts = TypeVar("Parts")
 
 
-class BaseEngine(Generic[Parts]):
+class Vocabulary(Protocol):
+    def tokenize(self, text: str, *, start: bool, special: bool) -> list[int]: ...
+
+    def token_bytes(self, token: int, *, special: bool) -> bytes: ...
+
+
+class BaseEngine(ABC, Generic[Parts]):
     """`parts` is all that keeps the model's memory alive, so dropping it closes the engine."""
 
     name: str
+    vocab_size: int
     max_sequences: int
     _closed_state = "is closed"
 
@@ -24,10 +32,21 @@ class BaseEngine(Generic[Parts]):
         self._lock = threading.RLock()  # Two threads in one llama.cpp context would crash.
         _ENGINES.add(self)
 
+    def tokenize(self, text: str, *, start: bool = True, special: bool = False) -> list[int]:
+        return self._vocabulary.tokenize(text, start=start, special=special)
+
+    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
+        token = check_integer("a token id", token, 0, self.vocab_size - 1)
+        return self._vocabulary.token_bytes(token, special=special)
+
     def close(self) -> None:
         with self._lock:
             self._expire_rows()
             self._open_parts = None
+
+    @property
+    @abstractmethod
+    def _vocabulary(self) -> Vocabulary: ...
 
     @property
     def _parts(self) -> Parts:

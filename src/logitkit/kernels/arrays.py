@@ -13,23 +13,24 @@ def library_of(array: Any) -> Any:
     return sys.modules[type(array).__module__.partition(".")[0]]
 
 
-def _is_torch(array: Any) -> bool:
-    return hasattr(array, "take_along_dim")
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def cast(array: Any, dtype: str) -> Any:
-    return array.to(getattr(library_of(array), dtype)) if _is_torch(array) else array.astype(dtype)
+    return array.to(getattr(library_of(array), dtype)) if is_tensor(array) else array.astype(dtype)
 
 
 def take(array: Any, columns: Any) -> Any:
     """Each row's own columns."""
-    if _is_torch(array):
+    if is_tensor(array):
         return array.gather(-1, columns)
     return library_of(array).take_along_axis(array, columns, -1)
 
 
 def stable_order(keys: Any) -> Any:
-    if _is_torch(keys):
+    if is_tensor(keys):
         return keys.argsort(dim=-1, stable=True)
     return library_of(keys).argsort(keys, -1, "stable")
 
@@ -38,7 +39,7 @@ def beside(array: Any, values: Any) -> Any:
     """The values, on the array's device."""
     if on_device(values):
         return values
-    if _is_torch(array):
+    if is_tensor(array):
         return library_of(array).from_numpy(np.array(values)).to(array.device, non_blocking=True)
     with array.device:
         return library_of(array).asarray(values)
@@ -47,6 +48,6 @@ def beside(array: Any, values: Any) -> Any:
 def full(array: Any, shape: tuple[int, ...], value: float) -> Any:
     """Float64, on the array's device."""
     library = library_of(array)
-    if _is_torch(array):
+    if is_tensor(array):
         return array.new_full(shape, value, dtype=library.float64)
     return library.full_like(array, value, dtype=library.float64, shape=shape)

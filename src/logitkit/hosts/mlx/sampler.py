@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitkit.hosts.mlx.history import History, Tokens
-from logitkit.hosts.mlx.split import SplitSampler
 from logitkit.sampler import Logprobs
+from logitkit.sampler.split import SplitSampler
 
 PASS_BOTH = "pass both, as in generate(..., **for_mlx(...))"
 

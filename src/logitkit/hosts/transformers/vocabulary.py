@@ -11,8 +11,8 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from logitkit.base_engine import lock_across_forks
 from logitkit.hosts.chat import Template
-from logitkit.lifetime import lock_across_forks
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _switch_lock = lock_across_forks()  # Guards a backend's `encode_special_tokens`.
