@@ -23,6 +23,10 @@ def one_thread():
     lk.set_num_threads(1)
 
 
+def module_of(request: pytest.FixtureRequest) -> str:
+    return request.path.stem.removeprefix("test_")
+
+
 def twin_of(benchmark: BenchmarkFixture, request: pytest.FixtureRequest) -> BenchmarkFixture:
     """pytest-benchmark times one call a test; peers must run back to back, in the same test."""
     session = request.config._benchmarksession
@@ -72,7 +76,7 @@ def race(benchmark: BenchmarkFixture, request: pytest.FixtureRequest) -> Callabl
                 times = np.reshape(timer.stats.stats.data, (passes, inputs))
                 microseconds[name] = 1e6 * float(np.median(times, axis=0).mean())
         if microseconds:
-            RESULTS.append(Result(work, microseconds, goals or {}))
+            RESULTS.append(Result(module_of(request), work, microseconds, goals or {}))
 
     return run
 
@@ -83,7 +87,8 @@ def record(request: pytest.FixtureRequest) -> Callable[..., None]:
 
     def add(seconds: Mapping[str, float], goals: Mapping[str, float]) -> None:
         microseconds = {name: 1e6 * each for name, each in seconds.items()}
-        RESULTS.append(Result(request.node.name.removeprefix("test_"), microseconds, goals))
+        work = request.node.name.removeprefix("test_")
+        RESULTS.append(Result(module_of(request), work, microseconds, goals))
 
     return add
 

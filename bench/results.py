@@ -11,10 +11,14 @@ OURS, READ = "logitkit", "read"
 # A goal: twice the fastest peer, or within 1.3 reads.
 FAR_AHEAD = "far ahead"
 # Contenders that are yardsticks, and do not do the same work.
-NOT_PEERS = {READ, "goal", "product", "opening", "logits", "llama_decode", "decode", "members"}
+NOT_PEERS = {
+    *(READ, "goal", "product", "opening", "logits", "llama_decode", "decode", "members", "without"),
+    *("1 thread", "one by one", "history of 1k", "lk.sample", "numpy.argmax"),
+}
 
 
 class Result(NamedTuple):
+    module: str
     work: str
     microseconds: dict[str, float]
     goals: Mapping[str, float]
@@ -55,10 +59,11 @@ class Result(NamedTuple):
         return f"{self.work:58}" + "  ".join(f"{cell:11}" for cell in cells)
 
 
-def family(work: str) -> str:
-    """A test's name, with the feature where that is its first parameter."""
-    name, _, parameters = work.partition("[")
-    return f"{name}: {parameters.split('-')[0]}" if name in ("kernel", "sampler") else name
+def family(result: Result) -> str:
+    name, _, parameters = result.work.partition("[")
+    if name in ("kernel", "sampler", "c"):
+        return f"{name}: {parameters.split('-')[0]}"
+    return f"{result.module}: {name}"
 
 
 def plot(results: Sequence[Result], title: str, path: Path) -> None:
@@ -68,7 +73,7 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
     families = defaultdict(list)
     for result in results:
         if np.isfinite(result.ratios["best"]):
-            families[family(result.work)].append(result.ratios)
+            families[family(result)].append(result.ratios)
     figure = Figure((8, 1.2 + 0.19 * len(families)), layout="constrained")
     peers, reads = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
     for line, cases in enumerate(families.values()):

@@ -36,7 +36,9 @@ lk_estimate lk_estimate_dense(const lk_row *row, const lk_curve *curve,
                               const lk_mass_query *query) {
     lk_mass sum = row->vector->mass(row, curve, query);
     double scale = curve->offset == 0 ? 1 : exp(curve->offset);
-    double error = 1.02 * (curve->relative * sum.moment + curve->absolute * sum.total) +
+    /* The mean of -z is at most the entropy, since the top key weighs 1: under ln 2^24. */
+    double moment = query->total_only ? 16.7 * sum.total : sum.moment;
+    double error = 1.02 * (curve->relative * moment + curve->absolute * sum.total) +
                    SUM_ERROR * sum.total + 1e-20;
     if (scale == 0) return (lk_estimate){{0, 0, 0, 0}, 0};
     return (lk_estimate){{scale * sum.total, scale * (sum.moment - curve->offset * sum.total),
@@ -100,15 +102,22 @@ lk_moments lk_row_moments(const lk_row *row) {
     return all;
 }
 
-lk_estimate lk_row_mass(const lk_row *row, double temperature, double tolerance) {
+static lk_estimate mass_within(const lk_row *row, double temperature, double tolerance,
+                               bool total_only) {
     lk_curve curve;
     if (tolerance > 0 && lk_fit_curve(row, temperature, &curve) && curve.absolute < tolerance) {
-        lk_mass_query all = {row->least_key, INFINITY, INFINITY, INFINITY, -1};
+        /* Other rows need the true moment to come within the tolerance. */
+        total_only &= row->exact_keys && row->cap == 0;
+        lk_mass_query all = {row->least_key, INFINITY, INFINITY, INFINITY, -1, total_only};
         lk_estimate estimate = lk_estimate_dense(row, &curve, &all);
         add_mass(&estimate.mass, lk_weigh_sparse(row, temperature));
         if (estimate.error <= tolerance * estimate.mass.total) return estimate;
     }
     return (lk_estimate){lk_exact_mass(row, temperature, -INFINITY), 0};
+}
+
+lk_estimate lk_row_mass(const lk_row *row, double temperature, double tolerance) {
+    return mass_within(row, temperature, tolerance, false);
 }
 
 static lk_mass wide_mass(const lk_row *row, double temperature) {
@@ -120,10 +129,19 @@ static lk_mass wide_mass(const lk_row *row, double temperature) {
     return sum;
 }
 
-lk_mass lk_reported_mass(const lk_row *row, double temperature) {
+static lk_mass reported_mass(const lk_row *row, double temperature, bool total_only) {
     bool wide = false;
     for (int m = 0; m < row->member_count; m++) wide |= row->scratch.members[m].dtype == LK_FLOAT64;
-    lk_mass mass = wide ? wide_mass(row, temperature) : lk_row_mass(row, temperature, 9e-6).mass;
+    lk_mass mass =
+        wide ? wide_mass(row, temperature) : mass_within(row, temperature, 9e-6, total_only).mass;
     mass.total = lk_greater(mass.total, 1); /* rank 1 weighs 1, so no log-probability is above 0 */
     return mass;
+}
+
+lk_mass lk_reported_mass(const lk_row *row, double temperature) {
+    return reported_mass(row, temperature, false);
+}
+
+double lk_reported_total(const lk_row *row, double temperature) {
+    return reported_mass(row, temperature, true).total;
 }

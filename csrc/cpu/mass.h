@@ -29,6 +29,8 @@ lk_moments lk_row_moments(const lk_row *row);
 
 /* For values that users see: the total's log is within 1e-5, and exact for a row of float64. */
 lk_mass lk_reported_mass(const lk_row *row, double temperature);
+/* Its total alone, a little sooner. */
+double lk_reported_total(const lk_row *row, double temperature);
 
 static inline double lk_entropy_of(lk_mass mass) {
     return lk_greater(log(mass.total) + mass.moment / mass.total, 0);

@@ -19,11 +19,11 @@ static lk_verdict judge(lk_nucleus *nucleus, lk_interval before, double low, dou
 static lk_mass_query tokens_before(const lk_row *row, lk_token token) {
     if (!lk_row_is_dense(row, token.id)) {
         float floor = lk_row_key_floor(row, token.y);
-        return (lk_mass_query){floor, INFINITY, lk_row_key_above(row, token.y), floor, -1};
+        return (lk_mass_query){floor, INFINITY, lk_row_key_above(row, token.y), floor, -1, false};
     }
     float key = lk_narrow(lk_row_x(row, token.id));
-    return (lk_mass_query){key, INFINITY, lk_next_key(key), key,
-                           row->exact_keys ? token.id >> 6 : -1};
+    return (lk_mass_query){
+        key, INFINITY, lk_next_key(key), key, row->exact_keys ? token.id >> 6 : -1, false};
 }
 
 lk_verdict lk_nucleus_test(lk_nucleus *nucleus, lk_token token) {
@@ -53,7 +53,7 @@ lk_verdict lk_nucleus_test(lk_nucleus *nucleus, lk_token token) {
     verdict = judge(nucleus, before, low + maxima.low, high + LK_BLOCK * maxima.high);
     if (verdict != LK_TOO_CLOSE) return verdict;
 
-    query = (lk_mass_query){row->least_key, query.from, INFINITY, INFINITY, -1};
+    query = (lk_mass_query){row->least_key, query.from, INFINITY, INFINITY, -1, false};
     lk_estimate tail = lk_estimate_dense(row, &nucleus->curve, &query);
     nucleus->total_summed = true;
     return judge(nucleus, before, low + tail.mass.total - tail.error,

@@ -54,7 +54,7 @@ lk_status lk_write_pool(lk_row *row, lk_pool *pool, lk_line line) {
 }
 
 void lk_write_logprobs(const lk_row *row, double temperature, double shift, lk_line line) {
-    double log_total = log(lk_reported_mass(row, temperature).total);
+    double log_total = log(lk_reported_total(row, temperature));
     lk_affine by = {row->best, temperature, shift - log_total, false};
     lk_map map = {.kind = LK_MAP_LOG_WEIGHT, .floor = row->least_key};
     if (line.dtype == LK_FLOAT32 && lk_fit_curve(row, temperature, &map.curve) &&

@@ -29,7 +29,7 @@ static lk_status logsumexp_row(lk_row *row, const void *arguments) {
     if (status != LK_OK) return status;
     double temperature = row->settings->temperature;
     ((const reduction *)arguments)->values[row->index] =
-        row->best / temperature + log(lk_reported_mass(row, temperature).total);
+        row->best / temperature + log(lk_reported_total(row, temperature));
     return LK_OK;
 }
 
@@ -50,7 +50,7 @@ static lk_status nll_row(lk_row *row, const void *arguments) {
     if (status != LK_OK) return status;
     double temperature = row->settings->temperature, y = lk_row_y(row, (int32_t)target);
     job->values[row->index] =
-        log(lk_reported_mass(row, temperature).total) - lk_log_weight(y, row->best, temperature);
+        log(lk_reported_total(row, temperature)) - lk_log_weight(y, row->best, temperature);
     return LK_OK;
 }
 

@@ -58,7 +58,7 @@ static double mass_before(lk_pool pool, lk_shard_token limit) {
         return exact_mass_before(pool, limit);
     const int32_t last = (int32_t)limit.id;
     lk_estimate dense = lk_estimate_dense(
-        row, &curve, &(lk_mass_query){key, INFINITY, lk_next_key(key), key, last >> 6});
+        row, &curve, &(lk_mass_query){key, INFINITY, lk_next_key(key), key, last >> 6, false});
     double before = dense.mass.sure;
     for (int32_t id = last & -LK_BLOCK; id < last; id++)
         if (lk_row_is_dense(row, id) && lk_row_x(row, id) == x)
@@ -74,7 +74,7 @@ static double mass_before(lk_pool pool, lk_shard_token limit) {
 
 static void weigh(const lk_row *row, bool exactly, lk_shard_summary *out) {
     out->mass = exactly ? lk_exact_mass(row, out->temperature, -INFINITY).total
-                        : lk_reported_mass(row, out->temperature).total;
+                        : lk_reported_total(row, out->temperature);
 }
 
 static bool list_candidates(lk_row *row, const lk_shard_query *query, lk_shard_summary *out) {

@@ -38,7 +38,7 @@ static lk_status top_row(lk_row *row, const void *arguments) {
     double log_total = 0;
     if (out->as_logprobs) {
         pool.temperature = row->settings->temperature;
-        log_total = log(lk_reported_mass(row, pool.temperature).total);
+        log_total = log(lk_reported_total(row, pool.temperature));
     }
     return lk_write_top(&pool, out->as_logprobs ? &log_total : NULL, &place) ? LK_OK
                                                                              : LK_ROW_CHANGED;

@@ -6,11 +6,12 @@
 
 LK_INLINE vd widened_sum(vf v) { return v_widen(v, 0) + v_widen(v, 1); }
 
-/* A float32 sum takes at most 64 / LANES + LANES <= 20 roundings before it goes to float64. */
+enum { TOTAL, MOMENT, SURE, MAYBE, SUMS };
+
+/* Makes the first `sums` of these. A float32 sum takes at most 64 / LANES + LANES <= 20 roundings
+ * before it goes to float64. */
 LK_INLINE lk_mass mass_as(const lk_row *row, lk_curve curve, lk_mass_query query, bool capped,
-                          bool ranked) {
-    enum { TOTAL, MOMENT, SURE, MAYBE, SUMS };
-    const int sums = ranked ? SUMS : SURE;
+                          int sums) {
     const reader from = reader_of(row);
     vd wide[SUMS] = {{0}};
     for (int32_t first = 0; first < row->blocks; first += LANES) {
@@ -47,9 +48,12 @@ LK_INLINE lk_mass mass_as(const lk_row *row, lk_curve curve, lk_mass_query query
 
 static lk_mass mass(const lk_row *row, const lk_curve *curve, const lk_mass_query *query) {
     bool ranked = query->maybe < INFINITY;
-    if (curve->linear > 0) return mass_as(row, *curve, *query, true, ranked);
-    return ranked ? mass_as(row, *curve, *query, false, true)
-                  : mass_as(row, *curve, *query, false, false);
+    if (curve->linear > 0)
+        return ranked ? mass_as(row, *curve, *query, true, SUMS)
+                      : mass_as(row, *curve, *query, true, SURE);
+    return ranked              ? mass_as(row, *curve, *query, false, SUMS)
+           : query->total_only ? mass_as(row, *curve, *query, false, MOMENT)
+                               : mass_as(row, *curve, *query, false, SURE);
 }
 
 static double mass_of_maxima(const lk_row *row, const lk_curve *shared, float below) {

@@ -21,6 +21,7 @@ typedef struct lk_mass_query {
     float from, to;    /* the blocks whose maximum lies in [from, to) */
     float sure, maybe; /* keys from `sure` up rank before it, and keys from `maybe` up may */
     int32_t tie_block; /* if not -1, ties rank before it in earlier blocks and not in later ones */
+    bool total_only;   /* the moment may be left at 0 */
 } lk_mass_query;
 
 typedef struct lk_mass {
