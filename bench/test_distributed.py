@@ -26,13 +26,14 @@ def ranks(request):
 
 @pytest.mark.parametrize("batch", [1, 64])
 @pytest.mark.parametrize("work", WORK)
-def test_shards(ranks, work, batch, benchmark, record, capsys):
+def test_shards(ranks, work, batch, pytestconfig, record, capsys):
+    is_timed = not pytestconfig.getoption("benchmark_disable")
     name, kind, settings = WORK[work]
-    steps, passes = (1, 1) if benchmark.disabled else (24, 5) if batch == 1 else (3, 3)
+    steps, passes = (1, 1) if not is_timed else (24, 5) if batch == 1 else (3, 3)
     by_rank = ranks.all(sharded.measure, name, kind, batch, settings, steps, passes)
     seconds, sent, shard = by_rank[0]
     assert sent < shard / 10
-    if not benchmark.disabled:
+    if is_timed:
         slowest = {contender: max(each[0][contender] for each in by_rank) for contender in seconds}
         record(slowest, {"best": 1})
         with capsys.disabled():
