@@ -17,30 +17,16 @@ LK_INLINE bool squares_within(const vf v[VECTORS], float limit) {
     return v_at_least(v_splat(limit), (vf)most) == ALL_LANES;
 }
 
-/* Like sum_blocks: caps blocks that lie in place, until one holds more than near_softcap takes. */
-LK_INLINE int32_t cap_blocks_as(reader from, lk_dtype access, int32_t first, float *out) {
-    const near_cap near = near_cap_of(from.row->cap);
-    int32_t block = first;
-    from.access = access;
-    from.live = NULL;
-    ROLLED for (; is_in_place(from, block); block++, out += LK_BLOCK) {
-        vf v[VECTORS];
-        prefetch_ahead(items_in_place(from, block), access);
-        load_in_place(from, block, v);
-        if (!squares_within(v, near.limit)) break;
-        UNROLL for (int i = 0; i < VECTORS; i++)
-            v_store(out + LANES * i, near_softcap(v[i], &near));
-    }
-    return block - first;
-}
-
 LK_INLINE vf log_weight(const lk_map *how, bool capped, vf keys) {
     return v_fma(gap(&how->curve, capped, keys), v_splat((float)LK_LN2), v_splat(how->shift));
 }
 
-/* For a row that has been scanned. A ban stays -inf by itself. */
-LK_INLINE int32_t shift_blocks_as(reader from, lk_dtype access, lk_map how, int32_t first,
+/* Like sum_blocks, for blocks that lie in place. A softcap stops at one that holds more than
+ * near_softcap takes. Log weights follow a scan, and keep a ban at -inf by themselves. */
+LK_INLINE int32_t map_in_place_as(reader from, lk_dtype access, lk_map how, int32_t first,
                                   float *out) {
+    const near_cap near = near_cap_of(from.row->cap);
+    const bool caps = how.kind == LK_MAP_SOFTCAP;
     int32_t block = first;
     from.access = access;
     from.live = NULL;
@@ -48,8 +34,9 @@ LK_INLINE int32_t shift_blocks_as(reader from, lk_dtype access, lk_map how, int3
         vf v[VECTORS];
         prefetch_ahead(items_in_place(from, block), access);
         load_in_place(from, block, v);
-        UNROLL for (int i = 0; i < VECTORS; i++)
-            v_store(out + LANES * i, log_weight(&how, false, v[i]));
+        if (caps && !squares_within(v, near.limit)) break;
+        UNROLL for (int i = 0; i < VECTORS; i++) v_store(
+            out + LANES * i, caps ? near_softcap(v[i], &near) : log_weight(&how, false, v[i]));
     }
     return block - first;
 }
@@ -57,15 +44,12 @@ LK_INLINE int32_t shift_blocks_as(reader from, lk_dtype access, lk_map how, int3
 /* Writes a run of blocks that need no care. Returns how many. */
 LK_INLINE int32_t map_plain_blocks(reader from, const lk_map *how, int32_t first, float *out) {
     if (from.row->live || how->floor > from.row->least_key) return 0;
-    if (how->kind == LK_MAP_KEY && !from.count)
-        return sum_blocks(from.row, first, from.row->blocks, out);
-    if (how->kind == LK_MAP_KEY || !is_in_place(from, first)) return 0;
-    if (how->kind == LK_MAP_LOG_WEIGHT)
-        return from.row->cap > 0           ? 0
-               : from.access == LK_FLOAT32 ? shift_blocks_as(from, LK_FLOAT32, *how, first, out)
-                                           : shift_blocks_as(from, from.access, *how, first, out);
-    return from.access == LK_FLOAT32 ? cap_blocks_as(from, LK_FLOAT32, first, out)
-                                     : cap_blocks_as(from, from.access, first, out);
+    if (how->kind == LK_MAP_KEY)
+        return from.count ? 0 : sum_blocks(from.row, first, from.row->blocks, out);
+    if (!is_in_place(from, first) || (how->kind == LK_MAP_LOG_WEIGHT && from.row->cap > 0))
+        return 0;
+    return from.access == LK_FLOAT32 ? map_in_place_as(from, LK_FLOAT32, *how, first, out)
+                                     : map_in_place_as(from, from.access, *how, first, out);
 }
 
 /* A block is read whole before it is written, so `out` may be one of the inputs. */
