@@ -40,9 +40,8 @@ static int64_t rank_of(lk_pool pool, lk_token token) {
 }
 
 bool lk_write_report(lk_pool *pool, lk_token token, lk_report *out) {
-    lk_mass mass = lk_pool_is_whole(pool) ? lk_reported_mass(pool->row, pool->temperature)
-                                          : lk_pool_mass(pool);
-    double log_total = log(mass.total);
+    double log_total = log(lk_pool_is_whole(pool) ? lk_reported_total(pool->row, pool->temperature)
+                                                  : lk_pool_mass(pool).total);
     out->logprob = lk_log_weight(token.y, pool->best, pool->temperature) - log_total;
     out->rank = rank_of(*pool, token);
     return lk_write_top(pool, &log_total, out);

@@ -11,6 +11,7 @@ import logitkit as lk
 from logitkit import reference
 from logitkit.kernels import to_host
 from logitkit.kernels.partial import Draw, Slice, combine
+from logitkit.kernels.partial.summary import BEST, ID, MASS, TEMPERATURE, Y
 from logitkit.reference import contract
 
 
@@ -56,6 +57,12 @@ def check_values(case, data, place):
     wanted = reference.top_logprobs(logits, k, **warm, **adjustments)
     np.testing.assert_array_equal(ids, wanted[0])
     assert_close(values, wanted[1], 1e-5, 1e-6)
+    summary, wanted = whole.on_host(), reference.top_k(logits, k, **adjustments)
+    np.testing.assert_array_equal(summary.listed(ID), wanted[0])
+    assert_close(summary.listed(Y), wanted[1], 1e-30, 1e-7)
+    top, temperature, mass = summary.table[[BEST, TEMPERATURE, MASS]]
+    wanted = reference.logsumexp(logits, **warm, **adjustments)
+    assert_close(top / temperature + np.log(mass), wanted, 1e-5, 1e-6)
     wanted = reference.nll(logits, target, **warm, **adjustments)
     assert_close(to_host(whole.nll()), wanted, 1e-5, 1e-6)
 

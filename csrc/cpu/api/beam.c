@@ -37,8 +37,7 @@ static lk_status extend_row(lk_row *row, const void *arguments) {
     bool uncut = lk_pool_is_whole(&pool);
     if (!uncut) lk_pool_list(&pool);
     double temperature = pool.temperature;
-    double log_total =
-        log((uncut ? lk_reported_mass(row, temperature) : lk_pool_mass(&pool)).total);
+    double log_total = log(uncut ? lk_reported_total(row, temperature) : lk_pool_mass(&pool).total);
     if (lk_pool_is_empty(&pool)) return LK_ROW_CHANGED;
 
     /* Log-probabilities are y on another scale, so adjusting them needs no row written. */

@@ -6,7 +6,7 @@
  *   h_max, h_min       signed
  *   v_pin              keeps a loaded vector in its register, where GCC would load it again
  *   d_add_aside        a + b, on the multipliers where the adders are busy converting
- *   v_fma, d_fma        a * b + c, fused or not
+ *   v_fma, d_fma       a * b + c, fused or not
  *   v_at_least         a bit per lane with a >= b
  *   v_keep             -inf in the lanes whose bit is clear
  *   v_fold             step `level` of reducing LANES vectors to one vector of their maxima

@@ -40,7 +40,7 @@ def check_flags(arguments: argparse.Namespace, settings: dict[str, Any], samples
     DraftOptions(arguments.draft, rule, arguments.draft_length).check(settings, samples)
     if arguments.invariant is None:
         arguments.invariant = True
-        _say("--draft turns on --invariant (--no-invariant leaves it off)")
+        say("--draft turns on --invariant (--no-invariant leaves it off)")
 
 
 def load_options(
@@ -53,7 +53,7 @@ def load_options(
         draft = resources.enter_context(closing(models.load_drafter(arguments, draft)))
     rule = arguments.draft_rule or "coupled"
     if rule == "coupled" and not target.invariant:
-        _say("without invariant logits, the text may differ from that of a run without --draft")
+        say("without invariant logits, the text may differ from that of a run without --draft")
     return {"draft": draft, "draft_rule": rule, "draft_length": arguments.draft_length}
 
 
@@ -71,7 +71,3 @@ def describe(drafting: Drafting | None) -> str:
         f"{drafting.accepted} of {drafting.proposed} draft tokens accepted "
         f"({drafting.acceptance:.0%}), {drafting.tokens_per_call:.2f} tokens a target call; "
     )
-
-
-def _say(text: str) -> None:
-    say(text)

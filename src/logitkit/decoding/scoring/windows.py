@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Literal, NamedTuple, get_args
 
-from logitkit.checks import check_integer
+from logitkit.checks import check_choice, check_integer
 
 Chunking = Literal["sliding", "llama.cpp"]
 CHUNKINGS = get_args(Chunking)
@@ -25,8 +25,7 @@ class Windowing:
     def __init__(
         self, chunking: Chunking, window: int | None, stride: int | None, context_length: int
     ) -> None:
-        if chunking not in CHUNKINGS:
-            raise ValueError(f'chunking must be "sliding" or "llama.cpp", got {chunking!r}')
+        check_choice("chunking", chunking, Chunking)
         self.whole_chunks = chunking == "llama.cpp"
         if window is None:
             window = min(context_length, _LLAMA_CPP_WINDOW) if self.whole_chunks else context_length

@@ -8,10 +8,7 @@ import torch
 
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    modules = [model]
-    for module in modules:  # model.modules() spells out every name, which shows in a short pass.
-        modules += [child for child in module._modules.values() if child is not None]
-    training = [module for module in modules if module.training]
+    training = [module for module in model.modules() if module.training]
     try:
         for module in training:
             module.training = False
