@@ -10,7 +10,7 @@ import transformers
 from rows import CAUSAL_MODEL, rows_of
 
 import logitkit as lk
-from logitkit.hosts.cores import usable_cores
+from logitkit.kernels import usable_cores
 from logitkit.sampler.beams import extend
 
 PROMPT = "The harbour was quiet that morning, and"

@@ -6,7 +6,7 @@ import pytest
 from rows import CAUSAL_MODEL
 
 import logitkit as lk
-from logitkit.hosts.cores import usable_cores
+from logitkit.kernels import usable_cores
 
 NOTICE = (
     "The community garden on Mill Lane opens at eight on Saturdays. Members should bring their own "

@@ -8,7 +8,8 @@ static void apply_stage(lk_pool *pool, lk_stage stage) {
     const lk_sampler *sampler = pool->row->sampler;
     const lk_sampler_config *config = &sampler->plan->config;
     const lk_settings *settings = &config->settings;
-    size_t min_keep = config->min_keep > 1 ? (size_t)config->min_keep : 1;
+    bool keeps = config->min_keep > 1 && (stage == LK_STAGE_min_p || !config->min_keep_min_p_only);
+    size_t min_keep = keeps ? (size_t)config->min_keep : 1;
     switch (stage) {
     case LK_STAGE_penalties:
     case LK_STAGE_dry: lk_penalise_pool(pool, stage); break;

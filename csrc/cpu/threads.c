@@ -6,7 +6,6 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
-#include <unistd.h>
 
 #include "logitkit.h"
 
@@ -91,16 +90,8 @@ lk_status lk_set_num_threads(int64_t count) {
     return LK_OK;
 }
 
-static int64_t usable_cores(void) {
-#ifdef __linux__
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
-#endif
-    return sysconf(_SC_NPROCESSORS_ONLN);
-}
-
 int64_t lk_num_threads(void) {
     int64_t count = thread_limit;
-    if (!count) count = usable_cores();
-    return count < 1 ? 1 : count > LK_MAX_THREADS ? LK_MAX_THREADS : count;
+    if (!count) count = lk_usable_cores();
+    return count > LK_MAX_THREADS ? LK_MAX_THREADS : count;
 }

@@ -380,7 +380,9 @@ const char *lk_isa(void);
 const char *lk_supported_isa(size_t index);
 lk_status lk_set_isa(const char *name);
 
-/* The most threads that one batch uses. 0 restores the default: the cores this process may use. */
+/* The cores that this process may use: those of its affinity mask, within any cgroup CPU quota. */
+int64_t lk_usable_cores(void);
+/* The most threads that one batch uses. 0 restores the default, lk_usable_cores. */
 lk_status lk_set_num_threads(int64_t count);
 int64_t lk_num_threads(void);
 

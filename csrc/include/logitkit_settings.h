@@ -95,7 +95,9 @@
     LK_ENTRY(X, INTEGER, sequence, 0, 0, UINT32_MAX, "an integer in [0, 2^32)", \
       "tells apart the samples of one seed") \
     LK_ENTRY(X, FLAG, shared_noise, 0, LK_ON_OFF, \
-      "do not fold the prompt into the seed, for paired comparisons")
+      "do not fold the prompt into the seed, for paired comparisons") \
+    LK_ENTRY(X, FLAG, min_keep_min_p_only, 0, LK_ON_OFF, \
+      "min_keep applies to min-p alone, as in mlx-lm")
 
 /* The stages whose order can be chosen, in the default order. */
 #define LK_STAGES(X) \

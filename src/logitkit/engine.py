@@ -18,6 +18,10 @@ LONGEST_DRAFT = 16
 """Invariance is measured for batches of a token and up to this many more."""
 
 
+class UnencodableError(ValueError):
+    """A text has a character that the vocabulary has no tokens for."""
+
+
 class Feed(NamedTuple):
     """Tokens to append to one sequence. The last `outputs` of them get a row of logits."""
 
@@ -109,7 +113,8 @@ class Engine(Tokenizer, Protocol):
     def truncate(self, sequence: int, length: int) -> int:
         """Keep the first `length` tokens, and return how many were kept.
 
-        A recurrent model cannot step back and keeps fewer; the caller feeds the rest again.
+        A model that cannot step back that far keeps fewer, and the caller feeds the rest again:
+        a recurrent one, or one whose sliding window has moved on.
         """
 
     def close(self) -> None:
@@ -137,6 +142,11 @@ class Headed(Protocol):
 
     def feed_hidden(self, feeds: Sequence[Feed]) -> Any:
         """As `feed`, but returns the normalised hidden states, [output, feature], to keep."""
+
+
+def suppressed_tokens_of(tokenizer: Tokenizer) -> frozenset[int]:
+    """The tokens that a model must never generate. An engine may list them as this attribute."""
+    return frozenset(getattr(tokenizer, "suppressed_tokens", ()))
 
 
 def check_engine(engine: object) -> None:

@@ -1,5 +1,5 @@
 set(stored_tokens_arguments ${CMAKE_CURRENT_SOURCE_DIR}/stored_tokens.txt)
-set(names api guard_pages isas stored_tokens threads)
+set(names api changed_rows cores guard_pages isas stored_tokens threads)
 if(NOT APPLE) # Apple's linker has no --wrap.
   list(APPEND names memory)
 endif()

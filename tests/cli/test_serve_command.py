@@ -133,6 +133,9 @@ def test_models_keep_no_logits(tiny_gguf):
     ("arguments", "cause"),
     [
         ({"logprobs": -1}, "logprobs"),
+        ({"n": 2}, "n=2"),
+        ({"extra_body": {"repetition_penalty": 2}}, "repetition_penalty"),
+        ({"model": "mistyped"}, "mistyped"),
         ({"prompt": ["a", "b"]}, "one prompt"),
         ({"prompt": [5, 2**32 + 5], "echo": True}, "the id 4294967301"),
     ],
@@ -140,6 +143,11 @@ def test_models_keep_no_logits(tiny_gguf):
 def test_a_bad_field_is_named(client, arguments, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         complete(client, **arguments)
+
+
+def test_max_completion_tokens(client):
+    answer = client.chat.completions.create(model="", messages=CHAT, max_completion_tokens=2)
+    assert answer.usage.completion_tokens == 2
 
 
 def test_a_bad_request_is_answered_and_the_server_lives(client):

@@ -147,7 +147,9 @@ def test_a_fusion():
 def test_fewer_candidates_than_beams():
     engine = NamedEngine("a")
     assert len(lk.beam_search(engine, PROMPT, 9, max_tokens=2, mask=np.arange(8) < 2)) == 4
-    assert lk.beam_search(engine, PROMPT, 2, no_repeat_ngram_size=1) == []
+    for banning_all in ({"no_repeat_ngram_size": 1}, {"mask": np.zeros(8, bool)}):
+        with pytest.raises(lk.LogitsError, match="no token is left"):
+            lk.beam_search(engine, PROMPT, 2, **banning_all)
     assert [each.tokens for each in lk.beam_search(engine, PROMPT, max_tokens=0)] == [[]]
     assert {each.finish_reason for each in lk.beam_search(engine, [0] * 60)} == {"context"}
 

@@ -204,9 +204,10 @@ def test_an_engine_in_two_uses_is_refused():
     with pytest.raises(ValueError, match="the engine itself"):
         lk.score(engine, TEXT, against=engine)
     fused = lk.fuse([engine, HashEngine(1)])
-    for model, reference in [(fused, engine), (engine, fused)]:
-        with pytest.raises(RuntimeError, match="used for something else"):
+    for model, reference in [(fused, engine), (engine, fused), (fused, lk.fuse([engine]))]:
+        with pytest.raises(ValueError, match="its own member"):
             lk.score(model, TEXT, against=reference)
+    assert engine.version == HashEngine().version
     with pytest.raises(RuntimeError, match="used for something else"):
         lk.score(engine, TEXT, progress=lambda *_: engine.truncate(0, 1))
 

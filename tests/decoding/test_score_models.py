@@ -63,6 +63,58 @@ def test_a_space_that_ends_the_context_starts_the_text(engine):
         lk.score(engine, "", QUESTION + " ")
 
 
+JOINS = [
+    ("Q: What is the capital of France?\n\n", "Paris"),
+    ("One\n\n\n", " two"),
+    ("def f():\n    ", "return 1"),
+    ("The capital of France is Par", "is, of course"),
+    ("It costs  ", "5 dollars"),
+    ("He said: it", "'s 😀"),
+    ("中", "文"),
+]
+
+
+@pytest.mark.parametrize(("context", "text"), JOINS)
+@pytest.mark.parametrize("name", ["engine", "transformers_engine"])
+def test_a_text_scores_as_it_does_joined_to_its_context(request, name, context, text):
+    engine = request.getfixturevalue(name)
+    result, whole = lk.score(engine, text, context), lk.score(engine, context + text)
+    count = len(result.tokens)
+    assert result.tokens.tolist() == whole.tokens[-count:].tolist()
+    assert result.nll == pytest.approx(whole.nll[-count:], abs=1e-3)
+    sizes = [len(engine.token_bytes(token)) for token in result.tokens]
+    assert sum(sizes[1:]) < len(text.encode()) <= sum(sizes)
+
+
+def test_the_answer_after_a_blank_line(engine):
+    assert lk.score(engine, "Paris", JOINS[0][0]).logprob == pytest.approx(-5.7, abs=0.5)
+
+
+def test_a_context_that_a_token_would_swallow_stays_apart(engine):
+    assert spelled(engine, lk.score(engine, "is is", "Par").tokens) == "is is"
+
+
+def test_texts_that_change_the_contexts_end_still_share_it(engine, monkeypatch):
+    texts, context, fed = ["Paris", " 1", "Rome", "\n2"] * 2, f"{TEXT} {QUESTION} ", []
+    wanted = [lk.score(engine, text, context).nll for text in texts]
+    feed = engine.feed
+    monkeypatch.setattr(engine, "feed", lambda feeds: fed.extend(feeds[0].tokens) or feed(feeds))
+    for result, nll in zip(lk.score(engine, texts, context), wanted, strict=True):
+        assert result.nll == pytest.approx(nll, abs=1e-4)
+    assert len(fed) < 2 * len(engine.tokenize(context))
+
+
+def test_an_answer_joins_the_end_of_its_template(smol_folder, transformers_engine):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(smol_folder)
+    tokenizer.chat_template = "Q: {{ messages[0].content }}{{ '\n\n' }}"
+    model = AutoModelForCausalLM.from_pretrained(smol_folder, dtype="float32")
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    result = lk.score(lk.load(model, tokenizer=tokenizer), "Paris", chat)
+    assert result.nll == pytest.approx(lk.score(transformers_engine, *JOINS[0][::-1]).nll, abs=1e-3)
+
+
 def test_an_answer_to_a_chat(engine):
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     result = lk.score(engine, "The capital of France is Paris.", chat)
@@ -78,9 +130,9 @@ def test_control_tokens_stay_text(engine):
 
 def test_sentencepiece_adds_no_byte_and_no_space_after_a_context(tiny_gguf):
     with closing(lk.load(tiny_gguf)) as engine:
-        alone, after = lk.score(engine, "hi a"), lk.score(engine, "i a", "h")
+        alone, after = lk.score(engine, "hi a"), lk.score(engine, "b a", "c")
         assert (alone.positions.tolist(), alone.byte_count) == ([0, 1], 4)
-        assert (spelled(engine, after.tokens), after.byte_count) == ("i a", 3)
+        assert (spelled(engine, after.tokens), after.byte_count) == ("b a", 3)
         assert lk.score(engine, " a", "hi").nll == pytest.approx(alone.nll[1:], abs=1e-4)
         assert lk.score(engine, engine.tokenize("hi a")).nll.tolist() == alone.nll.tolist()
 

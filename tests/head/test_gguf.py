@@ -9,7 +9,7 @@ import gguf
 import llama_cpp
 import numpy as np
 import pytest
-from hosts.tiny_gguf import write_llama, write_lora, write_variant
+from hosts.tiny_gguf import write_granite_hybrid, write_llama, write_lora, write_variant
 
 import logitkit as lk
 
@@ -87,6 +87,11 @@ def test_scales_softcaps_biases_and_norms(tmp_path, architecture, keys):
     np.testing.assert_allclose(head.logits(hidden, normalized=True), logits, atol=1e-5)
     tensors = {each.name: each.data for each in gguf.GGUFReader(path).tensors}
     np.testing.assert_allclose(head.logits(tensors["token_embd.weight"][tokens]), logits, atol=2e-3)
+
+
+def test_a_granite_hybrid_divides_by_its_scale(tmp_path):
+    hidden, logits = run(path := write_granite_hybrid(tmp_path / "m.gguf"), [5, 60, 200, 7])
+    np.testing.assert_allclose(lk.Head(path).logits(hidden, normalized=True), logits, atol=1e-5)
 
 
 @pytest.mark.parametrize(

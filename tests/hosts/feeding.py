@@ -21,5 +21,5 @@ def alone(engine, tokens, outputs=1):
     return rows
 
 
-def assert_close(actual, expected):
-    np.testing.assert_allclose(actual, expected, atol=1e-3)
+def assert_close(actual, expected, tolerance=1e-3):
+    np.testing.assert_allclose(actual, expected, atol=tolerance)

@@ -126,7 +126,7 @@ def agreement(a, b):
         {"temp": -1.0, "top_k": 1},
         {"temp": 0.1, "top_k": 1, "mirostat_mode": 2, "mirostat_tau": 2.0},
         {"temp": 0.1, "top_k": 1, "mirostat_mode": 1, "mirostat_tau": 2.0},
-        {"top_k": 3, "mirostat_mode": 3},
+        {"top_k": 3, "min_p": 1.05},
         {"repeat_penalty": 2.0, "frequency_penalty": 0.05, "top_k": 5},
     ],
     ids=str,
@@ -150,7 +150,7 @@ def test_frequencies_tell_a_wrong_order(tiny):
 @pytest.mark.parametrize("penalty", ["repeat_penalty", "frequency_penalty", "presence_penalty"])
 def test_a_penalty_sees_the_window_and_not_the_prompt(tiny, penalty):
     llm = lk.attach(force_logits(tiny(), [2, 1.9, 1.8]))
-    for window, tokens in {64: [0, 1, 2], 1: [0, 1, 0], 0: [0, 0, 0], -1: [0, 0, 0]}.items():
+    for window, tokens in {64: [0, 1, 2], 1: [0, 1, 0], 0: [0, 0, 0], -1: [0, 1, 2]}.items():
         llm.last_n_tokens_size = window
         assert take(llm.generate([0], temp=0, **{penalty: 5}), 3) == tokens
     lk.attach(llm, penalize_prompt=True, penalty_window=-1)
@@ -233,6 +233,10 @@ def test_logits_are_read_in_place_and_never_written(llm, monkeypatch):
         ({"logit_bias": {10**6: 1}}, ValueError, "logit_bias"),
         ({"logit_bias": {"cat": 1}}, ValueError, "logit_bias"),
         ({"top_p": float("nan")}, ValueError, "top_p"),
+        ({"mirostat_mode": 3}, ValueError, "mirostat_mode"),
+        ({"seed": 1.5}, TypeError, "seed"),
+        ({"stop": ""}, ValueError, "stop string"),
+        ({"stop": ["a</s>"]}, ValueError, "cannot match"),
     ],
 )
 def test_a_failure_raises_and_the_next_call_works(tiny, arguments, error, cause):
@@ -397,5 +401,5 @@ def test_a_subclass_and_a_pickle(tiny, tiny_gguf):
 )
 def test_a_hook_has_gone(llm, monkeypatch, change, cause):
     change(monkeypatch, llm)
-    with pytest.raises(RuntimeError, match=f"{llama_cpp.__version__}: .*{cause}.*>=0.3.38"):
+    with pytest.raises(RuntimeError, match=f"{llama_cpp.__version__}: .*{cause}.*>=0.3.36"):
         lk.attach(llm)

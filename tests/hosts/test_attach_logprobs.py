@@ -116,7 +116,11 @@ def test_a_chat_is_the_hosts(stock, ours, stream):
 
     wanted = entries(stock)
     assert len(wanted) == 6
-    assert entries(ours) == [pytest.approx(entry, abs=1e-5) for entry in wanted]
+    found = entries(ours)
+    for entry in found:
+        assert entry["bytes"] == list(entry["token"].encode())
+        entry["bytes"] = None  # As the stock library has it.
+    assert found == [pytest.approx(entry, abs=1e-5) for entry in wanted]
 
 
 def test_echo_without_a_bos_is_aligned(stock, ours):
@@ -233,11 +237,6 @@ def test_a_stream_adds_up_to_the_whole(tiny):
         whole = complete(llm, prompt, **arguments, **saying(script))
         streamed = complete(llm, prompt, stream=True, **arguments, **saying(script))
         assert "".join(whole["tokens"]).startswith(whole["text"])
-        if (
-            IDS["<0xFF>"] in script
-        ):  # Just after it, the host misses a stop string unless streaming.
-            assert whole["text"].startswith(streamed["text"])
-            streamed["text"] = whole["text"]
         assert streamed == whole
         drawn = whole["token_logprobs"][3 * arguments["echo"] :]
         wanted = by_scipy(keeping_all, prompt + script[: len(drawn)])[2:]
@@ -247,7 +246,7 @@ def test_a_stream_adds_up_to_the_whole(tiny):
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_empty_prompt(tiny, ours, stream):
     found = complete(lk.attach(tiny()), "", stream=stream, **saying([IDS["▁hi"], IDS["a"]]))
-    assert found["tokens"] == [" hi" if stream else "hi", "a"]
+    assert found["tokens"] == ["hi", "a"]
     assert found["text"] == "".join(found["tokens"])
     with pytest.raises(ValueError, match="prompt is empty"):
         complete(ours, "", echo=True, stream=stream)
@@ -310,6 +309,7 @@ def test_a_stream_keeps_its_logprobs_after_detach_and_del_frees_the_model(tiny):
 
 def test_logits_are_neither_kept_nor_copied(smol):
     llm = lk.attach(smol(n_batch=16))
+    lk.top_logprobs(np.zeros((16, llm.n_vocab()), np.float32), 3)  # The kernels keep their scratch.
     tracemalloc.start()
     try:
         complete(llm, list(range(1000, 1048)), echo=True, max_tokens=1)

@@ -1,35 +1,70 @@
-"""What every Engine does. To hold a new one to it, add it to KINDS and `build`."""
+"""What every Engine does. To hold a new one to it, add it to `build`."""
 
 import random
 import threading
 
 import numpy as np
 import pytest
+from hosts import tiny_gguf
 from hosts.feeding import alone, assert_close, logits
-from hosts.tiny_gguf import write_mamba
 from hosts.tiny_transformers import make_model, make_tokenizer
 from hosts.tiny_vocabulary import IDS
 
 import logitkit as lk
 from logitkit import Feed
 
+GGUFS = {
+    "llama.cpp": tiny_gguf.write_llama,
+    "recurrent": tiny_gguf.write_mamba,
+    "qwen3.gguf": tiny_gguf.write_qwen3,
+    "gemma3.gguf": tiny_gguf.write_gemma3,
+    "gpt-oss.gguf": tiny_gguf.write_gpt_oss,
+    "granitehybrid.gguf": tiny_gguf.write_granite_hybrid,
+    "lfm2.gguf": tiny_gguf.write_lfm2,
+}
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2, "head_dim": 8}
+CONFIGS = {
+    "transformers": ("llama", {}),
+    "sliding": ("mistral", {"sliding_window": 5}),
+    "qwen3": ("qwen3", {"head_dim": 8}),
+    "gemma3": ("gemma3_text", {"sliding_window": 5, "sliding_window_pattern": 2, "head_dim": 8}),
+    "gpt-oss": ("gpt_oss", EXPERTS | {"sliding_window": 5}),
+    "llama4": (
+        "llama4_text",
+        EXPERTS
+        | {"floor_scale": 8, "attention_chunk_size": 6, "no_rope_layers": [1, 0]}
+        | {"intermediate_size_mlp": 32, "attn_scale": 1.0},
+    ),
+}
+FUSIONS = {"fusion": ("transformers", "llama.cpp"), "sliding fusion": ("gemma3.gguf", "sliding")}
 HOSTS = ["llama.cpp", "recurrent", "transformers", "sliding"]
 KINDS = [*HOSTS, "fusion"]
+ALL_KINDS = [*GGUFS, *CONFIGS, *FUSIONS]
 LIMITS = {"n_ctx": 256, "n_batch": 16, "max_sequences": 4}
 
 
-@pytest.fixture(params=KINDS)
-def any_engine(request, tiny_gguf, tmp_path):
-    def build(kind):
-        if kind == "llama.cpp":
-            return lk.load(tiny_gguf, kv_type="f32", **LIMITS)
-        if kind == "recurrent":
-            return lk.load(write_mamba(tmp_path / "mamba.gguf"), **LIMITS)
-        if kind == "fusion":
-            return lk.fuse([build("transformers"), build("llama.cpp")], [0.7, 0.3])
-        model = make_model("mistral", sliding_window=5) if kind == "sliding" else make_model()
-        return lk.load(model, tokenizer=make_tokenizer(), **LIMITS)
+def tolerance(kind):
+    """ggml looks Gemma's GELU up in float16. A lost cell moves logits by about 1."""
+    return 0.02 if "gemma3.gguf" in FUSIONS.get(kind, [kind]) else 1e-3
 
+
+@pytest.fixture
+def build(tmp_path):
+    def build(kind, **limits):
+        if kind in FUSIONS:
+            return lk.fuse([build(each, **limits) for each in FUSIONS[kind]], [0.7, 0.3])
+        if kind in GGUFS:
+            if not (path := tmp_path / kind).exists():
+                GGUFS[kind](path)
+            return lk.load(path, kv_type="f32", **LIMITS | limits)
+        name, config = CONFIGS[kind]
+        return lk.load(make_model(name, **config), tokenizer=make_tokenizer(), **LIMITS | limits)
+
+    return build
+
+
+@pytest.fixture(params=KINDS)
+def any_engine(request, build):
     return build(request.param)
 
 
@@ -88,25 +123,52 @@ def test_forks_go_their_own_ways(any_engine):
     assert_close(logits(any_engine, Feed(1, [21])), alone(any_engine, [4, 5, 6, 20, 21]))
 
 
-def test_any_mix_of_feeds_forks_and_truncations(any_engine):
-    chance, held = random.Random(0), [[], [], []]
-    for _ in range(40):
-        source, target = chance.choices(range(3), k=2)
-        any_engine.fork(source, target)
-        held[target] = list(held[source])
-        length = max(len(held[source]) - chance.randrange(12), 0)
-        kept = any_engine.truncate(source, length)
-        assert kept <= length
-        del held[source][kept:]
+@pytest.mark.parametrize("kind", ALL_KINDS)
+def test_any_mix_of_feeds_forks_and_truncations_equals_a_fresh_pass(build, kind):
+    engine, fresh = build(kind), build(kind, n_batch=64)
+    chance, held = random.Random(0), [[], [], [], []]
+    for _ in range(80):
+        source, target = chance.choices(range(4), k=2)
+        if chance.random() < 0.3:
+            engine.fork(source, target)
+            held[target] = list(held[source])
+        if chance.random() < 0.5:
+            length = max(len(held[source]) - chance.choice([1, 2, 5, 12, 25]), 0)
+            kept = engine.truncate(source, length)
+            assert kept in (length, 0)
+            del held[source][kept:]
         feeds = []
-        for sequence in chance.sample(range(3), chance.randint(1, 3)):
+        for sequence in chance.sample(range(4), chance.randint(1, 4)):
+            if len(held[sequence]) > 50:
+                del held[sequence][engine.truncate(sequence, 20) :]
             tokens = chance.choices(range(len(IDS)), k=chance.choice([1, 1, 2, 9]))
             feeds.append(Feed(sequence, tokens, chance.randint(0, min(len(tokens), 4))))
             held[sequence] += tokens
-        rows = logits(any_engine, *feeds)
-        assert [any_engine.tokens(sequence) for sequence in range(3)] == held
-        expected = [alone(any_engine, held[feed.sequence], feed.outputs) for feed in feeds]
-        assert_close(rows, np.vstack(expected))
+        rows = logits(engine, *feeds)
+        assert [engine.tokens(sequence) for sequence in range(4)] == held
+        expected = [alone(fresh, held[feed.sequence], feed.outputs) for feed in feeds]
+        assert_close(rows, np.vstack(expected), tolerance(kind))
+
+
+@pytest.mark.parametrize("kind", ["gemma3.gguf", "gpt-oss.gguf"])
+def test_a_sliding_window_steps_back_while_its_cells_are_there(build, kind):
+    engine, tokens = build(kind), list(range(3, 60))
+    engine.feed([Feed(0, tokens)])
+    assert engine.truncate(0, 20) == 20
+    assert_close(logits(engine, Feed(0, [7])), alone(engine, [*tokens[:20], 7]), tolerance(kind))
+
+
+@pytest.mark.parametrize("kind", ALL_KINDS)
+def test_decoding_methods_agree_with_plain_generation(build, kind):
+    engine, prompt = build(kind), [1, *[260, 261, 262] * 6]
+    options = {"max_tokens": 30, "min_tokens": 30, "seed": 1, "temperature": 0.5}
+    plain = lk.generate(engine, prompt, **options).tokens
+    assert lk.generate(engine, prompt, n=3, **options)[0].tokens == plain
+    assert lk.generate(engine, prompt, reuse_prompt=True, **options).tokens == plain
+    assert lk.generate(engine, prompt, draft="lookup", draft_length=4, **options).tokens == plain
+    for hypothesis in lk.beam_search(engine, prompt, 3, max_tokens=12):
+        scored = lk.score(engine, hypothesis.tokens, context=prompt)
+        assert_close(-scored.nll, hypothesis.token_logprobs, tolerance(kind))
 
 
 def test_changes_show_in_the_version_and_only_feeds_expire_rows(any_engine):

@@ -1,7 +1,6 @@
 """`load` on files and on an existing `Llama`."""
 
 import gc
-import os
 import signal
 
 import llama_cpp
@@ -11,7 +10,8 @@ from hosts.tiny_gguf import write_llama, write_lora
 
 import logitkit as lk
 from logitkit import Feed
-from logitkit.hosts import cores, logits_view
+from logitkit.hosts import logits_view
+from logitkit.kernels import usable_cores
 
 
 def test_defaults_are_modest_and_quiet(tiny_gguf, capfd):
@@ -19,21 +19,10 @@ def test_defaults_are_modest_and_quiet(tiny_gguf, capfd):
     lk.generate(engine, "hi", max_tokens=2)
     assert engine.context_length == 4096
     context = engine._parts.context.pointer
-    assert llama_cpp.llama_n_threads_batch(context) == cores.usable_cores()
-    assert llama_cpp.llama_n_threads(context) == max(cores.usable_cores() // 2, 1)
+    assert llama_cpp.llama_n_threads_batch(context) == usable_cores()
+    assert llama_cpp.llama_n_threads(context) == max(usable_cores() // 2, 1)
     engine.close()
     assert capfd.readouterr() == ("", "")
-
-
-@pytest.mark.parametrize(
-    ("quota", "expected"), [(None, 6), ("max 100000", 6), ("250000 100000", 2), ("5 100000", 1)]
-)
-def test_cores_follow_affinity_and_quota(monkeypatch, tmp_path, quota, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
-    monkeypatch.setattr(cores, "_QUOTA", tmp_path / "cpu.max")
-    if quota:
-        (tmp_path / "cpu.max").write_text(quota)
-    assert cores.usable_cores() == expected
 
 
 def test_options_take_effect(tiny_gguf):

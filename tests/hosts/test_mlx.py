@@ -372,3 +372,20 @@ def test_dlpack_is_not_used(monkeypatch):
 def test_a_missing_mlx_is_named(python):
     result = python("-c", "import sys, logitkit; sys.modules['mlx'] = None; logitkit.for_mlx()")
     assert b'pip install ".[mlx]"' in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"top_p": 0.5, "min_p": 0.1, "min_keep": 3}, {"top_p": 0.5, "min_p": 0.1}),
+        ({"min_p": 0.9, "min_keep": 3}, {"min_p": 0.9}),
+        ({"xtc_probability": 1.0, "min_keep": 5}, {"xtc_probability": 1.0, "xtc_threshold": 0.1}),
+        ({"xtc_probability": 1.0, "temperature": 0}, {"xtc_probability": 1.0, "temp": 0}),
+    ],
+)
+def test_min_keep_and_greedy_xtc_are_mlx_lms(ours, theirs):
+    model = Constant(np.log([0.6, 0.2, 0.12, 0.05, 0.03]).tolist())
+    stock = make_sampler(**{"temp": 1.0} | theirs, min_tokens_to_keep=ours.get("min_keep", 1))
+    mx.random.seed(0)
+    wanted = set(run(model, [0], 150, sampler=stock))
+    assert set(run(model, [0], 150, **lk.for_mlx(1, **ours))) == wanted

@@ -399,7 +399,7 @@ def test_models_without_the_hosts_loop_are_refused(model):
 @pytest.mark.parametrize("hook", ["_sample", "_get_logits_processor", "_validate_generation_mode"])
 def test_a_hook_has_gone(model, monkeypatch, hook):
     monkeypatch.setattr(hf.GenerationMixin, hook, lambda self: None)
-    with pytest.raises(RuntimeError, match=f"{hf.__version__}: .*{hook} differs.*>=5.27"):
+    with pytest.raises(RuntimeError, match=f"{hf.__version__}: .*{hook} differs.*>=5.17"):
         lk.attach(model)
     monkeypatch.delattr(hf.GenerationMixin, hook)
     with pytest.raises(RuntimeError, match=f"no GenerationMixin.{hook}"):
@@ -483,6 +483,27 @@ def test_the_processor_goes_on_with_its_own_text_until_reset(model):
     start = run(IDS[1:2], 4, processor)
     processor.reset()
     assert torch.equal(run(start, 8, processor), run(start, 8, lk.for_transformers(7)))
+
+
+@pytest.mark.parametrize("rows", [slice(1, 2), slice(None)])
+def test_the_processor_starts_anew_on_a_prompt_that_is_one_token_longer(model, rows):
+    fix_logits(model)
+    processor, settings = (
+        lk.for_transformers(7, min_tokens=3, end_tokens=[END]),
+        {"max_new_tokens": 9},
+    )
+    prompt = model.generate(IDS[rows], max_new_tokens=1, logits_processor=[processor])
+    prompt[-1, -1] = (prompt[-1, -1] + 1) % (WIDTH - 2) + 2
+    new = lk.for_transformers(7, min_tokens=3, end_tokens=[END])
+    used, fresh = (
+        model.generate(prompt, **settings, logits_processor=[each]) for each in (processor, new)
+    )
+    assert torch.equal(used[-1], fresh[-1])
+
+
+def test_the_processor_takes_no_assignment():
+    with pytest.raises(AttributeError, match="temperature"):
+        lk.for_transformers().temperature = 0
 
 
 @pytest.mark.parametrize("given", [{"top_q": 1}, {"logprobs": 1}, {"pad_token_id": "<pad>"}])

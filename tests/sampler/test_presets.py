@@ -59,3 +59,15 @@ def test_scope(history, settings, best):
 @pytest.mark.parametrize(("preset", "seed"), [("llama.cpp", 0xFFFFFFFF), ("vllm", -1)])
 def test_spellings_of_no_seed(preset, seed):
     assert lk.Sampler(seed, preset).seed != lk.Sampler(seed, preset).seed
+
+
+@pytest.mark.parametrize("beyond", [{"min_p": 1.05}, {"top_p": -1}, {"temperature": -1}])
+def test_llama_cpp_keeps_the_best_token_beyond_a_range(beyond):
+    assert survivors("llama.cpp", **beyond) == [0]
+
+
+def test_a_saved_mlx_sampler_keeps_the_scope_of_min_keep():
+    state = lk.Sampler(1, "mlx", top_p=0.1, min_keep=3).state()
+    assert np.isfinite(lk.Sampler.from_state(state).filter_logits(ROW)).sum() == 1
+    del state["settings"]["min_keep_min_p_only"]  # As 0.2.0 wrote it.
+    assert np.isfinite(lk.Sampler.from_state(state).filter_logits(ROW)).sum() == 3

@@ -168,3 +168,23 @@ def test_a_late_penalty_that_gives_nan_refuses_the_row():
         sampler.reset([1])
         with pytest.raises(lk.LogitsError):
             sampler.sample(np.array([0.0, 5, 4]))
+
+
+def test_adaptive_p_gives_the_published_curve():
+    """Worked by hand from `5 - 10 d^2 / (1 + d)`, with `d = |p - aim| / 0.3`."""
+    row = np.log([0.7, 0.25, 0.05])
+    sampler = lk.Sampler(
+        1, adaptive_target=0.1, adaptive_decay=0.5, logprobs=3, final_logprobs=True
+    )
+    assert sampler.sample(row, draw=0.0) == 2
+    assert sampler.logprobs.top_ids == [2, 1, 0]
+    wanted = np.array([-5 / 21, -5 / 3, -40 / 3])
+    assert sampler.logprobs.top_logprobs == pytest.approx(
+        wanted - np.logaddexp.reduce(wanted), abs=1e-9
+    )
+    # The mean is now 0.075, so the aim is 0.125.
+    sampler.sample(row)
+    wanted = np.array([-1 / 2, -125 / 102, -529 / 42])
+    assert sampler.logprobs.top_logprobs == pytest.approx(
+        wanted - np.logaddexp.reduce(wanted), abs=1e-9
+    )

@@ -10,19 +10,24 @@ _PIPE_CLOSED = 141  # 128 + SIGPIPE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if sys.stderr is None:  # Else its descriptor would go to the next file that is opened.
+        sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
     try:
         # Imported here, so that Ctrl-C during the imports ends quietly too.
         from logitkit.cli.parser import build_parser
+        from logitkit.cli.terminal import write
 
         arguments = build_parser().parse_args(argv)
+        if sys.stdout is None and arguments.writes_output:
+            raise OSError("cannot write to standard output: it is closed")
         try:
             arguments.run(arguments)
         finally:
-            sys.stdout.flush()
+            if arguments.writes_output:
+                write("", flush=True)
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
-        _discard_output()
         return _PIPE_CLOSED
     except (ValueError, OSError, ImportError, RuntimeError, MemoryError) as error:
         words = " ".join([str(error), *getattr(error, "__notes__", ())]).split()
@@ -30,8 +35,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"logitkit: error: {message}", file=sys.stderr)
         return _FAILED
     return 0
-
-
-def _discard_output() -> None:
-    """Python flushes standard output at exit, and would report the closed pipe once more."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -134,7 +134,7 @@ def _heading(setup: dict[str, Any], plan: Plan, *, requested: bool) -> str:
 
 def _print(text: str) -> None:
     write(printable(text, keep="\n") + "\n")
-    sys.stdout.flush()
+    write("", flush=True)
 
 
 @contextmanager

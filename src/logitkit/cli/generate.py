@@ -9,7 +9,7 @@ from typing import Any
 
 from logitkit.checks import check_integer
 from logitkit.cli import beams, drafts, models, sampling
-from logitkit.cli.inputs import read_file, read_text
+from logitkit.cli.inputs import read_file, read_text, standard_input
 from logitkit.cli.terminal import say, to_json, write, write_texts
 from logitkit.decoding import Generation, Stream, fuse, generate, stream
 from logitkit.decoding.drawing import check_settings
@@ -140,7 +140,7 @@ def _guided(engine: Engine, arguments: argparse.Namespace) -> Engine:
 def _read_prompt(arguments: argparse.Namespace) -> Prompt:
     text: str = arguments.prompt
     if text == "-":
-        text = read_text(sys.stdin.buffer, "standard input")
+        text = read_text(standard_input(), "standard input")
         # The newline that ends a file is no part of a question.
         text = text if arguments.raw else text.strip("\n")
     if not arguments.raw and not text.strip():
@@ -161,8 +161,7 @@ def _print(chunks: Stream, results: list[Generation]) -> None:
     try:
         for chunk in chunks:
             written += len(chunk)
-            write(chunk)
-            sys.stdout.buffer.flush()
+            write(chunk, flush=True)
     finally:
         results.append(chunks.generation)
         text = results[-1].text

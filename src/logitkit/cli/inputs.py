@@ -1,10 +1,17 @@
 """Text from files and standard input."""
 
 import io
+import sys
 from pathlib import Path
 from typing import BinaryIO
 
 _MAX_CHARACTERS = 2**24
+
+
+def standard_input() -> BinaryIO:
+    if sys.stdin is None:
+        raise ValueError("cannot read standard input: it is closed")
+    return sys.stdin.buffer
 
 
 def read_text(source: BinaryIO, name: str) -> str:

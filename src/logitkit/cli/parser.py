@@ -1,16 +1,22 @@
 """The command line's top level."""
 
 import argparse
+import re
 from typing import NoReturn
 
 import logitkit
 from logitkit.cli import gate, generate, score, serve
+from logitkit.sampler.hints import hint
+from logitkit.sampler.settings import NAMES
 
 _COMMANDS = {"generate": generate, "score": score, "gate": gate, "serve": serve}
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if unknown := re.match(r"unrecognized arguments: --([\w-]+)", message):
+            name = unknown[1].replace("-", "_")
+            message += hint(name, NAMES).replace("_", "-").replace("mean ", "mean --")
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
 
 
@@ -21,6 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"logitkit {logitkit.__version__}")
+    parser.set_defaults(writes_output=True)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, command in _COMMANDS.items():
         summary = command.SUMMARY

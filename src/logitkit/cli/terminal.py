@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NoReturn
@@ -21,8 +22,15 @@ def say(message: object) -> None:
     print(f"logitkit: {printable(str(message))}", file=sys.stderr)
 
 
-def write(text: str) -> None:
-    sys.stdout.buffer.write(text.encode())
+def write(text: str, *, flush: bool = False) -> None:
+    try:
+        sys.stdout.buffer.write(text.encode())
+        if flush:
+            sys.stdout.flush()
+    except OSError as error:
+        # Python flushes standard output at exit, and would report its failure once more.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise type(error)(f"cannot write to standard output: {error.strerror}") from error
 
 
 def write_texts(texts: list[str]) -> None:

@@ -1,6 +1,7 @@
 """An engine's cache, kept in step with the texts that continue one prompt."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -97,5 +98,9 @@ class Cache:
         engine, left = self._engine, _LEFT.get(self._engine)
         if left is None or left.version != engine.version or provenance_of(engine).fallbacks:
             return 0
-        pairs = zip(engine.tokens(0)[: left.reusable], self._prompt[:-1], strict=False)
-        return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        return common_length(engine.tokens(0)[: left.reusable], self._prompt[:-1])
+
+
+def common_length(first: Iterable[int], second: Iterable[int]) -> int:
+    """The length of their common prefix."""
+    return sum(1 for _ in takewhile(bool, map(operator.eq, first, second)))

@@ -1,12 +1,14 @@
 """A Sampler for one model's tokens, and its draws under a grammar."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from logitkit.checks import bounded_list
 from logitkit.decoding.arrays import read_token
 from logitkit.decoding.spelling import breaker_sequences, word_sequences
-from logitkit.engine import Grammar, Tokenizer
+from logitkit.engine import Grammar, Tokenizer, UnencodableError, suppressed_tokens_of
+from logitkit.kernels.bias import with_bans
 from logitkit.sampler import Sampler
 
 DRY_BREAKERS = ("\n", ":", '"', "*")  # llama.cpp's
@@ -32,9 +34,16 @@ def settings_in_tokens(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> dic
             continue
         result[name] = []
         for entry in [entries] if isinstance(entries, str) else bounded_list(entries, name):
-            if isinstance(entry, str) and not entry:
+            if not isinstance(entry, str):
+                result[name].append(entry)
+                continue
+            if not entry:
                 raise ValueError(f"a string in {name} must not be empty")
-            result[name] += tokens_of(tokenizer, entry) if isinstance(entry, str) else [entry]
+            # A string that the model cannot write needs no ban, and ends no repeat.
+            with suppress(UnencodableError):
+                result[name] += filter(None, tokens_of(tokenizer, entry))
+    if suppressed := suppressed_tokens_of(tokenizer):
+        result["logit_bias"] = with_bans(result.get("logit_bias"), suppressed)
     return result
 
 

@@ -6,9 +6,10 @@ from typing import Any, overload
 from logitkit.checks import check_integer
 from logitkit.decoding.drawing import make_sampler
 from logitkit.decoding.loop import Continuation, decode
-from logitkit.decoding.request import Prompt, Request, Stop
+from logitkit.decoding.request import Prompt, Request
 from logitkit.decoding.result import Generation, Timings
 from logitkit.decoding.speculation import Draft, DraftOptions, Speculation
+from logitkit.decoding.stops import Stop
 from logitkit.engine import Engine, JsonSchema
 from logitkit.sampler import Sampler
 from logitkit.sampler.verification import Rule

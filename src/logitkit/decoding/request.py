@@ -1,15 +1,15 @@
 """A prompt and the rules that end its continuations, checked against an engine."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from logitkit.checks import bounded_list, check_bool, check_integer, check_tokens
 from logitkit.decoding.result import FinishReason
+from logitkit.decoding.spelling import puts_space_before_texts
+from logitkit.decoding.stops import Stop, stop_strings, stop_tokens
 from logitkit.decoding.text import TextStream
 from logitkit.engine import Engine, Message, check_engine
 
 Prompt = str | Sequence[int] | Sequence[Message]
-Stop = str | Iterable[str] | None
 
 
 class Request:
@@ -37,13 +37,14 @@ class Request:
                 f"{engine.context_length}: shorten it, or load the model with a larger n_ctx"
             )
         self.max_tokens = None if max_tokens is None else check_integer("max_tokens", max_tokens, 0)
-        self._stop_strings, self._stop_tokens = _read_stops(engine, stop)
+        self._stop_strings = stop_strings(stop)
+        self._stop_tokens = stop_tokens(engine, self._stop_strings)
         further = () if end_tokens is None else end_tokens
         self._end_tokens = engine.end_tokens.union(
             check_tokens(further, engine.vocab_size, "end_tokens")
         )
         starts_a_text = is_chat or not any(map(engine.token_bytes, self.prompt))
-        self._strip_space = starts_a_text and _puts_space_before_texts(engine)
+        self._strip_space = starts_a_text and puts_space_before_texts(engine)
 
     @property
     def final_tokens(self) -> list[int]:
@@ -99,34 +100,3 @@ def tokenize_prompt(engine: Engine, prompt: Prompt) -> tuple[list[int], bool]:
     if items and isinstance(items[0], Mapping):
         return engine.tokenize_chat(items), True
     return check_tokens(items, engine.vocab_size), False
-
-
-def _read_stops(engine: Engine, stop: Stop) -> tuple[list[str], set[int]]:
-    """The stop strings, and the control tokens that they spell: those never show in the text."""
-    if stop is None:
-        return [], set()
-    is_lone = isinstance(stop, str) or not isinstance(stop, Iterable)
-    strings: list[Any] = [stop] if is_lone else bounded_list(stop, "stop")
-    tokens = set()
-    for string in strings:
-        if not isinstance(string, str):
-            raise TypeError(f"stop must be a string or a list of strings, got {stop!r}")
-        if not string:
-            raise ValueError("a stop string must not be empty")
-        for token in engine.tokenize(string, start=False, special=True):
-            if engine.token_bytes(token):
-                continue
-            spelling = engine.token_bytes(token, special=True).decode(errors="replace")
-            if spelling == string:
-                tokens.add(token)
-            elif spelling and spelling in string:
-                raise ValueError(
-                    f"stop {string!r} cannot match, because the control token {spelling} adds "
-                    f"nothing to the text: stop at {spelling!r} alone"
-                )
-    return strings, tokens
-
-
-def _puts_space_before_texts(engine: Engine) -> bool:
-    """SentencePiece does, and a model trained with it starts its answers with that space."""
-    return b"".join(map(engine.token_bytes, engine.tokenize("a", start=False))) == b" a"

@@ -2,7 +2,7 @@
 
 import weakref
 
-from logitkit.engine import Tokenizer
+from logitkit.engine import Tokenizer, UnencodableError
 
 _pieces: weakref.WeakKeyDictionary[Tokenizer, list[bytes]] = weakref.WeakKeyDictionary()
 _breakers: weakref.WeakKeyDictionary[Tokenizer, dict[str, list[list[int]]]]
@@ -55,3 +55,12 @@ def spell(tokenizer: Tokenizer, text: str, *, special: bool) -> list[int]:
     lead = tokenizer.tokenize("\n", start=False)
     joined = tokenizer.tokenize(f"\n{text}", start=False, special=special)
     return joined[len(lead) :] if joined[: len(lead)] == lead else tokens
+
+
+def puts_space_before_texts(tokenizer: Tokenizer) -> bool:
+    """SentencePiece does, and a model trained with it starts its answers with that space."""
+    try:
+        tokens = tokenizer.tokenize("a", start=False)
+    except UnencodableError:
+        return False
+    return b"".join(map(tokenizer.token_bytes, tokens)) == b" a"

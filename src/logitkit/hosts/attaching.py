@@ -6,6 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from logitkit.extras import needs_extra
+from logitkit.hosts.wrappers import unwrap
 
 if TYPE_CHECKING:
     from llama_cpp import Llama
@@ -24,13 +25,15 @@ def attach(model: _Model, **settings: Any) -> _Model:
     `dry_multiplier`. They hold for every call, until another `attach` replaces them. A transformers
     model also takes the `tokenizer` that spells their strings.
     """
-    _adapter_for(model).attach(model, settings)
+    inner = unwrap(model)
+    _adapter_for(inner).attach(inner, settings)
     return model
 
 
 def detach(model: _Model) -> _Model:
     """Give a model its own sampler back, if it was attached, and return it."""
-    _adapter_for(model).detach(model)
+    inner = unwrap(model)
+    _adapter_for(inner).detach(inner)
     return model
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from logitkit.checks import refuse_options
 from logitkit.extras import needs_extra
+from logitkit.hosts.wrappers import unwrap_for_passes
 from logitkit.kernels.head import Layer, TiledHead, layer_of_arrays
 
 
@@ -70,4 +71,4 @@ def _read_layer(model: Any) -> Layer:
         return read_layer(path)
     from logitkit.hosts.transformers import head
 
-    return head.read_layer(model)
+    return head.read_layer(unwrap_for_passes(model))

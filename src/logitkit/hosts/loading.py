@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from logitkit.checks import check_bool
@@ -68,8 +69,7 @@ def load(
     check_bool("invariant", invariant)
     if engine not in (None, "llama.cpp", "transformers"):
         raise ValueError(f"engine must be 'llama.cpp' or 'transformers', got {engine!r}")
-    torch = sys.modules.get("torch")
-    if engine == "transformers" or (not engine and torch and isinstance(model, torch.nn.Module)):
+    if engine == "transformers" or (engine is None and _needs_transformers(model)):
         with needs_extra("transformers"):
             from logitkit.hosts.transformers import loading
 
@@ -107,6 +107,14 @@ def load(
             invariant,
         )
     return _measured(opened) if invariant else opened
+
+
+def _needs_transformers(model: object) -> bool:
+    """A model in memory, or the folder of a PEFT adapter."""
+    if isinstance(model, str | os.PathLike):
+        return (Path(model).expanduser() / "adapter_config.json").is_file()
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module)
 
 
 def _measured(engine: LlamaEngine | TransformersEngine) -> Engine:

@@ -32,6 +32,7 @@ from logitkit.kernels._native import (
     to_host,
     top_k,
     top_logprobs,
+    usable_cores,
     verify_chains,
 )
 from logitkit.kernels.errors import LogitsError
@@ -67,6 +68,7 @@ __all__ = [
     "to_host",
     "top_k",
     "top_logprobs",
+    "usable_cores",
     "verify_chains",
 ]
 

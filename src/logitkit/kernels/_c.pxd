@@ -215,6 +215,7 @@ cdef extern from "logitkit.h" nogil:
     lk_status lk_set_isa(const char *name)
     lk_status lk_set_num_threads(int64_t count)
     int64_t lk_num_threads()
+    int64_t lk_usable_cores()
 
 
 cdef extern from *:

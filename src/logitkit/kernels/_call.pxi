@@ -130,8 +130,31 @@ cdef class Call:
         self.set(c.SETTING_vocab_size, vocab_size)
         if mask is not None:
             self.set_mask(mask)
+            if self.native.rows.mask.kind == c.LK_MASK_BITS:
+                self.check_bitmask(self.native.rows.mask.length, self.least_vocab_size())
         if logit_bias is not None:
             self.set_biases(logit_bias)
+        return 0
+
+    cdef int64_t least_vocab_size(self) noexcept:
+        """0 if no row has one."""
+        cdef int64_t row, size, least = 0
+        for row in range(self.native.settings_count):
+            size = self.native.settings[row].vocab_size
+            if size and not 0 < least < size:
+                least = size
+        return least
+
+    cdef int check_bitmask(self, int64_t words, int64_t vocab_size) except -1:
+        """A short one is most likely a list of token ids."""
+        cdef c.lk_rows *rows = &self.native.rows
+        cdef int64_t size = rows.full_width or rows.first_id + rows.width
+        size = min(size, vocab_size or size, rows.vocab_size or size)
+        if 0 < 2 * 32 * words < size:
+            raise ValueError(
+                f"mask has 32-bit integers, so it is a bitmask, but its {words} words cover under "
+                f"half of the {size} tokens: to allow some ids, pass booleans that are True there"
+            )
         return 0
 
     cdef int set_mask(self, object mask) except -1:

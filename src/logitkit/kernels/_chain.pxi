@@ -83,6 +83,7 @@ cdef class Chain:
     cdef int64_t logprobs  # -1 if none are wanted
     cdef bint final_logprobs
     cdef c.lk_settings raw  # what still applies to the model's own distribution
+    cdef public int64_t bitmask_words  # of its own mask, to be checked against each row; or 0
     cdef readonly str kind
     cdef tuple last_report
     cdef readonly str missing_on_device
@@ -103,6 +104,8 @@ cdef class Chain:
         self.logprobs, self.final_logprobs = config.native.logprobs, config.native.final_logprobs
         cdef const char *missing = cuda.lk_missing_on_device(self.native)
         self.missing_on_device = missing.decode() if missing else None
+        if config.native.mask.kind == c.LK_MASK_BITS:
+            self.bitmask_words = config.native.mask.length
         self.raw = DEFAULT_SETTINGS
         self.raw.softcap = config.native.settings.softcap
         self.raw.vocab_size = config.native.settings.vocab_size
@@ -169,7 +172,7 @@ cdef class Chain:
             raise MemoryError("no memory for a sampler's history")
         twin.logprobs, twin.final_logprobs, twin.raw = self.logprobs, self.final_logprobs, self.raw
         twin.kind, twin.missing_on_device = self.kind, self.missing_on_device
-        twin.seed = self.seed
+        twin.seed, twin.bitmask_words = self.seed, self.bitmask_words
         twin.last_report = self.report
         return twin
 
@@ -215,10 +218,17 @@ cdef class Chain:
                 f"a Sampler draws from one row, got shape {shape_of(call.logits)}: "
                 "see logitkit.sample_batch"
             )
+        self.fit(call)
         call.adjust(None, logit_bias, mask, None)
         call.native.samplers, call.native.adjusted = &self.native, adjusted
         call.torch = None
         return call
+
+    cdef inline int fit(self, Call call) except -1:
+        """Checks its own bitmask, and lets the call check another against its vocab_size."""
+        if self.raw.vocab_size and not 0 < call.settings.vocab_size < self.raw.vocab_size:
+            call.settings.vocab_size = self.raw.vocab_size
+        return self.bitmask_words and call.check_bitmask(self.bitmask_words, self.raw.vocab_size)
 
     cdef inline int claim(self, bint on_device=False) except -1:
         if not on_device:
@@ -326,7 +336,15 @@ cdef Call open_batch(list chains, logits, errors):
             f"logits must have one row per sampler ({len(chains)}), "
             f"got shape {shape_of(call.logits)}"
         )
+    fit_all(call, chains)
     return call
+
+
+cdef int fit_all(Call call, list chains) except -1:
+    for chain in chains:
+        if chain is not None:
+            (<Chain?>chain).fit(call)
+    return 0
 
 
 cdef int claim_all(Call call, list chains, Py_ssize_t rows_each=1) except -1:

@@ -31,3 +31,8 @@ def set_num_threads(count):
 def get_num_threads():
     """The most threads that one batch uses."""
     return c.lk_num_threads()
+
+
+def usable_cores():
+    """The cores of this process's affinity mask, within any cgroup CPU quota."""
+    return c.lk_usable_cores()

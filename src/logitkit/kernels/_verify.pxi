@@ -47,6 +47,7 @@ def verify_chains(list chains, logits, tokens, bint by_ratio, draft_logits):
     """
     cdef Call call = open_call(logits, "raise")
     cdef Py_ssize_t row, count = len(chains)
+    fit_all(call, chains)
     if tokens.ndim != 2 or len(tokens) != count:
         raise ValueError(f"tokens must hold one draft per sampler, got shape {tuple(tokens.shape)}")
     cdef int64_t length = tokens.shape[1]

@@ -103,10 +103,11 @@ class Sampler:
 
     def _cut(self, stage: str, row: Row, temperature: float) -> Row:
         s = self.settings
+        min_keep = 1 if s.min_keep_min_p_only and stage != "min_p" else s.min_keep
         if stage == "xtc":
             if self.uniform(XTC_USE) >= s.xtc_probability:
                 return row
-            return stages.xtc(row, temperature, s.xtc_threshold, s.xtc_exempt, s.min_keep)
+            return stages.xtc(row, temperature, s.xtc_threshold, s.xtc_exempt, min_keep)
         value = getattr(s, stage)
         if value == _DEFAULTS[stage]:
             return row
@@ -116,7 +117,7 @@ class Sampler:
             return stages.top_n_sigma(row, value)
         if stage == "top_h":
             return stages.top_h(row, temperature, value)
-        cut: Row = getattr(stages, stage)(row, temperature, value, s.min_keep)
+        cut: Row = getattr(stages, stage)(row, temperature, value, min_keep)
         return cut
 
 

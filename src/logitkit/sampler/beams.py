@@ -7,7 +7,9 @@ import numpy as np
 
 from logitkit.kernels import best_extensions, on_device, to_host
 from logitkit.kernels.errors import refused_on_device
+from logitkit.sampler.hints import hint
 from logitkit.sampler.sampler import Sampler
+from logitkit.sampler.settings import NAMES
 
 # The settings that a beam step applies. The rest belong to a draw.
 BEAM_SETTINGS = {
@@ -30,7 +32,8 @@ class Extension(NamedTuple):
 def check_beam_settings(settings: Mapping[str, Any]) -> None:
     for name, value in settings.items():
         if value is not None and name not in BEAM_SETTINGS:
-            raise ValueError(f"{name} is no setting of beam search")
+            guess = "" if name in NAMES else hint(name, BEAM_SETTINGS)
+            raise ValueError(f"{name} is no setting of beam search{guess}")
     if settings.get("temperature") == 0:
         raise ValueError("temperature must be above 0 in beam search, which is not random anyway")
 

@@ -1,5 +1,6 @@
 """Other engines' order of stages, penalty scope and spellings of "off"."""
 
+import math
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
@@ -52,7 +53,7 @@ PRESETS = {
     "mlx": Preset(
         "penalties dry top_n_sigma top_h typical_p top_p min_p epsilon_cutoff eta_cutoff xtc top_k "
         "temperature",
-        {"penalty_window": 20},
+        {"penalty_window": 20, "min_keep_min_p_only": True},
         {
             "top_k": lambda k: k <= 0,
             "top_p": lambda p: p == 0 or p >= 1,
@@ -60,6 +61,14 @@ PRESETS = {
             "penalty_window": lambda size: size == 0,
         },
     ),
+}
+
+# Beyond these ends, llama.cpp acts as it does at them.
+_LLAMA_CPP_RANGES = {
+    "temperature": (0.0, math.inf),
+    **dict.fromkeys(["top_p", "min_p", "typical_p"], (0.0, 1.0)),
+    **dict.fromkeys(["xtc_threshold", "adaptive_target"], (0.0, 1.0)),
+    "adaptive_decay": (0.0, 0.99),
 }
 
 
@@ -76,6 +85,8 @@ def apply_preset(name: str, seed: int | None, given: Settings) -> tuple[int | No
         _respell_llama_cpp(settings)
     if name == "transformers" and _is_in(settings, "top_k", 1, settings.get("min_keep", 1)):
         settings["top_k"] = settings["min_keep"]
+    if name == "mlx" and settings.get("temperature") == 0 and not settings.get("dynatemp_range"):
+        settings.pop("xtc_probability", None)  # mlx-lm's greedy sampler has no stages.
     if "order" not in settings:
         order = settings["order"] = preset.order.split()
         if (last := settings.get("temperature_last")) is not None:
@@ -85,8 +96,10 @@ def apply_preset(name: str, seed: int | None, given: Settings) -> tuple[int | No
 
 
 def _respell_llama_cpp(settings: Settings) -> None:
-    if _is_in(settings, "temperature", float("-inf"), 0):
-        settings["temperature"] = 0.0
+    for name, (low, high) in _LLAMA_CPP_RANGES.items():
+        value: Any = settings.get(name)
+        if isinstance(value, Real) and (float(value) < low or float(value) > high):
+            settings[name] = min(max(float(value), low), high)
     if _is_in(settings, "dry_base", float("-inf"), 1):
         settings.update(dry_base=1.0, dry_multiplier=0.0)
 

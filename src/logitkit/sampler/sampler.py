@@ -26,6 +26,7 @@ from logitkit.sampler.presets import apply_preset
 from logitkit.sampler.settings import own_copy
 
 Processor = Callable[[NDArray[np.int64], NDArray[Any]], Any]
+_STATE = ("_settings", "_processors", "_reports_raw", "_is_native", "_seeded")
 
 
 class Logprobs(NamedTuple):
@@ -45,6 +46,9 @@ class Sampler:
     ("llama.cpp", "transformers", "vllm" or "mlx") gives that host's order of stages, penalty scope
     and spellings of "off". Without a seed, each `reset` takes a fresh one.
     """
+
+    # An assignment such as `sampler.temperature = 0` could have no effect, so it raises.
+    __slots__ = (*_STATE, "__weakref__", "_chain")
 
     def __init__(
         self,
@@ -179,7 +183,11 @@ class Sampler:
     def copy(self) -> Sampler:
         """A sampler that goes on exactly as this one would. Processors are shared."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _chain=self._chain.copy())
+        for name in _STATE:
+            setattr(twin, name, getattr(self, name))
+        if hasattr(self, "__dict__"):  # A subclass's attributes.
+            vars(twin).update(vars(self))
+        twin._chain = self._chain.copy()
         return twin
 
     __copy__ = copy
@@ -214,6 +222,7 @@ class Sampler:
             )
         sampler.reset(saved.prompt)
         sampler._seeded = bool(saved.seeded)
+        sampler._chain.bitmask_words = 0  # State version 1 takes a bitmask of any length.
         for place, token in enumerate(saved.tokens):
             sampler._chain.accept(token, saved.controls[place] if saved.controls else None)
         return sampler

@@ -1,6 +1,5 @@
 """A sampler's settings: the scalars of the C table, and those that are lists."""
 
-import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from logitkit.checks import MAX_ITEMS, bounded_list
 from logitkit.kernels import setting_table
+from logitkit.sampler.hints import hint
 
 Settings = dict[str, Any]
 
@@ -28,10 +28,7 @@ NAMES = (*(each.name for each in SETTINGS), *ID_LISTS, *PHRASE_LISTS, "order", "
 def own_copy(given: Mapping[str, Any]) -> Settings:
     """The settings that are not None, in containers that the caller can no longer change."""
     for name in given.keys() - NAMES:
-        guess = "".join(
-            f"; did you mean {near}?" for near in difflib.get_close_matches(name, NAMES, 1)
-        )
-        raise TypeError(f"unknown setting {name!r}{guess}")
+        raise TypeError(f"unknown setting {name!r}{hint(name, NAMES)}")
     settings = {name: value for name, value in given.items() if value is not None}
     for name in settings.keys() & {*ID_LISTS, *PHRASE_LISTS, "order"}:
         settings[name] = _as_list(name, settings[name])

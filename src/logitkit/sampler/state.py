@@ -38,6 +38,8 @@ def to_json(saved: Saved) -> dict[str, Any]:
     # Defaults are written out, so that a state does not depend on those of the release.
     values = ((each, given.get(each.name, each.default)) for each in SETTINGS)
     settings: Settings = {each.name: v if v is None else each.type(v) for each, v in values}
+    if not settings["min_keep_min_p_only"]:  # Version 1 reads its absence as off.
+        del settings["min_keep_min_p_only"]
     for name in given.keys() & ID_LISTS:
         settings[name] = list(map(int, given[name]))
     for name in given.keys() & PHRASE_LISTS:

@@ -1,7 +1,6 @@
 """Scoring records in turn, and printing each."""
 
 import argparse
-import sys
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -98,7 +97,7 @@ class Job:
         elif arguments.total:
             head = {"text_count": total.texts, "complete": complete}
             output.write_json(head | total.figures() | self._settings, None)
-        sys.stdout.flush()
+        write("", flush=True)
 
     def _print(self, record: Record, result: Score, *, complete: bool) -> None:
         arguments = self._arguments
@@ -125,4 +124,4 @@ class Job:
             name = record.place if record.id is None else f"{record.place} ({record.id})"
             name += "" if complete else " (incomplete)"
             output.write_row(own.figures(), name, heading=detailed or self._total.texts == 1)
-        sys.stdout.flush()
+        write("", flush=True)

@@ -2,12 +2,11 @@
 
 import io
 import json
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from logitkit.cli.inputs import read_text
+from logitkit.cli.inputs import read_text, standard_input
 
 STANDARD_INPUT = "-"
 _MAX_LINE_BYTES = 2**24
@@ -33,7 +32,7 @@ def read_records(file: str, form: str | None, field: str) -> Iterator[Record | V
     """A file's records, as they are needed. A bad one gives its error, and the rest still come."""
     place = _place(file)
     try:
-        with sys.stdin.buffer if file == STANDARD_INPUT else Path(file).open("rb") as source:
+        with standard_input() if file == STANDARD_INPUT else Path(file).open("rb") as source:
             if is_json_lines(file, form):
                 yield from _read_lines(source, file, field)
                 return

@@ -7,8 +7,10 @@ from logitkit.decoding.beam.beams import Hypothesis
 from logitkit.decoding.beam.rules import EarlyStopping, LengthForm, Rules
 from logitkit.decoding.beam.search import Search
 from logitkit.decoding.drawing import make_sampler
-from logitkit.decoding.request import Prompt, Request, Stop
+from logitkit.decoding.request import Prompt, Request
+from logitkit.decoding.stops import Stop
 from logitkit.engine import Engine
+from logitkit.kernels import LogitsError
 from logitkit.sampler.beams import check_beam_settings
 
 __all__ = ["Hypothesis", "beam_search"]
@@ -59,7 +61,9 @@ def beam_search(
     search = Search(request, rules, sampler, shape if history else None)
     try:
         search.run()
+        if not (hypotheses := search.hypotheses()):
+            raise LogitsError(0, "no token is left for any beam: all are -inf, masked or banned")
     except BaseException as error:
         vars(error)["hypotheses"] = search.hypotheses(interrupted=True)
         raise
-    return search.hypotheses()
+    return hypotheses

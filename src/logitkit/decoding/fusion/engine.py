@@ -11,7 +11,15 @@ from logitkit.checks import check_integer
 from logitkit.decoding.arrays import check_same_side, checked_token
 from logitkit.decoding.fusion.members import Member, context_length
 from logitkit.decoding.fusion.merging import Merger
-from logitkit.engine import Engine, Feed, Grammar, JsonSchema, Message, check_feeds
+from logitkit.engine import (
+    Engine,
+    Feed,
+    Grammar,
+    JsonSchema,
+    Message,
+    check_feeds,
+    suppressed_tokens_of,
+)
 from logitkit.kernels import Rows, argmax, to_host
 
 
@@ -47,6 +55,8 @@ class FusedEngine(BaseEngine[list[Member]]):
         favoured = [member.engine for member in members if merger.weights[member.place] > 0]
         ends = frozenset().union(*(engine.end_tokens for engine in favoured or [members[0].engine]))
         self.end_tokens = frozenset(token for token in ends if token < self.vocab_size)
+        suppressed = frozenset().union(*(suppressed_tokens_of(each.engine) for each in members))
+        self.suppressed_tokens = frozenset(each for each in suppressed if each < self.vocab_size)
         self.context_length = context_length(members)
         self.max_sequences = min(each.engine.max_sequences // each.seats for each in members)
         self.max_outputs = min(each.engine.max_outputs // each.seats for each in members)
@@ -238,7 +248,9 @@ class FusedEngine(BaseEngine[list[Member]]):
         self.provenance = Provenance(
             tuple(dict.fromkeys(models)), method, tuple(dict.fromkeys(fallbacks))
         )
-        return self._merger.merge(dict(sorted(parts.items())), self.vocab_size)
+        return self._merger.merge(
+            dict(sorted(parts.items())), self.vocab_size, self.suppressed_tokens
+        )
 
 
 class _Trimmed(NamedTuple):

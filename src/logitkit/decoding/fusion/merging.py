@@ -1,10 +1,11 @@
 """From the members' logits to one set of Rows."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple, Self, cast
 
-from logitkit.kernels import Rows, merge
+from logitkit.kernels import Rows, filter_logits, merge
+from logitkit.kernels.bias import with_bans
 
 DEFAULT_PLAUSIBILITY = 0.1
 
@@ -35,7 +36,9 @@ class Merger(NamedTuple):
         """What is left must favour likely tokens: a negative model alone prefers the worst."""
         return math.fsum(self.weights[place] for place in places) > 0
 
-    def merge(self, parts: Mapping[int, Rows], vocab_size: int) -> Rows:
+    def merge(
+        self, parts: Mapping[int, Rows], vocab_size: int, suppressed: Collection[int]
+    ) -> Rows:
         """`parts` are the rows of the members that work, by their place."""
         weights = [self.weights[place] for place in parts]
         if min(self.weights) < 0 and len(parts) < sum(map(self.needs, range(len(self.weights)))):
@@ -43,6 +46,9 @@ class Merger(NamedTuple):
             scale = max(math.fsum(self.weights), 0) / math.fsum(weights) or 1
             weights = [weight * scale for weight in weights]
         rows = [_stored(part) for part in parts.values()]
+        if self.plausibility and suppressed:  # A token that is never drawn must not set the bar.
+            bans = with_bans(None, suppressed)
+            rows[0] = Rows(filter_logits(rows[0], logit_bias=bans, errors="mark"))
         if self.mode == "probs":
             trimmed = [Rows.merged([part], vocab_size=vocab_size) for part in rows]
             # A bad row must reach the kernel that reads it, as it does in the other mode.

@@ -1,15 +1,20 @@
 """Texts and their context, as tokens."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from logitkit.checks import bounded_list, check_tokens
+from logitkit.decoding.cache import common_length
 from logitkit.decoding.request import Prompt, tokenize_prompt
 from logitkit.decoding.scoring.result import Ids
-from logitkit.decoding.spelling import spell
-from logitkit.engine import Engine
+from logitkit.decoding.spelling import puts_space_before_texts, spell
+from logitkit.engine import Engine, UnencodableError
 
 Text = str | Sequence[int] | Ids
 
@@ -41,46 +46,108 @@ def listed(value: object, name: str, forms: str) -> list[Any]:
 def tokenize_passages(
     engine: Engine, texts: Sequence[Text], context: Prompt | None
 ) -> list[Passage]:
-    """Apart from the context, so that all texts follow the same tokens and their scores compare."""
-    space = ""
-    if isinstance(context, str) and context[1:].endswith(" ") and all(map(_is_text, texts)):
-        # A word's token holds the space before it. After a lone space, any word is improbable.
-        context, space = context[:-1], " "
-    tokens, is_chat = _tokenize_context(engine, context)
-    starts_a_text = is_chat or not any(map(engine.token_bytes, tokens))
-    before_ids = np.array(tokens, np.int64)
-    before_texts = np.array(tokens or engine.tokenize(""), np.int64)
-    return [
-        _from_text(engine, before_texts, space + text, starts_a_text)
-        if isinstance(text, str)
-        else _from_ids(engine, before_ids, check_tokens(text, engine.vocab_size))
-        for text in texts
-    ]
+    with _naming("context"):
+        before = _Context(engine, context)
+    passages = []
+    for index, text in enumerate(texts):
+        with _naming(f"text {index}" if len(texts) > 1 else None):
+            passages.append(
+                before.followed_by(text)
+                if isinstance(text, str)
+                else _from_ids(engine, before.ids, check_tokens(text, engine.vocab_size))
+            )
+    return passages
 
 
-def _is_text(text: Text) -> bool:
-    return isinstance(text, str) and text != ""
+@contextmanager
+def _naming(name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except UnencodableError as error:
+        raise UnencodableError(f"{name}: {error}") if name else error from None
 
 
-def _tokenize_context(engine: Engine, context: Prompt | None) -> tuple[list[int], bool]:
-    """Its tokens, and whether it is a chat."""
-    if context is None:
-        return [], False
-    if isinstance(context, str):
-        return engine.tokenize(context), False  # Unlike in a prompt, control tokens stay text.
-    forms = "a text, a list of token ids or a list of messages"
-    return tokenize_prompt(engine, listed(context, "context", forms))
+class _Context:
+    """What comes before the texts.
 
+    Its end is tokenised together with each text, since tokens depend on what follows them: a blank
+    line is one token at the end of a text, and two before a word.
+    """
 
-def _from_text(engine: Engine, context: Ids, text: str, starts_a_text: bool) -> Passage:
-    if starts_a_text or not text:
-        tokens = engine.tokenize(text, start=False)
-    else:
-        tokens = spell(engine, text, special=False)
-    passage = _from_ids(engine, context, tokens)
-    if passage.sizes.sum() == len(text.encode()) + 1 and engine.token_bytes(tokens[0])[:1] == b" ":
-        passage.sizes[0] -= 1  # The space that SentencePiece puts before a text is none of it.
-    return passage
+    def __init__(self, engine: Engine, context: Prompt | None) -> None:
+        self._engine = engine
+        self._text = context if isinstance(context, str) else None
+        self._is_chat = False
+        if isinstance(context, str):
+            tokens = engine.tokenize(context)  # Unlike in a prompt, control tokens stay text.
+        elif context is None:
+            tokens = []
+        else:
+            forms = "a text, a list of token ids or a list of messages"
+            tokens, self._is_chat = tokenize_prompt(engine, listed(context, "context", forms))
+        self.ids = np.array(tokens, np.int64)
+        self._tokens = tokens or engine.tokenize("")
+        self._is_blank = not any(map(engine.token_bytes, self._tokens))
+        self._arrays: dict[tuple[int, ...], Ids] = {}
+
+    def followed_by(self, text: str) -> Passage:
+        engine = self._engine
+        alone = engine.tokenize(text, start=False)
+        if not text or self._is_blank:
+            return self._passage(len(self._tokens), [], alone, text)
+        if self._is_chat:
+            return self._answered_by(text, alone)
+        if self._text is not None:
+            joined = self._joined(0, engine.tokenize(self._text + text), text)
+            if joined and len(joined.context):  # Else nothing would predict the first token.
+                return joined
+        return self._passage(len(self._tokens), [], spell(engine, text, special=False), text)
+
+    def _answered_by(self, text: str, alone: list[int]) -> Passage:
+        """Only the end of the template is read again, since markers in messages must stay text."""
+        engine, start = self._engine, len(self._tokens) - 1
+        while start > 0 and engine.token_bytes(self._tokens[start]).isspace():
+            start -= 1
+        for first in (start, start + 1):
+            tail = b"".join(map(engine.token_bytes, self._tokens[first:])).decode(errors="replace")
+            if not tail or (not tail[-1].isspace() and puts_space_before_texts(engine)):
+                break  # The answer starts as a text does.
+            with suppress(UnencodableError):
+                if spell(engine, tail, special=False) == self._tokens[first:] and (
+                    joined := self._joined(first, spell(engine, tail + text, special=False), text)
+                ):
+                    return joined
+        return self._passage(len(self._tokens), [], alone, text)
+
+    def _joined(self, start: int, tokens: list[int], text: str) -> Passage | None:
+        """`tokens` are those of the context from `start` on, and of the text.
+
+        The text begins with the first that holds a byte which the context lacks. Comparing bytes,
+        and not counting them, holds under a normaliser too.
+        """
+        same = common_length(self._tokens[start:], tokens)
+        rest, tokens = self._tokens[start + same :], tokens[same:]
+        piece_of = functools.cache(self._engine.token_bytes)
+        pieces = list(map(piece_of, tokens))
+        boundary = common_length(b"".join(map(piece_of, rest)), b"".join(pieces))
+        first = bisect_right(list(accumulate(map(len, pieces))), boundary)
+        if first == len(tokens):
+            return None
+        return self._passage(start + same, tokens[:first], tokens[first:], text)
+
+    def _passage(self, kept: int, more: list[int], tokens: list[int], text: str) -> Passage:
+        """After `kept` tokens of the context, and `more`. Passages share equal contexts."""
+        if (key := (kept, *more)) not in self._arrays:
+            self._arrays[key] = np.array(self._tokens[:kept] + more, np.int64)
+        passage = _from_ids(self._engine, self._arrays[key], tokens)
+        has_extra_byte = passage.sizes.sum() == len(text.encode()) + 1
+        if (
+            has_extra_byte
+            and kept == len(self._tokens)
+            and self._engine.token_bytes(tokens[0])[:1] == b" "
+        ):
+            passage.sizes[0] -= 1  # The space that SentencePiece puts before a text is none of it.
+        return passage
 
 
 def _from_ids(engine: Engine, context: Ids, tokens: list[int]) -> Passage:

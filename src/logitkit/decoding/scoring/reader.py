@@ -33,7 +33,7 @@ class Reader:
     def start(self, prefix: list[int], *, shared: bool) -> None:
         """Make the cache hold `prefix`. With `shared`, it is likely to be wanted again."""
         engine = self.engine
-        if not (prefix and prefix == self._prefix and self._step_back()):
+        if not (prefix and prefix == self._prefix[: len(prefix)] and self._step_back(len(prefix))):
             clear_cache(engine)
             if prefix:
                 for low, high in even_chunks(0, len(prefix), engine.max_outputs):
@@ -60,11 +60,13 @@ class Reader:
         self._version = self.engine.version
         return rows
 
-    def _step_back(self) -> bool:
+    def _step_back(self, length: int) -> bool:
         if self.engine.version != self._version:
             return False
-        if self.engine.truncate(_WORKING, len(self._prefix)) == len(self._prefix):
+        if self.engine.truncate(_WORKING, length) == length:
+            self._has_spare &= length == len(self._prefix)
+            self._prefix = self._prefix[:length]
             return True
-        if self._has_spare:  # A recurrent model cannot step back.
-            self.engine.fork(_SPARE, _WORKING)
-        return self._has_spare
+        if has_spare := self._has_spare and length == len(self._prefix):
+            self.engine.fork(_SPARE, _WORKING)  # A recurrent model cannot step back.
+        return has_spare

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, overload
 
 from logitkit.checks import check_integer
-from logitkit.decoding.fusion import incompatibility
+from logitkit.decoding.cache import common_length
+from logitkit.decoding.fusion import engines_in, incompatibility
 from logitkit.decoding.request import Prompt
 from logitkit.decoding.scoring.passage import Passage, Text, listed, tokenize_passages
 from logitkit.decoding.scoring.reader import Reader
@@ -14,6 +15,7 @@ from logitkit.decoding.scoring.windows import Chunking, Window, Windowing, even_
 from logitkit.engine import Engine, check_engine
 
 Progress = Callable[[int, int], object]
+_MOST_CHANGED = 4
 
 
 class Scorer:
@@ -34,6 +36,11 @@ class Scorer:
             check_engine(each)
         if against is engine:
             raise ValueError("against is the engine itself: load the model a second time")
+        if against is not None and (both := engines_in(engine) & engines_in(against)):
+            raise ValueError(
+                f"a fusion cannot be compared with its own member {both.pop().name}, since they "
+                "share a cache: load that model a second time"
+            )
         if against is not None and (reason := incompatibility(engines)):
             raise ValueError(f"the models cannot be compared: {reason}")
         self._vocab_size = min(each.vocab_size for each in engines)
@@ -43,6 +50,7 @@ class Scorer:
         self._chunk_size = min(each.max_outputs for each in engines)
         self._readers = [Reader(each, whole_rows=against is not None) for each in engines]
         self._bos = engine.tokenize("")
+        self._prefix: list[int] = []
 
     def prepare(self, texts: Sequence[Text], context: Prompt | None) -> list[Sheet]:
         """A blank sheet for each text. All that is wrong with the input shows here."""
@@ -68,15 +76,22 @@ class Scorer:
             unscored = first - start - 1
             # Hosts round differently when a token is fed alone. So a prefix of one token goes with
             # the next, and the last token is fed although its row predicts nothing in the window.
-            prefix = unscored if unscored > 1 else 0
+            shared = first == len(passage.context)
+            prefix = self._reusable(tokens[:unscored]) if shared else unscored
+            self._prefix = tokens[: (prefix := prefix if prefix > 1 else 0)]
             for reader in self._readers:
-                reader.start(tokens[:prefix], shared=first == len(passage.context))
+                reader.start(self._prefix, shared=shared)
             for low, high in even_chunks(prefix, len(tokens), self._chunk_size):
                 wanted = range(max(low, unscored), min(high, len(tokens) - 1))
                 position = start + wanted.start + 1 - len(passage.context)
                 self._pass(sheet, tokens[low:high], high - wanted.start, len(wanted), position)
                 if wanted:
                     yield len(wanted)
+
+    def _reusable(self, context: list[int]) -> int:
+        """Texts may each change the last tokens of their context. Those are fed with the text."""
+        common = common_length(context, self._prefix)
+        return common if len(context) - common <= min(_MOST_CHANGED, common) else len(context)
 
     def _pass(self, sheet: Sheet, tokens: list[int], outputs: int, used: int, first: int) -> None:
         """No row outlives this call, so the host is free to reuse or grow its buffer."""

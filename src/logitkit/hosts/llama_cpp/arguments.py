@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from logitkit.checks import check_integer, check_real
+
 # The parameters of `Llama._init_sampler`.
 SAMPLER_ARGUMENTS = frozenset(
     {
@@ -12,10 +14,14 @@ SAMPLER_ARGUMENTS = frozenset(
     }
 )
 
-# The parameters of `Llama._create_completion` that an attached one reads.
-COMPLETION_ARGUMENTS = frozenset(
-    {"prompt", "max_tokens", "stream", "logprobs", "echo", "logit_bias", "logits_processor"}
-)
+# The parameters that `Llama._create_completion` hands to `generate` as they are, and all of them.
+PASSED_TO_GENERATE = SAMPLER_ARGUMENTS - {"temp", "penalize_nl", "logits_processor"} | {
+    "stopping_criteria"
+}
+COMPLETION_ARGUMENTS = PASSED_TO_GENERATE | {
+    *("prompt", "suffix", "max_tokens", "temperature", "logprobs", "echo", "stop", "stream"),
+    *("seed", "model", "logits_processor", "logit_bias"),
+}
 
 # Settings that come with each call, and the host's name for each.
 PER_CALL = {
@@ -46,9 +52,15 @@ def check_attached_settings(settings: Mapping[str, Any]) -> None:
             raise TypeError(f"{name} is not for attach: the host's holds")
 
 
-def seed_of(host_seed: int) -> int | None:
+def listed(callables: Any) -> list[Any]:
+    if callables is None:
+        return []
+    return list(callables) if hasattr(callables, "__iter__") else [callables]
+
+
+def seed_of(given: int) -> int | None:
     """llama.cpp reads 32 bits, and takes all ones, or -1, for a fresh seed."""
-    seed = int(host_seed) & _RANDOM_SEED
+    seed = check_integer("seed", given, -(2**64)) & _RANDOM_SEED
     return None if seed == _RANDOM_SEED else seed
 
 
@@ -56,20 +68,20 @@ def settings_of(arguments: Mapping[str, Any], window: int) -> dict[str, Any]:
     """The stages that the host would put in its chain, and no others."""
     if arguments["tfs_z"] != 1:
         raise ValueError(f"tfs_z must be 1, got {arguments['tfs_z']}: llama.cpp has dropped it")
+    mode = check_integer("mirostat_mode", arguments["mirostat_mode"], 0, 2)
     settings = {
         "preset": "llama.cpp",
-        "penalize_prompt": False,
-        "penalty_window": max(window, 0),
+        "penalty_window": check_integer("last_n_tokens_size", window, -1),
         "repetition_penalty": arguments["repeat_penalty"],
         "frequency_penalty": arguments["frequency_penalty"],
         "presence_penalty": arguments["presence_penalty"],
     }
-    if (temperature := arguments["temp"]) < 0:
+    if (temperature := check_real("temperature", arguments["temp"])) < 0:
         return settings
     if temperature == 0:
         return settings | {"temperature": 0}
-    if (mode := arguments["mirostat_mode"]) in (1, 2):
+    if mode:
         tuning = {name: arguments[name] for name in ("mirostat_tau", "mirostat_eta")}
         return settings | tuning | {"mirostat": mode}
-    shares = {name: min(max(arguments[name], 0), 1) for name in ("top_p", "min_p", "typical_p")}
-    return settings | shares | {"temperature": temperature, "top_k": arguments["top_k"]}
+    cuts = {name: arguments[name] for name in ("top_k", "top_p", "min_p", "typical_p")}
+    return settings | cuts | {"temperature": temperature}

@@ -51,6 +51,10 @@ class AttachedSampler:
         self._grammar = grammar
         self._started = False
 
+    def continues(self, tokens: NDArray[np.intc]) -> bool:
+        """Whether these tokens are its prompt and all that it drew."""
+        return bool(tokens.tolist() == self._sampler.prompt + self._sampler.tokens)
+
     def sample(self, _context: object, idx: int = -1) -> int:
         """`idx` counts from the end of the evaluated tokens, which may hold a draft."""
         llm = self._llm()

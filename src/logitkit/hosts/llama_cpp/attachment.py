@@ -6,32 +6,42 @@ to it, and `del llm` would no longer free the model.
 
 import contextlib
 import functools
-from collections.abc import Generator, Sequence
+import inspect
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llama_cpp import Llama, LogitsProcessorList
+import numpy as np
+from llama_cpp import Llama
 
+from logitkit.checks import check_tokens
 from logitkit.decoding.drawing import settings_in_tokens
-from logitkit.hosts.llama_cpp import arguments, hooks
+from logitkit.hosts.llama_cpp import arguments, hooks, memory
+from logitkit.hosts.llama_cpp.attached_chat import ChatHandler
 from logitkit.hosts.llama_cpp.attached_sampler import AttachedSampler, Bias
-from logitkit.hosts.llama_cpp.completion import Completion, check_prompt
+from logitkit.hosts.llama_cpp.completion import Completion
 from logitkit.hosts.llama_cpp.grammar import Grammar, gbnf_of
 from logitkit.hosts.llama_cpp.native import Handle, require_open
+from logitkit.hosts.llama_cpp.prompts import has_own_tokenizer
 from logitkit.hosts.llama_cpp.reports import every_row, has_room_in_scores
+from logitkit.hosts.llama_cpp.view import passing_row
 from logitkit.hosts.llama_cpp.vocabulary import Vocabulary
+from logitkit.kernels.bias import with_bans
 from logitkit.sampler import Sampler
 from logitkit.sampler.settings import own_copy
 
 _Tokens = Generator[int, Sequence[int] | None, None]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Attachment:
     stock_class: type[Llama]
     vocabulary: Vocabulary
     """It does not keep the model alive: see that the `Llama` is open before each use."""
+    sliding_window: int
     settings: dict[str, Any]
+    last_sample: tuple[Mapping[str, Any], AttachedSampler] | None = None
+    """The arguments and sampler of the last `sample`, if its stages have a state."""
 
 
 class _Attached(Llama):
@@ -39,26 +49,15 @@ class _Attached(Llama):
     _sampler: Any
 
     def _init_sampler(self, **given: Any) -> AttachedSampler:  # type: ignore[override]
-        require_open(self)
-        settings = arguments.settings_of(given, self.last_n_tokens_size) | self._logitkit.settings
-        if not given["penalize_nl"]:
-            newline = [token for token in [self.token_nl()] if token >= 0]
-            settings["penalty_exempt"] = [*settings.get("penalty_exempt", ()), *newline]
-        processors = _listed(given["logits_processor"])
-        if processors and isinstance(processors[-1], Bias):
-            settings["logit_bias"] = processors.pop().offsets
-        sampler = Sampler(arguments.seed_of(self._seed), **settings)
-        gbnf = "" if given["grammar"] is None else gbnf_of(given["grammar"])
-        grammar = Grammar(self._logitkit.vocabulary, gbnf) if gbnf else None
-        return AttachedSampler(self, sampler, processors, grammar)
+        return _make_sampler(self, given, penalize_prompt=False)
 
     @functools.wraps(Llama.sample)
     def sample(self, *positional: Any, **given: Any) -> int:
         require_open(self)
         in_use = self._sampler
-        # A sampler left from before `attach` would override these arguments. Streams give `idx`.
-        if given.get("idx") is None:
-            self._sampler = None
+        # `generate` gives `idx`, and has a sampler. One left from before `attach` does not count.
+        if given.get("idx") is None or in_use is None:
+            self._sampler = _sampler_for_loop(self, _bind(Llama.sample, self, positional, given))
         try:
             return int(super().sample(*positional, **given))
         finally:
@@ -66,34 +65,49 @@ class _Attached(Llama):
 
     @functools.wraps(Llama.generate)
     def generate(self, *positional: Any, **given: Any) -> _Tokens:
+        if given.get("stopping_criteria") is not None:
+            given["stopping_criteria"] = _seeing_logits(self, given["stopping_criteria"])
         return _with_own_sampler(self, super().generate(*positional, **given))
 
     @functools.wraps(Llama.eval)
     def eval(self, tokens: Sequence[int]) -> None:
+        require_open(self)
+        # A reused prefix or a rejected draft steps back, which not every model's memory can do.
+        length, window = self.n_tokens, self._logitkit.sliding_window
+        if memory.truncate(self._ctx.ctx, window, 0, length) < length:
+            self.n_tokens = 0
+            _Attached.eval(self, self.input_ids[:length].tolist())
         # Under `draft_model` the host stores every row, but makes room only given `logits_all`.
         overflows = self._logits_all and not has_room_in_scores(self, len(tokens))
         with every_row(self, len(tokens)) if overflows else contextlib.nullcontext():
             super().eval(tokens)
 
+    @functools.wraps(Llama.detokenize)
+    def detokenize(
+        self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False
+    ) -> bytes:
+        require_open(self)
+        if has_own_tokenizer(self):
+            return super().detokenize(tokens, prev_tokens, special)
+        # The stock method garbles a token of over 32 bytes.
+        vocabulary = self._logitkit.vocabulary
+        ids = check_tokens(tokens, vocabulary.vocab_size)
+        data = b"".join(vocabulary.token_bytes(token, special=special) for token in ids)
+        return data.removeprefix(b" ") if ids[:1] == [vocabulary.bos] else data
+
     @functools.wraps(Llama.create_chat_completion)
     def create_chat_completion(self, *positional: Any, **given: Any) -> Any:
-        # Without a count, the host ignores `logprobs`.
-        if given.get("logprobs") and given.get("top_logprobs") is None:
-            given["top_logprobs"] = 0
-        return super().create_chat_completion(*positional, **given)
-
-    def _create_completion(self, prompt: str | list[int], *positional: Any, **given: Any) -> Any:
         require_open(self)
-        check_prompt(self, prompt)
-        # Given a bias and processors, the host drops both.
-        if (bias := given.pop("logit_bias", None)) is not None:
-            processors = _listed(given.get("logits_processor"))
-            given["logits_processor"] = LogitsProcessorList([*processors, Bias(bias)])
-        plain: Any = given | {"logprobs": None, "echo": False}
-        chunks: Any = super()._create_completion(prompt, *positional, **plain)
-        if given.get("logprobs") is not None or given.get("echo"):
-            chunks = Completion(self, self._logitkit.vocabulary, prompt, given).added_to(chunks)
-        return _while_open(self, chunks)
+        own, self.chat_handler = self.chat_handler, ChatHandler(self, self._logitkit.vocabulary)
+        try:
+            return super().create_chat_completion(*positional, **given)
+        finally:
+            self.chat_handler = own
+
+    def _create_completion(self, *positional: Any, **given: Any) -> Any:
+        require_open(self)
+        given = _bind(Llama._create_completion, self, positional, given)
+        return _while_open(self, Completion(self, self._logitkit.vocabulary, given).chunks())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _revive, (self._logitkit.stock_class, self.__getstate__(), self._logitkit.settings)  # type: ignore[no-untyped-call]
@@ -110,7 +124,8 @@ def attach(llm: Llama, settings: dict[str, Any], /) -> None:
         stock_class, vocabulary = type(llm), Vocabulary(Handle(llm._model.model))
     settings = own_copy(settings_in_tokens(vocabulary, settings))
     Sampler(preset="llama.cpp", **settings)
-    vars(llm)["_logitkit"] = _Attachment(stock_class, vocabulary, settings)
+    window = memory.sliding_window(llm.model)
+    vars(llm)["_logitkit"] = _Attachment(stock_class, vocabulary, window, settings)
     llm.__class__ = _attached_class(stock_class)  # type: ignore[arg-type]
 
 
@@ -121,11 +136,9 @@ def detach(llm: Llama, /) -> None:
 
 def _require_hooks(llm: Llama) -> None:
     hooks.require_parameters(Llama, "_init_sampler", arguments.SAMPLER_ARGUMENTS, only=True)
-    hooks.require_parameters(
-        Llama, "_create_completion", arguments.COMPLETION_ARGUMENTS, only=False
-    )
+    hooks.require_parameters(Llama, "_create_completion", arguments.COMPLETION_ARGUMENTS, only=True)
     hooks.require(llm, "_sampler", "_seed", "_requires_eval", "_n_vocab", "_model", "_ctx")
-    hooks.require(llm, "_logits_all", "_batch")
+    hooks.require(llm, "_logits_all", "_batch", "_chat_handlers")
     hooks.require_parameters(type(llm._batch), "set_batch", ["logits_all"], only=False)
     hooks.require(llm._model, "model")
     hooks.require(llm._ctx, "ctx")
@@ -139,14 +152,71 @@ def _attached_class(stock_class: type) -> type[Llama]:
 def _revive(stock_class: type[Llama], state: Any, settings: dict[str, Any]) -> Llama:
     llm = stock_class.__new__(stock_class)
     llm.__setstate__(state)  # type: ignore[no-untyped-call]
-    attach(llm, {name: value for name, value in settings.items() if name != "end_tokens"})
+    derived = ("end_tokens", "logit_bias")  # They came from the vocabulary.
+    attach(llm, {name: value for name, value in settings.items() if name not in derived})
     return llm
 
 
-def _listed(processors: Any) -> list[Any]:
-    if processors is None:
-        return []
-    return list(processors) if hasattr(processors, "__iter__") else [processors]
+_signature = functools.cache(inspect.signature)
+
+
+def _bind(
+    method: Callable[..., Any], llm: Llama, positional: Sequence[Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """All arguments of a call by name, with their defaults."""
+    bound = _signature(method).bind(llm, *positional, **given)
+    bound.apply_defaults()
+    return {name: value for name, value in bound.arguments.items() if name != "self"}
+
+
+def _make_sampler(
+    llm: _Attached, given: Mapping[str, Any], *, penalize_prompt: bool
+) -> AttachedSampler:
+    require_open(llm)
+    vocabulary = llm._logitkit.vocabulary
+    settings = arguments.settings_of(given, llm.last_n_tokens_size)
+    settings |= {"penalize_prompt": penalize_prompt} | llm._logitkit.settings
+    if not given["penalize_nl"]:
+        newline = [token for token in [llm.token_nl()] if token >= 0]
+        settings["penalty_exempt"] = [*settings.get("penalty_exempt", ()), *newline]
+    processors = arguments.listed(given["logits_processor"])
+    if processors and isinstance(processors[-1], Bias):
+        settings["logit_bias"] = with_bans(processors.pop().offsets, vocabulary.suppressed_tokens)
+    sampler = Sampler(arguments.seed_of(llm._seed), **settings)
+    gbnf = "" if given["grammar"] is None else gbnf_of(given["grammar"])
+    return AttachedSampler(llm, sampler, processors, Grammar(vocabulary, gbnf) if gbnf else None)
+
+
+def _sampler_for_loop(llm: _Attached, given: Mapping[str, Any]) -> AttachedSampler:
+    """For the caller's own loop of `eval` and `sample`, in which all earlier tokens are prompt.
+
+    A grammar, mirostat and adaptive-p go on for as long as each drawn token is evaluated next.
+    """
+    attachment, tokens = llm._logitkit, llm.input_ids[: llm.n_tokens]
+    given = {name: given[name] for name in arguments.SAMPLER_ARGUMENTS}
+    if attachment.last_sample:
+        before, sampler = attachment.last_sample
+        goes_on = before == given and sampler.continues(tokens)
+        if goes_on and tokens[-1] not in attachment.vocabulary.end_tokens:
+            return sampler
+    sampler = _make_sampler(llm, given, penalize_prompt=True)
+    stateful = (
+        given["grammar"] or given["mirostat_mode"] or "adaptive_target" in attachment.settings
+    )
+    attachment.last_sample = (given, sampler) if stateful else None
+    return sampler
+
+
+def _seeing_logits(llm: Llama, criteria: Any) -> Callable[[Any, Any], bool]:
+    """A `Llama` shows its stopping criteria a row of `scores` that it never filled."""
+    listed = arguments.listed(criteria)
+
+    def stops(tokens: Any, _unfilled: Any) -> bool:
+        row = passing_row(llm, len(tokens) - 1 - llm.n_tokens).copy()
+        verdicts = [criterion(tokens, row) for criterion in listed]
+        return any(verdicts)
+
+    return stops
 
 
 def _with_own_sampler(llm: Any, tokens: _Tokens) -> _Tokens:
@@ -164,7 +234,13 @@ def _with_own_sampler(llm: Any, tokens: _Tokens) -> _Tokens:
             return
         finally:
             sampler, llm._sampler = llm._sampler, None
+        evaluated = llm.input_ids[: llm.n_tokens].copy()
         sent = yield token
+        if not np.array_equal(llm.input_ids[: llm.n_tokens], evaluated):
+            raise RuntimeError(
+                "the Llama was used for something else while this stream was paused: "
+                "finish one stream before the next, or make a Llama for each"
+            )
 
 
 def _while_open(llm: Llama, chunks: Any) -> Generator[Any, None, None]:

@@ -10,15 +10,14 @@ from logitkit.hosts.llama_cpp.vocabulary import Vocabulary
 class ChatTemplate:
     """It is compiled at first use, so that a broken one spoils only chats."""
 
-    def __init__(self, source: str, vocabulary: Vocabulary) -> None:
-        self._source = source
+    def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._formatter: Jinja2ChatFormatter | None = None
 
     def __call__(self, messages: list[Any]) -> str:
         self._formatter = self._formatter or Jinja2ChatFormatter(
-            self._source,
-            eos_token=self._vocabulary.spelling(self._vocabulary.eos),
-            bos_token=self._vocabulary.spelling(self._vocabulary.bos),
+            self._vocabulary.chat_template,
+            eos_token=self._vocabulary.token_text(self._vocabulary.eos),
+            bos_token=self._vocabulary.token_text(self._vocabulary.bos),
         )
         return self._formatter(messages=messages).prompt

@@ -1,6 +1,5 @@
 """A llama.cpp context: its settings, its batches and its output buffer."""
 
-import ctypes
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitkit.checks import check_bool, check_integer
-from logitkit.hosts.cores import usable_cores
 from logitkit.hosts.limits import (
     DEFAULT_N_BATCH,
     DEFAULT_N_CTX,
@@ -19,9 +17,11 @@ from logitkit.hosts.limits import (
     MAX_BATCH,
     check_batch,
 )
+from logitkit.hosts.llama_cpp import memory
 from logitkit.hosts.llama_cpp.model import Model, not_a_generator
 from logitkit.hosts.llama_cpp.native import Handle, first_cause, native_call
 from logitkit.hosts.llama_cpp.view import Logits, Outputs
+from logitkit.kernels import usable_cores
 
 KV_TYPES = {"f32": 0, "f16": 1, "q8_0": 8, "bf16": 30}  # ggml_type
 _MAX_THREADS = 512  # GGML_MAX_N_THREADS
@@ -73,6 +73,7 @@ class Context:
         self._width = llama_cpp.llama_vocab_n_tokens(
             llama_cpp.llama_model_get_vocab(model.handle.pointer)
         )
+        self._window = memory.sliding_window(model.handle.pointer)
         self._batch = _Batch(self.batch_size)
         self._views: weakref.WeakSet[Outputs] = weakref.WeakSet()
         self._reserved_rows = self.max_sequences
@@ -101,16 +102,12 @@ class Context:
         self._views.add(view)
         return np.asarray(view)
 
-    def remove(self, sequence: int, start: int) -> bool:
-        """Drop the positions from `start` on, unless a recurrent state forbids it."""
-        return bool(llama_cpp.llama_memory_seq_rm(self._memory, sequence, start, -1))
+    def truncate(self, sequence: int, length: int) -> int:
+        return memory.truncate(self.pointer, self._window, sequence, length)
 
     def copy(self, source: int, target: int) -> None:
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
-
-    @property
-    def _memory(self) -> Any:
-        return llama_cpp.llama_get_memory(self.pointer)
+        cells: Any = llama_cpp.llama_get_memory(self.pointer)
+        llama_cpp.llama_memory_seq_cp(cells, source, target, -1, -1)
 
     def _open(self) -> Handle:
         with native_call() as errors:
@@ -124,24 +121,16 @@ class Context:
                 llama_cpp.llama_get_causal_attn(pointer) and llama_cpp.llama_get_memory(pointer)
             ):
                 raise not_a_generator(self._model.name)
-            if (owner := self._model.owner) and owner._lora_adapter:
-                adapter: Any = owner._lora_adapter
-                adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(adapter)
-                scales = (ctypes.c_float * 1)(owner.lora_scale)
-                if llama_cpp.llama_set_adapters_lora(pointer, adapters, 1, scales):
-                    raise RuntimeError(f"cannot apply {owner.lora_path}: {first_cause(errors)}")
+        if self._model.owner:
+            memory.apply_lora(pointer, self._model.owner)
         return handle
 
     def _leave_buffer_to_its_views(self) -> None:
         """Carry on in a new context: to grow its output buffer, llama.cpp frees the old one."""
         successor = self._open()
-        with native_call() as errors:
-            state = (ctypes.c_uint8 * llama_cpp.llama_state_get_size(self.pointer))()
-            size = llama_cpp.llama_state_get_data(self.pointer, state, len(state))
-            if not size or llama_cpp.llama_state_set_data(successor.pointer, state, size) != size:
-                raise RuntimeError(f"cannot move llama.cpp's cache: {first_cause(errors)}")
-            self._handle, self._reserved_rows = successor, self.max_sequences
-            self._views.clear()
+        memory.copy_state(self.pointer, successor.pointer)
+        self._handle, self._reserved_rows = successor, self.max_sequences
+        self._views.clear()
 
 
 class _Batch:
@@ -205,15 +194,12 @@ def choose_settings(
         params.type_k = params.type_v = KV_TYPES[options.kv_type]
 
     # A recurrent state takes its full size for every sequence, used or not.
-    recurrent = llama_cpp.llama_model_is_recurrent(pointer) or llama_cpp.llama_model_is_hybrid(
-        pointer
-    )
     params.n_seq_max = options.max_sequences or min(
-        4 if recurrent else DEFAULT_SEQUENCES, params.n_batch
+        4 if memory.is_recurrent(pointer) else DEFAULT_SEQUENCES, params.n_batch
     )
     params.n_batch = max(params.n_batch, params.n_seq_max)
     params.kv_unified = True  # A fork shares its cells, and costs microseconds.
-    params.swa_full = True  # Else a sliding window forgets what `truncate` steps back to.
+    params.swa_full = True  # Cells that leave a sliding window then stay, until they are reused.
 
     if options.n_ctx and options.n_ctx > longest * params.n_seq_max:
         raise ValueError(

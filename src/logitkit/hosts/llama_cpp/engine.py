@@ -32,12 +32,12 @@ class LlamaEngine(BaseEngine[_Parts]):
 
     def __init__(self, model: Model, options: ContextOptions) -> None:
         context, vocabulary = Context(model, options), Vocabulary(model.handle)
-        template = llama_cpp.llama_model_chat_template(model.handle.pointer, None)
-        chat = ChatTemplate(template.decode(errors="replace"), vocabulary) if template else None
+        chat = ChatTemplate(vocabulary) if vocabulary.chat_template else None
         self.name = model.name
         self.path = model.path
         self.vocab_size = vocabulary.vocab_size
         self.end_tokens = vocabulary.end_tokens
+        self.suppressed_tokens = vocabulary.suppressed_tokens
         self.context_length = context.length
         self.max_sequences = context.max_sequences
         self.max_outputs = context.batch_size
@@ -107,10 +107,7 @@ class LlamaEngine(BaseEngine[_Parts]):
             return len(cached)
 
     def _step_back(self, sequence: int, length: int) -> None:
-        context = self._parts.context
-        if not context.remove(sequence, length):
-            context.remove(sequence, length := 0)
-        del self._cached[sequence][length:]
+        del self._cached[sequence][self._parts.context.truncate(sequence, length) :]
         self.version += 1
 
     def _batches(self, feeds: Sequence[Feed]) -> list[list[Entry]]:

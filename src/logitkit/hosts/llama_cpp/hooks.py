@@ -3,6 +3,7 @@
 import llama_cpp
 
 from logitkit.hosts.hooks import Hooks
+from logitkit.hosts.llama_cpp.native import OLDEST
 
-_HOOKS = Hooks("llama-cpp-python", llama_cpp.__version__, ">=0.3.38,<0.4")
+_HOOKS = Hooks("llama-cpp-python", llama_cpp.__version__, f">={OLDEST},<0.4")
 require, require_parameters = _HOOKS.require, _HOOKS.require_parameters

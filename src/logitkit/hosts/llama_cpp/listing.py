@@ -8,53 +8,72 @@ from logitkit.hosts.llama_cpp.reports import Report
 from logitkit.hosts.llama_cpp.vocabulary import Vocabulary
 
 
+class WithBytes(int):
+    """A chat's count of logprobs. It asks for each token's text as a `TokenText`."""
+
+
+class TokenText(str):
+    """Carries a token's bytes through a chat handler, which passes on only its text."""
+
+    piece: bytes
+
+
 class Entry(NamedTuple):
     piece: bytes
     text: str
     """The characters that the piece completes."""
+    is_open: bool
+    """Whether it leaves a character half written."""
     offset: int
-    logprob: float | None
-    top: dict[str, float] | None
+    report: Report | None
+    top_pieces: dict[int, bytes]
 
 
-def in_hosts_shape(entries: Sequence[Entry]) -> dict[str, list[Any]]:
+def as_logprobs(entries: Sequence[Entry], with_bytes: bool) -> dict[str, list[Any]]:
+    def named(text: str, piece: bytes) -> str:
+        if with_bytes:
+            text = TokenText(text)
+            text.piece = piece
+        return text
+
+    def top_logprobs(entry: Entry, report: Report) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, logprob in (report.top | {report.token: report.logprob}).items():
+            piece, name = entry.piece, entry.text
+            if token != report.token:
+                name = (piece := entry.top_pieces[token]).decode(errors="ignore")
+                # Tokens that share a name would overwrite each other.
+                if name.encode() != piece or name == entry.text or name in top:
+                    name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+            top.setdefault(named(name, piece), logprob)
+        return top
+
     return {
-        "tokens": [entry.text for entry in entries],
+        "tokens": [named(entry.text, entry.piece) for entry in entries],
         "text_offset": [entry.offset for entry in entries],
-        "token_logprobs": [entry.logprob for entry in entries],
-        "top_logprobs": [entry.top for entry in entries],
+        "token_logprobs": [entry.report and entry.report.logprob for entry in entries],
+        "top_logprobs": [entry.report and top_logprobs(entry, entry.report) for entry in entries],
     }
 
 
 class Listing:
-    """Makes the entries of one run of tokens, in order."""
+    """Makes the entries of one run of tokens, in order. It decodes as `TextStream` does."""
 
     def __init__(self, vocabulary: Vocabulary, offset: int = 0) -> None:
         self._vocabulary = vocabulary
         self._offset = offset
-        self._decoder = codecs.getincrementaldecoder("utf-8")("ignore")  # As the host decodes.
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def entry(self, piece: bytes, report: Report | None) -> Entry:
-        text, offset = self._decoder.decode(piece), self._offset
-        self._offset += len(text)
-        if report is None:
-            return Entry(piece, text, offset, None, None)
-        return Entry(piece, text, offset, report.logprob, self._top(report, text))
+    def entry(self, piece: bytes, report: Report | None, *, strip_space: bool = False) -> Entry:
+        text = self._decoder.decode(piece.removeprefix(b" ") if strip_space else piece)
+        offset, self._offset = self._offset, self._offset + len(text)
+        top = report.top if report else ()
+        pieces = {token: self._vocabulary.token_bytes(token, special=True) for token in top}
+        return Entry(piece, text, bool(self._decoder.getstate()[0]), offset, report, pieces)
 
-    def _top(self, report: Report, text: str) -> dict[str, float]:
-        top: dict[str, float] = {}
-        for token, logprob in report.top.items():
-            if token == report.token:
-                top[text] = report.logprob
-                continue
-            piece = self._vocabulary.token_bytes(token, special=True)
-            name = piece.decode(errors="ignore")
-            # Tokens that share a name would overwrite each other.
-            if name.encode() != piece or name == text or name in top:
-                name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
-            top.setdefault(name, logprob)
-        top[text] = report.logprob
-        return top
+    def finish(self, last: Entry) -> Entry:
+        """The last entry, with U+FFFD for a character that it left half written."""
+        return last._replace(text=last.text + self._decoder.decode(b"", True), is_open=False)
 
 
 def placed_in(text: str, entries: Iterable[Entry]) -> Iterator[Entry]:

@@ -16,6 +16,10 @@ from typing import Any, Protocol
 import llama_cpp
 
 from logitkit.base_engine import lock_across_forks
+from logitkit.extras import require_version
+
+OLDEST = "0.3.36"
+require_version("llama-cpp-python", llama_cpp.__version__, OLDEST)
 
 _ERROR_LEVEL = 4
 _STANDARD_ERROR = 2
@@ -117,7 +121,7 @@ def _free(free: Callable[[Any], None], pointer: Any, _parent_kept_until_now: obj
         free(pointer)
 
 
-_loans: weakref.WeakKeyDictionary[Any, weakref.ref[Handle]] = weakref.WeakKeyDictionary()
+_loans: weakref.WeakKeyDictionary[Any, Callable[[], Handle | None]] = weakref.WeakKeyDictionary()
 
 
 def borrow(wrapper: Any, attribute: str, free: Callable[[Any], None], parent: object) -> Handle:
@@ -143,6 +147,12 @@ def _take_over(reference: weakref.ref[Any], attribute: str, free: Callable[[Any]
     handle.own(free)
     for user in list(handle.users):
         user.close()
+
+
+def replace_loan(wrapper: Any, attribute: str, pointer: Any) -> None:
+    """Put another pointer in a wrapper. The old one is no longer the wrapper's to free."""
+    _loans[wrapper] = lambda: None
+    setattr(wrapper, attribute, pointer)
 
 
 def require_open(llm: llama_cpp.Llama) -> None:

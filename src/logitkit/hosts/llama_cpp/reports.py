@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from llama_cpp import Llama
 
-from logitkit.hosts.llama_cpp.view import Logits, llama_logits, passing_row
+from logitkit.hosts.llama_cpp.view import Logits, passing_row, passing_rows
 from logitkit.kernels import report_tokens
 
 
@@ -26,7 +26,7 @@ def report_prompt(llm: Llama, tokens: Sequence[int], top: int) -> Iterator[Repor
         with every_row(llm, len(batch)):
             llm.eval(batch)
         if targets := tokens[start + 1 : start + 1 + len(batch)]:
-            yield from _reports(llama_logits(llm)[: len(targets)], targets, top)
+            yield from _reports(passing_rows(llm)[: len(targets)], targets, top)
 
 
 def report_drawn(llm: Llama, token: int, position: int, top: int) -> Report:

@@ -15,8 +15,8 @@ from llama_cpp.server import app as host
 from llama_cpp.server.errors import ErrorResponse, RouteErrorHandler
 from llama_cpp.server.model import LlamaProxy
 from llama_cpp.server.settings import ModelSettings, ServerSettings
-from llama_cpp.server.types import CreateCompletionRequest
-from pydantic import BeforeValidator
+from llama_cpp.server.types import CreateChatCompletionRequest, CreateCompletionRequest
+from pydantic import BaseModel, BeforeValidator
 
 from logitkit.hosts.llama_cpp import hooks
 from logitkit.hosts.llama_cpp.attachment import attach
@@ -24,6 +24,12 @@ from logitkit.hosts.llama_cpp.context import ContextOptions, choose_settings
 from logitkit.hosts.llama_cpp.loading import open_model
 from logitkit.hosts.llama_cpp.source import SourceOptions
 from logitkit.kernels import LogitsError
+
+# Fields of OpenAI's API that have no bearing on the text.
+_WITHOUT_EFFECT = {
+    *("stream_options", "metadata", "store", "service_tier", "parallel_tool_calls"),
+    *("safety_identifier", "prompt_cache_key"),
+}
 
 
 def serve(
@@ -43,6 +49,7 @@ def serve(
     _report_errors()
     _stream_through_overrides()
     _accept_token_prompts()
+    _refuse_ignored_fields([each.model_alias or each.model for each in models])
     # By default, a new request silently cuts off the stream before it. Here it waits.
     app = host.create_app(None, ServerSettings(interrupt_requests=False), list(models))
     _allow_only(app, origins)
@@ -120,6 +127,32 @@ def _accept_token_prompts() -> None:
     field.annotation = str | list[int] | list[str] | list[list[int]]
     field.metadata.append(BeforeValidator(batched))
     CreateCompletionRequest.model_rebuild(force=True)
+
+
+def _refuse_ignored_fields(names: Sequence[str]) -> None:
+    """The stock server answers as if they had not been sent, and with any model for a wrong name."""
+
+    def checked_dump(request: Any, **options: Any) -> dict[str, Any]:
+        if len(names) > 1 and request.model and request.model not in names:
+            raise ValueError(f"model must be one of {', '.join(names)}, got {request.model!r}")
+        fields = BaseModel.model_dump(request, **options)
+        extra = {name: fields.pop(name) for name in request.model_extra}
+        if (limit := extra.pop("max_completion_tokens", None)) is not None:
+            if type(limit) is not int or limit < 1:
+                raise ValueError(f"max_completion_tokens must be at least 1, got {limit!r}")
+            fields["max_tokens"] = limit
+        counts = {name: getattr(request, name, 1) for name in ("n", "best_of")}
+        extra |= {name: count for name, count in counts.items() if count != 1}
+        for name, value in extra.items():
+            if value is not None and name not in _WITHOUT_EFFECT:
+                raise ValueError(f"this server does not support {name}={value!r:.60}")
+        return fields
+
+    request_types: list[Any] = [CreateCompletionRequest, CreateChatCompletionRequest]
+    for request_type in request_types:
+        request_type.model_config["extra"] = "allow"
+        request_type.model_dump = checked_dump
+        request_type.model_rebuild(force=True)
 
 
 def _report_errors() -> None:

@@ -1,16 +1,20 @@
 """Between text and the tokens of a llama.cpp model."""
 
 import ctypes
+import functools
 
 import llama_cpp
 
+from logitkit.hosts import vocabulary
 from logitkit.hosts.llama_cpp.native import Handle, native_call
+from logitkit.hosts.vocabulary import AddedToken
 
 _MAX_TEXT_BYTES = 2**30
-_CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+_SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+_ADDED = _SPECIAL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
 
 
-class Vocabulary:
+class Vocabulary(vocabulary.Vocabulary):
     """Token ids are not checked here: llama.cpp aborts on one that does not exist."""
 
     def __init__(self, model: Handle) -> None:
@@ -23,11 +27,30 @@ class Vocabulary:
         self.end_tokens = frozenset(
             token for token in range(self.vocab_size) if llama_cpp.llama_vocab_is_eog(vocab, token)
         )
-        self._adds_bos = self.bos >= 0 and llama_cpp.llama_vocab_get_add_bos(vocab)
+        count = ctypes.c_int32()
+        suppressed = llama_cpp.llama_vocab_get_suppress_tokens(vocab, ctypes.pointer(count))
+        self.suppressed_tokens: frozenset[int] = frozenset(
+            suppressed[: count.value] if count else ()
+        )
+        template = llama_cpp.llama_model_chat_template(model.pointer, None)
+        self.chat_template: str = (template or b"").decode(errors="replace")
+        adds_bos = self.bos >= 0 and llama_cpp.llama_vocab_get_add_bos(vocab)
+        super().__init__(self._read_added(), [self.bos] if adds_bos else [], self.chat_template)
 
-    def tokenize(self, text: str, *, start: bool = False, special: bool = False) -> list[int]:
-        if not isinstance(text, str):
-            raise TypeError(f"text must be a str, got {type(text).__name__}")
+    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
+        count = -64
+        while count < 0:
+            buffer = ctypes.create_string_buffer(-count)
+            count = llama_cpp.llama_token_to_piece(
+                self.pointer, token, buffer, len(buffer), 0, special
+            )
+        return buffer.raw[:count]
+
+    def token_text(self, token: int) -> str:
+        """How a text or a template writes a special token; empty for -1, which stands for none."""
+        return self.token_bytes(token, special=True).decode(errors="replace") if token >= 0 else ""
+
+    def _encode(self, text: str, *, special: bool) -> list[int]:
         data = text.encode()
         if len(data) > _MAX_TEXT_BYTES:
             raise ValueError(f"the text has {len(data)} bytes; at most {_MAX_TEXT_BYTES} are read")
@@ -39,43 +62,34 @@ class Vocabulary:
                     self.pointer, data, len(data), buffer, len(buffer), False, special
                 )
         tokens: list[int] = buffer[:count]
-        # Left to llama.cpp, a BOS in the text would be doubled, and some models would get an EOS.
-        if start and self._adds_bos and tokens[:1] != [self.bos]:
-            tokens.insert(0, self.bos)
         return tokens
 
-    def tokenize_after_control(self, text: str) -> list[int]:
-        return self.tokenize(text)
+    def _find_unencodable(self, characters: set[str]) -> set[str]:
+        """llama.cpp's SentencePiece tokenizer aborts on a byte that has no token."""
+        if llama_cpp.llama_vocab_type(self.pointer) != llama_cpp.LLAMA_VOCAB_TYPE_SPM:
+            return super()._find_unencodable(characters)
 
-    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
-        count = -64
-        while count < 0:
-            buffer = ctypes.create_string_buffer(-count)
-            count = llama_cpp.llama_token_to_piece(
-                self.pointer, token, buffer, len(buffer), 0, special
+        def has_tokens(data: bytes) -> bool:
+            return data in self._short_pieces or all(
+                b"<0x%02X>" % byte in self._short_pieces for byte in data
             )
-        return buffer.raw[:count]
 
-    def spelling(self, token: int) -> str:
-        """How a text or a template writes a control token; empty for -1, which stands for none."""
-        return self.token_bytes(token, special=True).decode(errors="replace") if token >= 0 else ""
+        return {each for each in characters if not has_tokens(each.replace(" ", "▁").encode())}
 
-    def controls_in(self, text: str) -> dict[str, int]:
-        spelled = {
-            self.spelling(token): token
-            for token in set(self.tokenize(text, special=True))
-            if self._attributes(token) & _CONTROL
-        }
-        return {
-            spelling: token for spelling, token in spelled.items() if spelling and spelling in text
-        }
+    @functools.cached_property
+    def _short_pieces(self) -> set[bytes]:
+        texts = (llama_cpp.llama_vocab_get_text(self.pointer, i) for i in range(self.vocab_size))
+        return {text or b"\0" for text in texts if len(text) <= len("<0x00>")}
 
-    def swallows_space(self, token: int) -> tuple[bool, bool]:
-        attributes = self._attributes(token)
-        return (
-            bool(attributes & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP),
-            bool(attributes & llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP),
-        )
-
-    def _attributes(self, token: int) -> int:
-        return int(llama_cpp.llama_vocab_get_attr(self.pointer, token))
+    def _read_added(self) -> dict[str, AddedToken]:
+        added = {}
+        for token in range(self.vocab_size):
+            flags = llama_cpp.llama_vocab_get_attr(self.pointer, token)
+            if flags & _ADDED and (text := self.token_text(token)):
+                added[text] = AddedToken(
+                    token,
+                    bool(flags & _SPECIAL),
+                    bool(flags & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP),
+                    bool(flags & llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP),
+                )
+        return added

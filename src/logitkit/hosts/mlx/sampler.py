@@ -29,6 +29,8 @@ def on_host(array: mx.array) -> NDArray[Any]:
 class MlxSampler:
     """mlx-lm's `sampler`. `process` is the logits processor that gives it the history."""
 
+    __slots__ = ("__weakref__", "_history", "_reports", "_sampler", "_waiting")
+
     def __init__(
         self, seed: int | None, prompt: Iterable[int] | None, settings: dict[str, Any]
     ) -> None:

@@ -1,1 +1,8 @@
 """Hugging Face transformers."""
+
+import transformers
+
+from logitkit.extras import require_version
+
+OLDEST = "5.17"
+require_version("transformers", transformers.__version__, OLDEST)

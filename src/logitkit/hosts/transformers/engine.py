@@ -11,6 +11,7 @@ from logitkit.checks import check_integer
 from logitkit.engine import Feed, Grammar, JsonSchema, Message, check_feeds
 from logitkit.hosts.chat import tokenize_chat
 from logitkit.hosts.transformers.devices import download_later
+from logitkit.hosts.transformers.head import suppressed_tokens
 from logitkit.hosts.transformers.runner import Held, Runner
 from logitkit.hosts.transformers.vocabulary import Vocabulary
 from logitkit.kernels import Rows
@@ -50,10 +51,13 @@ class TransformersEngine(BaseEngine[_Parts]):
                 f"{runner.width}: it belongs to another model"
             )
         self.name = name
-        self.vocab_size = min(vocabulary.size, runner.width)
+        self.vocab_size = min(vocabulary.vocab_size, runner.width)
         ends = model.generation_config.eos_token_id
         ends = [*(ends if isinstance(ends, Sequence) else [ends]), tokenizer.eos_token_id]
         self.end_tokens = frozenset(token for token in ends if token in range(self.vocab_size))
+        self.suppressed_tokens = frozenset(
+            token for token in suppressed_tokens(model) if token < self.vocab_size
+        )
         self.context_length, self.max_sequences, self.max_outputs = limits
         self.size = sum(weight.nbytes for weight in model.parameters())
         self.invariant = False

@@ -67,6 +67,11 @@ def plain_linear(model: Any) -> nn.Linear:
     return linear
 
 
+def suppressed_tokens(model: Any) -> list[int]:
+    tokens = getattr(getattr(model, "generation_config", None), "suppress_tokens", None)
+    return [] if tokens is None else [int(token) for token in tokens if token >= 0]
+
+
 def weights_of(layer: nn.Linear) -> dict[str, Any]:
     bias = None if layer.bias is None else layer.bias.detach()
     return {"matrix": TorchMatrix(layer.weight), "bias": bias}
@@ -127,7 +132,10 @@ def _measure(model: Any, layer: nn.Linear) -> Layer:
         raise OtherHead("its output layer does not read the last hidden states as they are")
     scale, softcap = _fit(probes[0], logits)
     norm = _find_norm(model, steps, finals[-1])
-    return Layer(norm=norm, scale=scale, softcap=softcap, **weights_of(layer))
+    suppressed = tuple(suppressed_tokens(model))
+    return Layer(
+        norm=norm, scale=scale, softcap=softcap, suppressed=suppressed, **weights_of(layer)
+    )
 
 
 def _probe(like: torch.Tensor) -> torch.Tensor:

@@ -4,8 +4,9 @@ import transformers
 from transformers import GenerationMixin
 
 from logitkit.hosts.hooks import Hooks
+from logitkit.hosts.transformers import OLDEST
 
-HOOKS = Hooks("transformers", transformers.__version__, ">=5.27,<6")
+HOOKS = Hooks("transformers", transformers.__version__, f">={OLDEST},<6")
 
 _OVERRIDDEN = {
     "_validate_generation_mode": ["generation_mode"],

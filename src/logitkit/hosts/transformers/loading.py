@@ -1,13 +1,17 @@
 """From the arguments of `load` to a transformers engine."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
@@ -18,6 +22,7 @@ from transformers.utils.hub import cached_file
 
 from logitkit.checks import check_integer, refuse_options
 from logitkit.engine import MAX_SEQUENCES
+from logitkit.extras import needs_extra
 from logitkit.hosts.limits import (
     DEFAULT_N_BATCH,
     DEFAULT_N_CTX,
@@ -28,6 +33,7 @@ from logitkit.hosts.limits import (
 from logitkit.hosts.transformers.devices import checked_device
 from logitkit.hosts.transformers.engine import Limits, TransformersEngine
 from logitkit.hosts.transformers.runner import count_layers, trained_length
+from logitkit.hosts.wrappers import unwrap_for_passes
 
 _WEIGHT_TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 
@@ -45,7 +51,7 @@ def load_engine(
     **others: object,
 ) -> TransformersEngine:
     refuse_options("the transformers engine", **others)
-    if isinstance(model, PreTrainedModel):
+    if isinstance(model := unwrap_for_passes(model), PreTrainedModel):
         refuse_options(
             "a model that is already loaded",
             revision=revision,
@@ -71,20 +77,34 @@ def load_engine(
 
     name, place = os.fspath(model), _place(model, revision)
     # What can be refused without the weights is refused before they are downloaded.
-    config = _config(place, revision)
+    base = _base_of_adapter(place, revision)
+    source, version = base or (place, revision)
+    config = _config(source, version)
     count_layers(config, name)
     limits = _limits(config, name, n_ctx, n_batch, max_sequences)
-    tokenizer = load_tokenizer(model, revision) if tokenizer is None else load_tokenizer(tokenizer)
-    loader: Any = AutoModelForCausalLM
+    if tokenizer is not None:
+        tokenizer = load_tokenizer(tokenizer)
+    elif base and not _find_file(place, "tokenizer_config.json", revision):
+        tokenizer = load_tokenizer(source, version)
+    else:
+        tokenizer = load_tokenizer(model, revision)
+    # Some models that also take images, such as mistral3, are listed only as that.
+    kind = type(config)
+    takes_images = (
+        kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    loader: Any = AutoModelForImageTextToText if takes_images else AutoModelForCausalLM
     loaded, report = loader.from_pretrained(
-        place,
-        revision=revision,
+        source,
+        revision=version,
         dtype=_WEIGHT_TYPES[weight_type or "f32"],
         trust_remote_code=False,
         output_loading_info=True,
     )
     if missing := report["missing_keys"]:  # The host would fill them with random numbers.
         raise ValueError(f"{name} lacks weights that {type(loaded).__name__} needs: {min(missing)}")
+    if base:
+        loaded = _with_adapter(loaded, place, revision)
     return TransformersEngine(loaded.to(target), tokenizer, name, limits)
 
 
@@ -100,6 +120,33 @@ def _place(source: str | os.PathLike[str], revision: str | None) -> str:
     if not isinstance(source, str) or name.startswith(("/", ".", "~")):
         raise FileNotFoundError(f"there is no folder at {path}")
     return name
+
+
+def _find_file(place: str, name: str, revision: str | None) -> str | None:
+    return cached_file(place, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def _base_of_adapter(place: str, revision: str | None) -> tuple[str, str | None] | None:
+    """The model that a PEFT adapter is for, and its revision. None if this is a model itself."""
+    if _find_file(place, "config.json", revision):
+        return None
+    if (file := _find_file(place, "adapter_config.json", revision)) is None:
+        return None
+    config = json.loads(Path(file).read_bytes())
+    if not (base := config.get("base_model_name_or_path")):
+        raise ValueError(
+            f"the adapter {place} names no base model: load it with PEFT, and pass that"
+        )
+    return _place(base, config.get("revision")), config.get("revision")
+
+
+def _with_adapter(model: PreTrainedModel, place: str, revision: str | None) -> PreTrainedModel:
+    with needs_extra("peft"):
+        import peft
+
+    adapted = peft.PeftModel.from_pretrained(model, place, revision=revision, torch_device="cpu")
+    inner: PreTrainedModel = unwrap_for_passes(adapted)
+    return inner
 
 
 def _config(place: str, revision: str | None) -> PreTrainedConfig:
@@ -125,9 +172,7 @@ def load_tokenizer(source: object, revision: str | None = None) -> PreTrainedTok
         )
     place = _place(source, revision)
     # AutoTokenizer rebuilds the steps of tokenizer.json from a class, and may lose some.
-    has_json = cached_file(
-        place, "tokenizer.json", revision=revision, _raise_exceptions_for_missing_entries=False
-    )
+    has_json = _find_file(place, "tokenizer.json", revision)
     loader: Any = TokenizersBackend if has_json else AutoTokenizer
     tokenizer: PreTrainedTokenizerBase = loader.from_pretrained(
         place, revision=revision, trust_remote_code=False

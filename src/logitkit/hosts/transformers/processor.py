@@ -1,5 +1,6 @@
 """A Sampler for each row, behind transformers' public interface for processors."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,17 +32,24 @@ class LogitsProcessor(transformers.LogitsProcessor):
         self._seed, self._pad = batch.checked_seed(seed), pad_token_id
         self._ends = {pad_token_id, *self._settings.get("end_tokens", ())}
         self._samplers: list[Sampler] = []
-        self._seen = self._drawn = self._finished = torch.empty(0)
+        self._text_seed: int | list[int] = 0
+        self._finished: list[bool] = []
+        self._seen = self._drawn = torch.empty(0)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_"):
+            raise AttributeError(f"cannot set {name}: give the settings to for_transformers")
+        super().__setattr__(name, value)
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        if self._samplers and torch.equal(input_ids[:, :-1], self._seen.to(input_ids.device)):
-            self._follow(input_ids[:, -1])
-        else:
+        if not self._follow(input_ids):
             require_kernels(scores.device, "the model")
-            self._start(input_ids)
+            self._text_seed = batch.seed_from_torch() if self._seed is None else self._seed
+            self._samplers = self._new_samplers(input_ids)
+            self._finished = [False] * len(input_ids)
         # After an error, the next call starts anew.
         samplers, self._samplers = self._samplers, []
-        self._drawn = batch.draw(samplers, scores, lambda row: bool(self._finished[row]))
+        self._drawn = batch.draw(samplers, scores, self._finished.__getitem__)
         self._samplers, self._seen = samplers, input_ids.clone()
         return torch.full_like(scores, -torch.inf).scatter_(1, self._drawn[:, None], 0)
 
@@ -49,22 +57,31 @@ class LogitsProcessor(transformers.LogitsProcessor):
         """Take the next call for a new text, even if its prompt is the text so far."""
         self._samplers = []
 
-    def _start(self, input_ids: torch.Tensor) -> None:
+    def _new_samplers(self, input_ids: torch.Tensor) -> list[Sampler]:
         mask = None if self._pad is None else (input_ids != self._pad).cumsum(1)
-        seed = batch.seed_from_torch() if self._seed is None else self._seed
-        rows = len(input_ids)
+        seed, rows = self._text_seed, len(input_ids)
         copies = rows // len(seed) if isinstance(seed, list) and 0 < len(seed) <= rows else 1
-        prompts = batch.prompts_of(input_ids, mask)
-        self._samplers = batch.make_samplers(self._settings, seed, prompts, copies)
-        self._finished = torch.zeros(rows, dtype=torch.bool, device="cpu")
+        return batch.make_samplers(self._settings, seed, batch.prompts_of(input_ids, mask), copies)
 
-    def _follow(self, taken: torch.Tensor) -> None:
-        """The host puts padding in place of a finished row's token."""
-        for row, (token, drawn) in enumerate(
-            zip(taken.tolist(), self._drawn.tolist(), strict=True)
+    def _follow(self, input_ids: torch.Tensor) -> bool:
+        """Whether these are the last call's texts, each with one more token.
+
+        A row that did not get its drawn token has a new prompt, or has finished and got padding.
+        Starting it anew is right for the first, and harmless for the second.
+        """
+        if not self._samplers or not torch.equal(
+            input_ids[:, :-1], self._seen.to(input_ids.device)
         ):
-            if token != drawn and not self._finished[row]:
-                self._samplers[row].rewind()
-                self._samplers[row].accept(token)
+            return False
+        taken = input_ids[:, -1].tolist()
+        follows = list(map(operator.eq, taken, self._drawn.tolist()))
+        if not any(follows):
+            return False
+        new = None
+        for row, token in enumerate(taken):
             if token in self._ends:
                 self._finished[row] = True
+            elif not follows[row] and not self._finished[row]:
+                new = new or self._new_samplers(input_ids)
+                self._samplers[row] = new[row]
+        return True

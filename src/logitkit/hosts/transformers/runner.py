@@ -37,8 +37,10 @@ class Runner:
         self.device = _only_device(model, name)
         if not model.can_generate():
             raise ValueError(f"{name} has no head for text: load it with AutoModelForCausalLM")
-        self._longest = trained_length(model.config)
+        self._longest_padded = _longest_padded(model.config)
         self._accepted = inspect.signature(model.forward).parameters.keys()
+        # Its name before transformers 5.24.
+        self._cache_name = "past_key_values" if "past_key_values" in self._accepted else "cache"
         self._measured: tuple[torch.nn.Linear, Layer | None] | None = None
         try:
             self.width = self._try_out()
@@ -62,11 +64,9 @@ class Runner:
             raise ValueError(f"the model has moved from {self.device} to {device}: load it again")
         pasts = [sequences[feed.sequence] for feed in feeds]
         counts = np.array([[len(feed.tokens)] for feed in feeds])
-        if (
-            len(feeds) > 1
-            and max(len(past.tokens) for past in pasts) + counts.max() > self._longest
-        ):
-            # Some models have masks or biases of a fixed size, which padding must not exceed.
+        lengths = {len(past.tokens) for past in pasts}
+        is_padded = len(lengths) > 1 or counts.min() < counts.max()
+        if is_padded and max(lengths) + counts.max() > self._longest_padded:
             return torch.cat([self.run([feed], sequences, hidden=hidden) for feed in feeds])
         columns = np.arange(counts.max())
         # A shorter feed repeats its last token, where causal attention hides it from the real ones.
@@ -86,9 +86,9 @@ class Runner:
             logits: torch.Tensor = self._model(
                 input_ids=upload(ids, device) if unread is None else unread[:, None],
                 attention_mask=layout.attention_mask,
-                cache=self._cache,
                 use_cache=True,
                 return_dict=True,
+                **{self._cache_name: self._cache},
                 **{name: value for name, value in optional.items() if name in self._accepted},
             ).logits
         for (sequence, tokens, _), past, cells in zip(feeds, pasts, new, strict=True):
@@ -159,6 +159,18 @@ def count_layers(config: PreTrainedConfig, name: str) -> int:
             "engine cannot fork or truncate: load a GGUF of it"
         )
     return len(kinds)
+
+
+def _longest_padded(config: PreTrainedConfig) -> int:
+    """The longest batch in which padding changes nothing.
+
+    Some models have masks or biases of a fixed size. Llama 4 scales its queries from `floor_scale`
+    on, and takes a token's column in the batch for its position.
+    """
+    text = config.get_text_config(decoder=True)
+    if getattr(text, "attn_temperature_tuning", False):
+        return min(trained_length(config), int(text.floor_scale) - 1)
+    return trained_length(config)
 
 
 def trained_length(config: PreTrainedConfig) -> int:

@@ -9,14 +9,6 @@ from logitkit.hosts.transformers.vocabulary import Vocabulary
 from logitkit.sampler.settings import PHRASE_LISTS
 
 
-class _Speller(Vocabulary):
-    end_tokens: frozenset[int] = frozenset()
-
-    @property
-    def vocab_size(self) -> int:
-        return self.size
-
-
 def in_tokens(settings: Mapping[str, Any], tokenizer: object, model_name: str) -> dict[str, Any]:
     """The model's own tokenizer is loaded only if a string needs it."""
     settings = dict(settings)
@@ -29,10 +21,7 @@ def in_tokens(settings: Mapping[str, Any], tokenizer: object, model_name: str) -
         return settings
     if tokenizer is None and not model_name:
         raise TypeError("strings and the default dry_breakers need a tokenizer: pass tokenizer=")
-    speller = _Speller(load_tokenizer(model_name if tokenizer is None else tokenizer))
+    speller = Vocabulary(load_tokenizer(model_name if tokenizer is None else tokenizer))
     settings = settings_in_tokens(speller, settings)
     del settings["end_tokens"]
-    if isinstance(breakers := settings.get("dry_breakers"), list):
-        # T5 has no spelling for a newline, and so never writes one.
-        settings["dry_breakers"] = [each for each in breakers if each != []]
     return settings

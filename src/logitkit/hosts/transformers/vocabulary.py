@@ -7,18 +7,28 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+import tokenizers
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from logitkit.base_engine import lock_across_forks
+from logitkit.hosts import vocabulary
 from logitkit.hosts.chat import Template
+from logitkit.hosts.vocabulary import AddedToken
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Special tokens that llama.cpp shows in the text, since they separate the parts of an answer.
+_SHOWN = {
+    *("<|start|>", "<|channel|>", "<|message|>", "<|constrain|>"),  # gpt-oss
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),  # Gemma 4
+    *("<|tool_response>", "<tool_response|>"),
+}
+# Where one of these pairs ends a turn, `<|end|>` only ends a channel, and is shown too.
+_ENDS_OF_TURN = ({"<|call|>", "<|return|>"}, {"<|calls|>", "<|flush|>"})
 _switch_lock = lock_across_forks()  # Guards a backend's `encode_special_tokens`.
 
 
-class Vocabulary:
+class Vocabulary(vocabulary.Vocabulary):
     """It works on a copy: the caller's tokenizer keeps its padding, truncation and tokens."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -28,21 +38,24 @@ class Vocabulary:
                 "so the bytes of its tokens are unknown"
             )
         source = tokenizer.backend_tokenizer.to_str()
-        self._backend = backend = Tokenizer.from_str(source)
+        self._backend = backend = tokenizers.Tokenizer.from_str(source)
         backend.no_padding()
         backend.no_truncation()
-        self._added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
-        self._controls = {
-            token: each.content for token, each in self._added.items() if each.special
-        }
-        self._unknown = tokenizer.unk_token_id
-        self._spell = _speller(json.loads(source)["decoder"])
-        self.size: int = max(backend.get_vocab().values()) + 1
+        spec = json.loads(source)
+        self._spell = _speller(spec["decoder"])
+        self._unknown = _unknown_token(backend, spec["model"])
+        self.vocab_size = max(backend.get_vocab().values()) + 1
+        added = _read_added(backend)
+        self._added_ids = {token.id for token in added.values()}
+        self._special = {token.id: text for text, token in added.items() if token.special}
         sample = backend.encode("a")
         pairs = zip(sample.ids, sample.special_tokens_mask, strict=True)
-        self._start = [token for token, _ in takewhile(lambda pair: pair[1], pairs)]
+        start = [token for token, _ in takewhile(lambda pair: pair[1], pairs)]
+        super().__init__(added, start, str(tokenizer.chat_template))
+        texts = self.markers.keys() - self.answer_tags
+        self._never_in_text = {self.markers[text].id: text for text in texts}
         self._mark = secrets.token_hex(16)
-        backend.add_tokens([AddedToken(self._mark, normalized=False)])
+        backend.add_tokens([tokenizers.AddedToken(self._mark, normalized=False)])
 
         def render(messages: list[Any]) -> str:
             return str(
@@ -51,41 +64,49 @@ class Vocabulary:
 
         self.chat_template: Template | None = render if tokenizer.chat_template else None
 
-    def tokenize(self, text: str, *, start: bool = False, special: bool = False) -> list[int]:
-        if not isinstance(text, str):
-            raise TypeError(f"text must be a str, got {type(text).__name__}")
-        text.encode()  # This names a lone surrogate; the library would not.
+    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
+        if token in self._special:
+            return self._special[token].encode() if special else b""
+        piece = self._backend.id_to_token(token)
+        if not piece or (token == self._unknown and not special):
+            return b""
+        return self._spell(piece, token in self._added_ids)
+
+    def _encode(self, text: str, *, special: bool) -> list[int]:
         with _switch_lock:
             self._backend.encode_special_tokens = not special
             tokens: list[int] = self._backend.encode(text, add_special_tokens=False).ids
-        if not special and not self._controls.keys().isdisjoint(tokens):
-            tokens = [plain for token in tokens for plain in self._as_text(token)]
-        if start and tokens[: len(self._start)] != self._start:
-            return self._start + tokens
-        return tokens
+        if special or self._never_in_text.keys().isdisjoint(tokens):
+            return tokens
+        return [plain for token in tokens for plain in self._as_text(token)]
 
-    def tokenize_after_control(self, text: str) -> list[int]:
+    def _encode_after_marker(self, text: str) -> list[int]:
         # Some tokenizers put a space before the first piece of a text, but not before later ones.
-        return self.tokenize(self._mark + text)[1:]
-
-    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
-        if token in self._controls:
-            return self._controls[token].encode() if special else b""
-        piece = self._backend.id_to_token(token)
-        return self._spell(piece, token in self._added) if piece else b""
-
-    def controls_in(self, text: str) -> dict[str, int]:
-        return {spelling: token for token, spelling in self._controls.items() if spelling in text}
-
-    def swallows_space(self, token: int) -> tuple[bool, bool]:
-        return self._added[token].lstrip, self._added[token].rstrip
+        return self._encode(self._mark + text, special=False)[1:]
 
     def _as_text(self, token: int) -> list[int]:
-        """A unigram model finds control tokens among its ordinary pieces."""
-        if token not in self._controls or token == self._unknown:
+        """A unigram model finds markers among its pieces, and a normaliser may produce one."""
+        if token not in self._never_in_text or token == self._unknown:
             return [token]
-        model = self._backend.model
-        return [each.id for letter in self._controls[token] for each in model.tokenize(letter)]
+        letters = self._never_in_text[token]
+        return [each.id for letter in letters for each in self._backend.model.tokenize(letter)]
+
+
+def _unknown_token(backend: tokenizers.Tokenizer, model: dict[str, Any]) -> int | None:
+    token: int | None = model.get("unk_id")
+    return backend.token_to_id(name) if (name := model.get("unk_token")) else token
+
+
+def _read_added(backend: tokenizers.Tokenizer) -> dict[str, AddedToken]:
+    added = backend.get_added_tokens_decoder()
+    texts = {each.content for each in added.values()}
+    shown = _SHOWN | ({"<|end|>"} if any(ends <= texts for ends in _ENDS_OF_TURN) else set())
+    return {
+        each.content: AddedToken(
+            token, each.special and each.content not in shown, each.lstrip, each.rstrip
+        )
+        for token, each in added.items()
+    }
 
 
 def _speller(decoder: dict[str, Any] | None) -> Callable[[str, bool], bytes]:

@@ -18,6 +18,8 @@ class Layer(NamedTuple):
     bias: Any
     scale: float | None
     softcap: float | None
+    suppressed: tuple[int, ...] = ()
+    """The tokens that the model must never generate."""
 
     @np.errstate(all="ignore")  # The kernels name a bad row.
     def prepare(self, hidden: Any, normalized: bool) -> Any:

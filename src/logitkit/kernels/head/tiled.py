@@ -7,6 +7,7 @@ from typing import Any
 from logitkit import kernels
 from logitkit.checks import MAX_ROWS, Errors, check_bool, check_integer
 from logitkit.kernels.arrays import is_tensor
+from logitkit.kernels.bias import with_bans
 from logitkit.kernels.head.blocks import Settings, even_spans, in_blocks
 from logitkit.kernels.head.layer import Layer
 from logitkit.kernels.head.tiles import Tiles
@@ -34,7 +35,11 @@ class TiledHead:
         self.vocab_size = (
             tokens if vocab_size is None else check_integer("vocab_size", vocab_size, 1, tokens)
         )
-        self.softcap = layer.softcap
+        self._suppressed = [token for token in layer.suppressed if token < self.vocab_size]
+
+    @property
+    def softcap(self) -> float | None:
+        return self._layer.softcap
 
     def argmax(
         self,
@@ -48,6 +53,7 @@ class TiledHead:
         def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
             return tiles.reduce(states, _adjustments(own), k=1).argmax(errors)
 
+        logit_bias = with_bans(logit_bias, self._suppressed)
         settings = {"logit_bias": logit_bias, "mask": mask, "errors": errors}
         return self._run(kernels.argmax, sliced, hidden, normalized, settings)
 
@@ -96,6 +102,7 @@ class TiledHead:
     def sample(self, hidden: Any, *, normalized: bool = False, **settings: Any) -> Any:
         if fixed := settings.keys() & {"softcap", "vocab_size"}:
             raise TypeError(f"{min(fixed)} belongs to the head: give it to Head")
+        settings["logit_bias"] = with_bans(settings.get("logit_bias"), self._suppressed)
         return self._run(kernels.sample, None, hidden, normalized, {"sequence": None, **settings})
 
     def logits(self, hidden: Any, *, normalized: bool = False) -> Any:

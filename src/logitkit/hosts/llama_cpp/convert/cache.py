@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 import sys
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -12,7 +13,7 @@ from filelock import FileLock, Timeout
 from logitkit.hosts.llama_cpp.convert.checkpoint import SMALL_FILES, Checkpoint, weight_files
 
 DEFAULT_WEIGHT_TYPE = "q8_0"
-_CONVERTER_VERSION = 1  # Raise it when the same source would be written differently.
+_CONVERTER_VERSION = 2  # Raise it when the same source would be written differently.
 
 
 def converted(
@@ -39,11 +40,23 @@ def converted(
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
             partial.replace(target)
+        except OSError as error:
+            if error.filename not in (None, str(partial)):
+                raise  # It is about a source file, and names it.
+            raise OSError(
+                f"cannot write the conversion of {name} to {cache}: {_cause(error, cache)}"
+            ) from error
         finally:
             partial.unlink(missing_ok=True)
         for outdated in set(cache.glob(f"{stem}-*.gguf")) - {target}:
             outdated.unlink()
     return target
+
+
+def _cause(error: OSError, folder: Path) -> str:
+    """NumPy reports a short write without its errno."""
+    free = shutil.disk_usage(folder).free
+    return error.strerror or f"no space left, or a quota is used up ({free // 10**6} MB free)"
 
 
 def _default_cache() -> Path:

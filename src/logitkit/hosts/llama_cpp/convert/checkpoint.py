@@ -52,6 +52,7 @@ class Checkpoint:
             if (folder / _GENERATION_CONFIG).exists():
                 config = {**config, **_read_json(folder / _GENERATION_CONFIG)}
             ends = config.get("eos_token_id")
+            self._suppressed = config.get("suppress_tokens") or []
             template = folder / _TEMPLATE
             self._tokenizer = Tokenizer(
                 _read_json(folder / _TOKENIZER),
@@ -75,6 +76,8 @@ class Checkpoint:
             writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
             self._architecture.describe(writer)
             self._tokenizer.describe(writer)
+            if self._suppressed:
+                writer.add_array("tokenizer.ggml.suppress_tokens", list(map(int, self._suppressed)))
             names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, self._architecture.layers)
             for name, tensor in tensors.items():
                 renamed = names.get_name(name, try_suffixes=(".weight",))
@@ -88,7 +91,7 @@ class Checkpoint:
 
             total = sum(tensor.nbytes for tensor in tensors.values())
             title = f"Converting {self._name} to {weight_type}"
-            with tqdm(desc=title, total=total, unit="B", unit_scale=True) as progress:
+            with tqdm(desc=title, total=total, unit="B", unit_scale=True, leave=False) as progress:
                 for name, tensor in tensors.items():
                     writer.write_tensor_data(
                         tensor.convert(self._architecture.rotary_head_size(name))
@@ -126,7 +129,8 @@ def _explaining(name: str) -> Iterator[None]:
     except UnsupportedError as error:
         raise ValueError(
             f"cannot convert {name}: {error}, and only models built like SmolLM2 are converted. "
-            "Load a GGUF of it: a published one, or one from llama.cpp's convert_hf_to_gguf.py"
+            "Load a GGUF of it: a published one, or one from llama.cpp's convert_hf_to_gguf.py. "
+            'Or run it as it is, with engine="transformers" (--engine transformers)'
         ) from None
     except KeyError as error:
         raise ValueError(f"cannot convert {name}: its files lack {error}") from error

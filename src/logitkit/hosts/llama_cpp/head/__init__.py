@@ -15,7 +15,10 @@ from logitkit.kernels.head.norm import Centred, Norm, RootMeanSquare, UnknownNor
 
 _KNOWN_TENSORS = {"output.weight", "output.bias", "output_norm.weight", "output_norm.bias"}
 # What `logit_scale` means is in llama.cpp's code for each architecture, and not in the file.
-_POWER_OF_SCALE = {"command-r": 1, "cohere2": 1, "granite": -1, "granitemoe": -1}
+_POWER_OF_SCALE = {
+    **dict.fromkeys(["command-r", "cohere2", "cohere2moe"], 1),
+    **dict.fromkeys(["granite", "granitemoe", "granitehybrid", "granite_swa", "graniteswitch"], -1),
+}
 # These ban tokens, or scale by constants that the file need not hold.
 _OTHER_HEADS = {"chameleon", "grok", "minicpm", "minicpm3"}
 
@@ -30,11 +33,7 @@ def read_layer(path: Path) -> Layer:
     extras = {name for name in file.tensors if name.startswith(("output.", "output_norm."))}
     if extras := extras - _KNOWN_TENSORS:
         raise ValueError(f"cannot reproduce the head of {path}, which has {min(extras)}")
-    if (
-        architecture in _OTHER_HEADS
-        or (scale and architecture not in _POWER_OF_SCALE)
-        or file.has("tokenizer.ggml.suppress_tokens")
-    ):
+    if architecture in _OTHER_HEADS or (scale and architecture not in _POWER_OF_SCALE):
         raise ValueError(
             f"cannot reproduce the head of {path}: llama.cpp adjusts the logits of this "
             f"{architecture} model in a way of its own"
@@ -49,6 +48,7 @@ def read_layer(path: Path) -> Layer:
         _read_vector(file, "output.bias", matrix.shape[0]),
         scale ** _POWER_OF_SCALE[architecture] if scale else None,
         softcap,
+        tuple(token for token in file.integers("tokenizer.ggml.suppress_tokens") if token >= 0),
     )
 
 

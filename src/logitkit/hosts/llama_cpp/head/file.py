@@ -12,6 +12,7 @@ from logitkit.hosts.llama_cpp.native import Handle, first_cause, native_call
 from logitkit.hosts.llama_cpp.source import parts_of
 
 _READERS = {2: ggml.short_value, 6: ggml.float_value, 8: ggml.string_value}  # by gguf_type
+_INT32, _ARRAY = 5, 9
 
 
 class Tensor(NamedTuple):
@@ -48,8 +49,15 @@ class GgufFile:
             for tensor in _list_tensors(each, header)
         }
 
-    def has(self, key: str) -> bool:
-        return bool(ggml.find_key(self._header.pointer, key.encode()) >= 0)
+    def integers(self, key: str) -> list[int]:
+        """An array of int32; empty if there is no such key."""
+        pointer = self._header.pointer
+        if (index := ggml.find_key(pointer, key.encode())) < 0:
+            return []
+        if ggml.key_type(pointer, index) != _ARRAY or ggml.array_type(pointer, index) != _INT32:
+            raise ValueError(f"{self.path} is damaged: {key} has the wrong type")
+        count = ggml.array_length(pointer, index)
+        return list(ggml.int32_array(pointer, index)[:count]) if count else []
 
     def value(self, key: str, kind: type) -> Any:
         """None if there is no such key."""

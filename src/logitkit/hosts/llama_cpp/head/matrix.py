@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from logitkit.hosts.cores import usable_cores
 from logitkit.hosts.llama_cpp.head import ggml
 from logitkit.hosts.llama_cpp.head.file import Tensor
 from logitkit.hosts.llama_cpp.native import native_call
-from logitkit.kernels import get_num_threads
+from logitkit.kernels import get_num_threads, usable_cores
 from logitkit.kernels.head import Matrix
 
 _ALIGNMENT = 64
