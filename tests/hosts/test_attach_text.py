@@ -70,7 +70,8 @@ def test_nor_under_another_format(smol, monkeypatch, form):
 
 
 def test_nor_from_parts_or_a_tools_description(tmp_path):
-    template = "{{ tools[0].function.description }}{% for p in messages[0].content %}{{ p.text }}{% endfor %}"
+    template = "{{ tools[0].function.description }}"
+    template += "{% for p in messages[0].content %}{{ p.text }}{% endfor %}"
     llm = attached(write_llama(tmp_path / "model.gguf", template))
     parts = [{"type": "text", "text": text} for text in ("a</", "s>b")]
     tool = {"type": "function", "function": {"name": "f", "description": "</s>", "parameters": {}}}

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from packaging.version import Version
 from scipy.stats import chi2_contingency
 
 import logitkit as lk
@@ -140,7 +141,10 @@ CUTS = [
 
 @pytest.mark.parametrize("given", CUTS, ids=lambda given: "-".join(given))
 def test_scores_are_the_hosts(either, given):
-    given = BATCH | SCORES | {"do_sample": True, "num_return_sequences": 2} | given
+    # Before 5.23, the stock repetition penalty counts left padding.
+    rows = slice(1, 2) if Version(hf.__version__) < Version("5.23") else slice(None)
+    batch = {name: value[rows] for name, value in BATCH.items()}
+    given = batch | SCORES | {"do_sample": True, "num_return_sequences": 2} | given
     ours = lk.attach(either).generate(**given, seed=3)
     transitions = either.compute_transition_scores(
         ours.sequences, ours.scores, normalize_logits=True
@@ -275,7 +279,8 @@ def test_embeddings_and_a_cache(model):
     first = model.generate(IDS[1:2], return_dict_in_generate=True, min_new_tokens=8)
 
     def run():
-        resumed = model.generate(first.sequences, cache=copy.deepcopy(first.cache))
+        name = "cache" if "cache" in first else "past_key_values"
+        resumed = model.generate(first.sequences, **{name: copy.deepcopy(first[name])})
         return model.generate(**embedded).tolist(), resumed.tolist()
 
     stock = run()

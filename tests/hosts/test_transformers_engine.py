@@ -107,7 +107,7 @@ def test_one_pass_computes_only_the_rows_asked_for_and_they_are_not_copied():
     engine = load(model)
     model.lm_head.register_forward_hook(lambda module, inputs, output: outputs.append(output))
     rows = engine.feed([Feed(0, range(30), 2), Feed(1, [5], 0), Feed(2, range(9))])
-    assert [output.shape for output in outputs] == [(3, 320)]
+    assert [output.numel() for output in outputs] == [3 * 320]
     assert rows.buffers[0].ctypes.data == outputs[0].data_ptr()
 
 

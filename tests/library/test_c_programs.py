@@ -56,3 +56,7 @@ def test_the_manuals_program(tmp_path):
     sampler = lk.Sampler(42, top_p=0.9, repetition_penalty=1.2)
     wanted = [sampler.sample([1, 2.5, 0.25, 2]) for _ in range(8)]
     assert list(map(int, compile_and_run(tmp_path / "main.c", tmp_path).split())) == wanted
+
+
+def test_a_row_that_changes_during_a_call_is_refused(tmp_path):
+    assert compile_and_run(ROOT / "tests" / "c" / "test_changed_rows.c", tmp_path) == ""

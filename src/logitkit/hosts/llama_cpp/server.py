@@ -130,7 +130,7 @@ def _accept_token_prompts() -> None:
 
 
 def _refuse_ignored_fields(names: Sequence[str]) -> None:
-    """The stock server answers as if they had not been sent, and with any model for a wrong name."""
+    """The stock server ignores them, and answers a wrong name with its first model."""
 
     def checked_dump(request: Any, **options: Any) -> dict[str, Any]:
         if len(names) > 1 and request.model and request.model not in names:

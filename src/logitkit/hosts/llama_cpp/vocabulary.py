@@ -1,7 +1,6 @@
 """Between text and the tokens of a llama.cpp model."""
 
 import ctypes
-import functools
 
 import llama_cpp
 
@@ -34,6 +33,8 @@ class Vocabulary(vocabulary.Vocabulary):
         )
         template = llama_cpp.llama_model_chat_template(model.pointer, None)
         self.chat_template: str = (template or b"").decode(errors="replace")
+        is_sentencepiece = llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_SPM
+        self._short_pieces = self._read_short_pieces() if is_sentencepiece else set()
         adds_bos = self.bos >= 0 and llama_cpp.llama_vocab_get_add_bos(vocab)
         super().__init__(self._read_added(), [self.bos] if adds_bos else [], self.chat_template)
 
@@ -66,7 +67,7 @@ class Vocabulary(vocabulary.Vocabulary):
 
     def _find_unencodable(self, characters: set[str]) -> set[str]:
         """llama.cpp's SentencePiece tokenizer aborts on a byte that has no token."""
-        if llama_cpp.llama_vocab_type(self.pointer) != llama_cpp.LLAMA_VOCAB_TYPE_SPM:
+        if not self._short_pieces:
             return super()._find_unencodable(characters)
 
         def has_tokens(data: bytes) -> bool:
@@ -76,8 +77,7 @@ class Vocabulary(vocabulary.Vocabulary):
 
         return {each for each in characters if not has_tokens(each.replace(" ", "▁").encode())}
 
-    @functools.cached_property
-    def _short_pieces(self) -> set[bytes]:
+    def _read_short_pieces(self) -> set[bytes]:
         texts = (llama_cpp.llama_vocab_get_text(self.pointer, i) for i in range(self.vocab_size))
         return {text or b"\0" for text in texts if len(text) <= len("<0x00>")}
 

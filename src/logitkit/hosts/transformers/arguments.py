@@ -61,7 +61,7 @@ def check_attached_settings(settings: Mapping[str, Any]) -> None:
 
 
 def plan_call(
-    prepared: list[Any], config: Any, attached: Mapping[str, Any], *, on_gpu: bool
+    prepared: list[Any], config: Any, attached: Mapping[str, Any], *, on_gpu: bool, padded: bool
 ) -> Plan:
     """Reads the host's own list, so its defaults, checks and spellings of "off" all hold."""
     processors = host.LogitsProcessorList(prepared)
@@ -72,7 +72,9 @@ def plan_call(
     else:
         settings = {name: attached[name] for name in attached.keys() - _SAMPLING_ONLY}
         settings["temperature"] = 0
-    if attached.keys() & _PENALTY_SCOPE:
+    if attached.keys() & _PENALTY_SCOPE or (
+        padded and config.do_sample and _penalizes_padding(processors)
+    ):
         settings |= _take_repetition_penalty(processors, config.repetition_penalty)
     return Plan(processors, settings | {"preset": "transformers"}, renormalize)
 
@@ -108,6 +110,14 @@ def _is_plain(warper: Any) -> bool:
     return bool(
         getattr(warper, "min_tokens_to_keep", 1) == 1
         and getattr(warper, "filter_value", -math.inf) == -math.inf
+    )
+
+
+def _penalizes_padding(processors: list[Any]) -> bool:
+    """Before transformers 5.23 it does, and a seed's tokens would depend on the batch."""
+    return any(
+        type(each) is host.RepetitionPenaltyLogitsProcessor and each.prompt_ignore_length is None
+        for each in processors
     )
 
 

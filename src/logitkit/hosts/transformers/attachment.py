@@ -94,14 +94,18 @@ class _Attached:
         seed = call.seed
         if seed is None:
             seed = batch.seed_from_torch() if config.do_sample else 0
+        prompts = batch.prompts_of(input_ids, mask)
         make_samplers = functools.partial(
             batch.make_samplers,
             seed=seed,
-            prompts=batch.prompts_of(input_ids, mask),
+            prompts=prompts,
             copies=config.num_return_sequences or 1,
             encoded=encoded,
         )
-        plan = arguments.plan_call(logits_processor, config, call.settings, on_gpu=on_gpu)
+        padded = any(len(prompt) < input_ids.shape[1] for prompt in prompts)
+        plan = arguments.plan_call(
+            logits_processor, config, call.settings, on_gpu=on_gpu, padded=padded
+        )
         stops = Stops(stopping_criteria, len(input_ids), input_ids.device)
         keeps_scores = bool(config.return_dict_in_generate and config.output_scores)
         greedy = copy.copy(config)

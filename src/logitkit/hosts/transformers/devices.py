@@ -61,8 +61,11 @@ class HostMask(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.__getitem__ and isinstance(args[1], cls):
-            states, mask = args
+        if func is torch.Tensor.__getitem__ and not isinstance(args[0], cls):
+            states, index = args
+            # Older models write `states[:, mask, :]`, and expect to get three axes.
+            mask = index[1] if isinstance(index, tuple) else index
             places = upload(np.flatnonzero(mask.numpy(force=True)), states.device)
-            return states.flatten(0, 1).index_select(0, places)
+            chosen = states.flatten(0, 1).index_select(0, places)
+            return chosen[None] if isinstance(index, tuple) else chosen
         return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]

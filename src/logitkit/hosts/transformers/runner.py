@@ -96,7 +96,7 @@ class Runner:
                 (*past.tokens, *tokens), np.concatenate([past.cells, cells[: len(tokens)]])
             )
         outputs = logits if states is None else states[0]
-        return outputs if "logits_to_keep" in self._accepted else outputs[wanted]
+        return outputs.flatten(0, -2) if "logits_to_keep" in self._accepted else outputs[wanted]
 
     def output_layer(self) -> Layer | None:
         """None unless it gives the model's logits. Each of the model's layers is measured once."""
