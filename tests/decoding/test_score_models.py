@@ -112,7 +112,9 @@ def test_an_answer_joins_the_end_of_its_template(smol_folder, transformers_engin
     model = AutoModelForCausalLM.from_pretrained(smol_folder, dtype="float32")
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     result = lk.score(lk.load(model, tokenizer=tokenizer), "Paris", chat)
-    assert result.nll == pytest.approx(lk.score(transformers_engine, *JOINS[0][::-1]).nll, abs=1e-3)
+    assert result.nll == pytest.approx(
+        lk.score(transformers_engine, "".join(JOINS[0])).nll[-1:], abs=1e-3
+    )
 
 
 def test_an_answer_to_a_chat(engine):

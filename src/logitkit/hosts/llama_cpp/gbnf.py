@@ -14,6 +14,7 @@ _LEXEME = re.compile(
       | (?P<mark>[()|])""",
     re.VERBOSE | re.ASCII | re.DOTALL,
 )
+_MAX_DEPTH = 256
 _EMPTY = ('""', "[]", "[^]")
 
 _Rule = str | int
@@ -77,6 +78,8 @@ def _read(source: str) -> dict[_Rule, list[list[_Item]]]:
         elif found["mark"] == "(":
             items.append((found.start(), False))
             nest.append(rules.setdefault(found.start(), [[]]))
+            if len(nest) > _MAX_DEPTH + 1:  # Older releases of llama.cpp overflow their stack.
+                raise ValueError(f"invalid grammar: its brackets exceed a depth of {_MAX_DEPTH}")
         elif found["mark"] == ")" and len(nest) > 1:
             nest.pop()
     return rules
