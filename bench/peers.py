@@ -16,7 +16,7 @@ import transformers
 from rows import CACHE, CAUSAL_MODEL
 
 import logitkit as lk
-from logitkit.hosts.llama_cpp.source import SourceOptions, find_gguf
+from logitkit.engines.llama_cpp.source import SourceOptions, find_gguf
 
 Call = Callable[[], Any]
 

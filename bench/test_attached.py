@@ -16,7 +16,7 @@ from llama_cpp.llama_grammar import JSON_GBNF
 from rows import CAUSAL_MODEL
 
 import logitkit as lk
-from logitkit.hosts.llama_cpp.source import SourceOptions, find_gguf
+from logitkit.engines.llama_cpp.source import SourceOptions, find_gguf
 
 STORY = "Once upon a time, in a village by the sea, there"
 RECORD = (

@@ -7,7 +7,7 @@ from llama_cpp import Llama
 from rows import CAUSAL_MODEL
 
 import logitkit as lk
-from logitkit.hosts.llama_cpp.source import SourceOptions, find_gguf
+from logitkit.engines.llama_cpp.source import SourceOptions, find_gguf
 
 STORY = "Once upon a time, in a village by the sea, there lived a girl who counted boats. "
 # Stock takes tens of milliseconds for each echoed token, and the race makes five calls.

@@ -1,4 +1,4 @@
-"""Models for all tests. Hosts are imported inside fixtures, so kernel tests start quickly."""
+"""Models for all tests, and the `model` marker. Libraries are imported inside the fixtures."""
 
 import itertools
 import os
@@ -13,9 +13,33 @@ import pytest
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
-def pytest_configure():
+# Whatever uses one of these needs a model.
+MODEL_FIXTURES = {"smol_repo", "tiny_gguf"}
+
+
+def is_quick(config):
+    return "not model" in config.getoption("markexpr")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing such a module would load torch or llama.cpp, which may not be installed."""
+    if is_quick(config) and collection_path.match("test_*.py"):
+        return "\npytestmark = pytest.mark.model\n" in collection_path.read_text() or None
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if MODEL_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("model")
+
+
+def pytest_configure(config):
     """A shell's background job inherits an ignored SIGINT, and so would the commands under test."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if is_quick(config):
+        os.environ["LOGITKIT_QUICK"] = "1"
 
 
 @pytest.fixture(scope="session")
@@ -29,7 +53,7 @@ def smol_repo(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol_gguf(smol_repo):
     """The path of its Q8_0 conversion."""
-    from logitkit.hosts.llama_cpp.source import SourceOptions, find_gguf
+    from logitkit.engines.llama_cpp.source import SourceOptions, find_gguf
 
     return find_gguf(smol_repo, SourceOptions(None, None, None, None))
 
@@ -37,14 +61,14 @@ def smol_gguf(smol_repo):
 @pytest.fixture(scope="session")
 def smol_folder(smol_repo, smol_gguf):
     """Its safetensors, config and tokenizer."""
-    from logitkit.hosts.hub import Repo
+    from logitkit.engines.hub import Repo
 
     return Repo(smol_repo).fetch("config.json").parent
 
 
 @pytest.fixture(scope="session")
 def shared_engine(smol_gguf):
-    from logitkit.hosts import load
+    from logitkit.engines.loading import load
 
     with closing(load(smol_gguf, n_ctx=1024)) as loaded:
         yield loaded
@@ -61,7 +85,7 @@ def engine(shared_engine):
 @pytest.fixture(scope="session")
 def transformers_engine(smol_repo):
     """The real model in float32. Its cache holds what the last test left."""
-    from logitkit.hosts import load
+    from logitkit.engines.loading import load
 
     with closing(load(smol_repo, engine="transformers", n_ctx=1024)) as loaded:
         yield loaded
@@ -70,7 +94,7 @@ def transformers_engine(smol_repo):
 @pytest.fixture(scope="session")
 def tiny_gguf(tmp_path_factory):
     """Random weights under a SentencePiece vocabulary."""
-    from hosts.tiny_gguf import write_llama
+    from support.tiny_gguf import write_llama
 
     return write_llama(tmp_path_factory.mktemp("tiny") / "tiny.gguf")
 

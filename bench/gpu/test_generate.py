@@ -8,8 +8,8 @@ from time import perf_counter
 import torch
 import transformers
 from gpu.engines import Unpipelined
-from hosts.tiny_transformers import make_tokenizer
-from hosts.tiny_vocabulary import IDS
+from support.tiny_transformers import make_tokenizer
+from support.tiny_vocabulary import IDS
 from tokenizers.models import BPE
 from torch.nn.attention import SDPBackend, sdpa_kernel
 

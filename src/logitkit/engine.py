@@ -1,4 +1,4 @@
-"""The protocol between decoding methods and the hosts that run models."""
+"""The protocol between decoding methods and the engines that run models."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -51,10 +51,10 @@ class Tokenizer(Protocol):
     def end_tokens(self) -> frozenset[int]: ...
 
     def tokenize(self, text: str, *, start: bool = True, special: bool = False) -> list[int]:
-        """`start` adds what the model expects before a text; `special` reads control tokens."""
+        """`start` adds what the model expects before a text; `special` reads special tokens."""
 
     def token_bytes(self, token: int, *, special: bool = False) -> bytes:
-        """What the token adds to a text. Control tokens add nothing unless `special`."""
+        """What the token adds to a text. Special tokens add nothing unless `special`."""
 
 
 @runtime_checkable

@@ -11,7 +11,7 @@ import pytest
 
 import logitkit as lk
 from logitkit.cli import main
-from logitkit.sampler import SETTINGS
+from logitkit.sampler.settings import SCALARS
 
 COUNTING = ["1, 2, 3, 4,", "--raw", "--temperature", "0"]
 CUTS = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
@@ -181,7 +181,7 @@ def test_closed_pipe(endless):
 def test_help_lists_every_setting_and_imports_no_host(python):
     result = python("-X", "importtime", "-m", "logitkit", "generate", "--help")
     assert result.returncode == 0
-    for setting in SETTINGS:
+    for setting in SCALARS:
         assert f"--{setting.name.replace('_', '-')}" in result.stdout.decode()
     assert b"logitkit.cli.models" in result.stderr
     assert not re.search(rb" (llama_cpp|gguf|huggingface_hub|torch|fastapi)", result.stderr)

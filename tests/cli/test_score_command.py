@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hosts.tiny_gguf import write_mamba
+from support.tiny_gguf import write_mamba
 
 import logitkit as lk
 from logitkit.cli import main

@@ -122,7 +122,7 @@ def test_chat_logprobs_streamed_and_not(client, count):
 
 
 def test_models_keep_no_logits(tiny_gguf):
-    from logitkit.hosts.llama_cpp.server import describe_model
+    from logitkit.integrations.llama_cpp.server import describe_model
 
     unset = dict.fromkeys(["file", "revision", "weight_type", "cache_dir", "n_gpu_layers"])
     unset |= dict.fromkeys(["n_ctx", "n_batch", "n_threads", "flash_attn", "kv_type"])

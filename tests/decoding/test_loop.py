@@ -5,9 +5,9 @@ import pytest
 from decoding.table_engine import TableEngine
 
 import logitkit as lk
-from logitkit.decoding import Timings
 from logitkit.decoding.loop import Continuation, decode
 from logitkit.decoding.request import Request
+from logitkit.decoding.result import Timings
 from logitkit.sampler import Sampler
 
 

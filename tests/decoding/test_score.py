@@ -5,8 +5,7 @@ import math
 import numpy as np
 import pytest
 from decoding.hash_engine import BOS, LETTERS, HashEngine
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from scipy import special, stats
 
 import logitkit as lk

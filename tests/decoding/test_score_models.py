@@ -5,7 +5,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from hosts.tiny_gguf import write_mamba
+from support.tiny_gguf import write_mamba
 
 import logitkit as lk
 

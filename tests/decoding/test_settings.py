@@ -7,11 +7,11 @@ import llama_cpp
 import numpy as np
 import pytest
 from decoding.table_engine import TableEngine
-from hosts.tiny_vocabulary import IDS
 from llama_cpp.llama_grammar import JSON_GBNF
+from support.tiny_vocabulary import IDS
 
 import logitkit as lk
-from logitkit.decoding.drawing import make_sampler, settings_in_tokens
+from logitkit.decoding.sampling import make_sampler, settings_in_tokens
 
 LOOP = "a b c a b c a b c a b"
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]

@@ -1,8 +1,7 @@
 """Stop strings and UTF-8, wherever the tokens split them."""
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from logitkit.decoding.text import TextStream
 

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from support import strategies
 from support.ranks import directly, from_torch, in_pairs, requests, started, with_bytes
 from support.tolerance import allowed_winners, assert_close, survivor_counts

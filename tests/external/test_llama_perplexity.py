@@ -7,7 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from hosts.tiny_gguf import write_mamba
+from support.tiny_gguf import write_mamba
 
 SENTENCES = [
     "The ferry left the harbour before dawn.",
@@ -31,7 +31,7 @@ def text(tmp_path_factory):
 
 @pytest.fixture
 def smol_f32(smol_repo):
-    from logitkit.hosts.llama_cpp.source import SourceOptions, find_gguf
+    from logitkit.engines.llama_cpp.source import SourceOptions, find_gguf
 
     return find_gguf(smol_repo, SourceOptions(None, None, "f32", None))
 

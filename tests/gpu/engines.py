@@ -4,12 +4,12 @@ import copy
 from contextlib import contextmanager
 
 import torch
-from hosts.tiny_transformers import make_model, make_tokenizer
+from support.tiny_transformers import make_model, make_tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import logitkit as lk
-from logitkit.hosts.transformers.engine import TransformersEngine
+from logitkit.engines.transformers.engine import TransformersEngine
 
 
 class Unpipelined(TransformersEngine):

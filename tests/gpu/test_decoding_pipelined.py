@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 from gpu.engines import OnHost, Unpipelined, load, model_on, never_waiting, spoil
-from hosts.tiny_vocabulary import IDS
+from support.tiny_vocabulary import IDS
 
 import logitkit as lk
-from logitkit.decoding import Timings
 from logitkit.decoding.loop import Continuation, decode
 from logitkit.decoding.request import Request
+from logitkit.decoding.result import Timings
 
 PROMPT = [1, 40, 41, 42]
 # Each of these tokens makes a chunk.

@@ -2,15 +2,15 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from support import strategies
 from support.device import put
 from support.strategies import seeded
 
 import logitkit as lk
 from logitkit.kernels import on_device, to_host
-from logitkit.sampler.beams import BEAM_SETTINGS, extend
+from logitkit.sampler.beams import extend
+from logitkit.sampler.settings import SETTINGS, Works
 
 pytestmark = pytest.mark.usefixtures("device")
 fewer = settings(seeded, max_examples=seeded.max_examples // 5)
@@ -199,7 +199,7 @@ def test_a_verdict_needs_only_the_rows_that_it_reaches():
     strategies.generators(),
 )
 def test_a_beam_step_is_the_cpus(chain, histories, k, rng):
-    chain = {name: chain[name] for name in chain.keys() & BEAM_SETTINGS}
+    chain = {name: chain[name] for name in chain if Works.BEAMS in SETTINGS[name].works}
     chain["temperature"] = chain.get("temperature") or 1.0
     samplers = [twins(chain, history)[0] for history in histories]
     logits, scores = logits_of(rng, len(samplers)), rng.normal(size=len(samplers)).tolist()

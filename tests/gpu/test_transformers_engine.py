@@ -3,7 +3,7 @@
 import pytest
 import torch
 from gpu.engines import load, model_on, never_waiting, spoil
-from hosts.tiny_transformers import make_model, make_tokenizer
+from support.tiny_transformers import make_model, make_tokenizer
 
 import logitkit as lk
 from logitkit import Feed

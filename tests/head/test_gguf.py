@@ -9,7 +9,7 @@ import gguf
 import llama_cpp
 import numpy as np
 import pytest
-from hosts.tiny_gguf import write_granite_hybrid, write_llama, write_lora, write_variant
+from support.tiny_gguf import write_granite_hybrid, write_llama, write_lora, write_variant
 
 import logitkit as lk
 

@@ -5,11 +5,11 @@ import threading
 import numpy as np
 import pytest
 import torch
-from hosts.tiny_transformers import make_model, make_tokenizer
+from support.tiny_transformers import make_model, make_tokenizer
 from transformers import AutoModelForCausalLM
 
 import logitkit as lk
-from logitkit.hosts.transformers.engine import TransformersEngine
+from logitkit.engines.transformers.engine import TransformersEngine
 
 TEXT = "The harbour was quiet that morning, and the ferry left late because of fog. " * 3
 IDS = torch.arange(20, 260, 10).view(2, 12)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import logitkit as lk
-from logitkit.sampler import PRESETS, STAGES
+from logitkit.kernels import STAGES
+from logitkit.sampler.presets import PRESETS
 
 ROW = np.log([0.4, 0.3, 0.2, 0.1])
 

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from support import strategies
 from support.stages import ALL_STAGES, histories, logit_rows, settings_with
 from support.strategies import seeded

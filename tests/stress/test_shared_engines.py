@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from hosts.tiny_transformers import make_model, make_tokenizer
 from stress.racing import meanwhile, race, tolerating
+from support.tiny_transformers import make_model, make_tokenizer
 
 import logitkit as lk
 from logitkit import Feed

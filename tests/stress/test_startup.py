@@ -24,13 +24,13 @@ def imported(python, *arguments):
 def test_the_package_imports_its_binding_alone(python):
     own = {name for name in imported(python) if name.split(".")[0] not in sys.stdlib_module_names}
     kernels = {f"logitkit.kernels{name}" for name in ("", "._native", ".errors")}
-    assert own == {"logitkit", "logitkit.checks", *kernels}
+    assert own == {"lazy_loader", "logitkit", "logitkit.checks", *kernels}
 
 
 @pytest.mark.parametrize("command", ["", "generate", "score", "gate", "serve"])
-def test_help_imports_no_host(python, command):
+def test_help_imports_no_model_library(python, command):
     packages = {name.split(".")[0] for name in imported(python, *command.split(), "--help")}
-    assert packages - sys.stdlib_module_names - {"numpy"} == {"logitkit"}
+    assert packages - sys.stdlib_module_names - {"numpy"} == {"lazy_loader", "logitkit"}
 
 
 def test_the_version_is_the_installed_one(python):

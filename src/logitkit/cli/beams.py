@@ -5,7 +5,7 @@ from typing import Any
 
 from logitkit.cli.flags import add_flag
 from logitkit.cli.terminal import to_json, write, write_texts
-from logitkit.decoding import Hypothesis, beam_search
+from logitkit.decoding.beam import Hypothesis, beam_search
 from logitkit.decoding.beam.rules import Rules
 from logitkit.decoding.request import Prompt
 from logitkit.engine import Engine
@@ -60,5 +60,3 @@ def run(engine: Engine, prompt: Prompt, options: dict[str, Any], *, as_json: boo
                 write(to_json(fields) + "\n")
         else:
             write_texts([each.text for each in found])
-    if not found:
-        raise ValueError("the search found no text: the settings ban every continuation")

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from logitkit.cli import models
 from logitkit.cli.flags import add_flag
 from logitkit.cli.terminal import say
-from logitkit.decoding import Drafting
+from logitkit.decoding.result import Drafting
 from logitkit.decoding.speculation import DraftOptions
 from logitkit.engine import Engine
 from logitkit.sampler.verification import Rule

@@ -11,10 +11,10 @@ from logitkit.cli import models
 from logitkit.cli.flags import add_flag
 from logitkit.cli.terminal import printable, progress_bar, to_json, write
 from logitkit.decoding.gate.checks import run_checks
-from logitkit.decoding.gate.engines import DRAFT_LENGTH, checked_length, engine_subject
+from logitkit.decoding.gate.engines import DRAFT_LENGTH, checked_length, engine_generators
 from logitkit.decoding.gate.plan import TESTS, Plan
+from logitkit.decoding.gate.recorder import Progress
 from logitkit.decoding.gate.report import Check, GateReport
-from logitkit.decoding.gate.trial import Progress
 from logitkit.engine import Engine
 from logitkit.sampler.verification import Rule
 
@@ -84,7 +84,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     with ExitStack() as resources:
         target, draft = _load(arguments, resources)
-        subject = engine_subject(target, draft, plan, draft_length)
+        subject = engine_generators(target, draft, plan, draft_length)
         setup = {
             "target": target.name,
             "draft": draft if isinstance(draft, str) else draft.name,

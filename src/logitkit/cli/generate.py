@@ -11,9 +11,11 @@ from logitkit.checks import check_integer
 from logitkit.cli import beams, drafts, models, sampling
 from logitkit.cli.inputs import read_file, read_text, standard_input
 from logitkit.cli.terminal import say, to_json, write, write_texts
-from logitkit.decoding import Generation, Stream, fuse, generate, stream
-from logitkit.decoding.drawing import check_settings
+from logitkit.decoding.fusion import fuse
+from logitkit.decoding.generation import Stream, generate, stream
 from logitkit.decoding.request import Prompt
+from logitkit.decoding.result import Generation
+from logitkit.decoding.sampling import check_settings
 from logitkit.engine import MAX_SEQUENCES, Engine, Tokenizer
 from logitkit.sampler import Logprobs
 
@@ -82,9 +84,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.guidance is not None and arguments.negative_prompt is None:
         raise ValueError("--guidance needs --negative-prompt")
     drafts.check_flags(arguments, settings | forms, samples)
-    seats = 1 if arguments.negative_prompt is None else 2
+    slots = 1 if arguments.negative_prompt is None else 2
     flag = "--beams" if arguments.beams else "--samples"
-    sequences = seats * check_integer(flag, arguments.beams or samples, 1, MAX_SEQUENCES // seats)
+    sequences = slots * check_integer(flag, arguments.beams or samples, 1, MAX_SEQUENCES // slots)
     prompt = _read_prompt(arguments)
     settings |= {"max_tokens": arguments.max_tokens, "stop": arguments.stop}
 

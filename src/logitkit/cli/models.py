@@ -6,10 +6,10 @@ from typing import Any
 
 from logitkit.cli.flags import add_flag
 from logitkit.cli.terminal import say
-from logitkit.decoding import fuse
+from logitkit.decoding.fusion import fuse
 from logitkit.decoding.fusion.merging import Merger
 from logitkit.engine import Engine
-from logitkit.hosts import load
+from logitkit.engines.loading import load
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

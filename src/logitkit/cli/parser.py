@@ -7,7 +7,7 @@ from typing import NoReturn
 import logitkit
 from logitkit.cli import gate, generate, score, serve
 from logitkit.sampler.hints import hint
-from logitkit.sampler.settings import NAMES
+from logitkit.sampler.settings import SETTINGS
 
 _COMMANDS = {"generate": generate, "score": score, "gate": gate, "serve": serve}
 
@@ -16,7 +16,7 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if unknown := re.match(r"unrecognized arguments: --([\w-]+)", message):
             name = unknown[1].replace("-", "_")
-            message += hint(name, NAMES).replace("_", "-").replace("mean ", "mean --")
+            message += hint(name, SETTINGS).replace("_", "-").replace("mean ", "mean --")
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
 
 

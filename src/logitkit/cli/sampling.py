@@ -5,7 +5,9 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from logitkit.cli.flags import add_flag
-from logitkit.sampler import PRESETS, SETTINGS, STAGES
+from logitkit.kernels import STAGES
+from logitkit.sampler.presets import PRESETS
+from logitkit.sampler.settings import SCALARS
 
 # llama.cpp's own. Uncut sampling, the library's default, makes a small model ramble.
 _DEFAULT_CUTS = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
@@ -29,7 +31,7 @@ def _repeatable(flag: str, metavar: str, kind: object, text: str) -> tuple[str, 
 _OTHER_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "preset": (
         "--preset",
-        {"choices": list(PRESETS), "help": "use that host's order and scope of penalties"},
+        {"choices": list(PRESETS), "help": "use that library's order and scope of penalties"},
     ),
     "order": (
         "--order",
@@ -56,8 +58,8 @@ def add_flags(
     group: argparse._ArgumentGroup, defaults: Mapping[str, object], without: Container[str] = ()
 ) -> None:
     """`defaults` are those to show, where they are not the library's."""
-    for setting in SETTINGS:
-        if setting.name not in without:
+    for setting in SCALARS:
+        if setting.type and setting.name not in without:
             default = defaults.get(setting.name, setting.default)
             shown = "" if default is None else f" (default: {default})"
             add_flag(group, setting.name, setting.type, setting.help + shown)
@@ -74,7 +76,7 @@ def add_flags(
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = [*(setting.name for setting in SETTINGS), *_OTHER_FLAGS]
+    names = [*(setting.name for setting in SCALARS), *_OTHER_FLAGS]
     settings = {name: value for name in names if (value := vars(arguments).get(name)) is not None}
     for token, offset in settings.pop("logit_bias", ()):
         bias = settings.setdefault("logit_bias", {})

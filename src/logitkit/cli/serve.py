@@ -6,12 +6,12 @@ import socket
 from logitkit.checks import check_integer
 from logitkit.cli import models, sampling
 from logitkit.cli.terminal import say
-from logitkit.decoding.drawing import check_settings
+from logitkit.decoding.sampling import check_settings
 from logitkit.extras import needs_extra
-from logitkit.hosts.llama_cpp.arguments import HOSTS_OWN, PER_CALL
+from logitkit.integrations.llama_cpp.arguments import FIXED_SETTINGS, PER_CALL
 
 SUMMARY = "run llama-cpp-python's OpenAI-compatible server, with logitkit as its sampler"
-_HOST_DEFAULTS = {
+_SERVER_DEFAULTS = {
     "temperature_last": True,
     "penalty_window": 64,
     "penalize_prompt": False,
@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="let web pages from ORIGIN call the server (repeatable)",
     )
     group = parser.add_argument_group("sampling", "for every request; the rest comes with each")
-    sampling.add_flags(group, _HOST_DEFAULTS, without={*PER_CALL, *HOSTS_OWN})
+    sampling.add_flags(group, _SERVER_DEFAULTS, without={*PER_CALL, *FIXED_SETTINGS})
     models.add_flags(parser, fusion=False)
 
 
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     settings = sampling.given_settings(arguments)
     check_settings(None, settings | {"preset": "llama.cpp"})
     with needs_extra("server"):
-        from logitkit.hosts.llama_cpp import server
+        from logitkit.integrations.llama_cpp import server
 
     with _listen(arguments.host, check_integer("--port", arguments.port, 0, 65535)) as listener:
         options = models.load_options(arguments)

@@ -11,14 +11,14 @@ from logitkit.engine import Engine, Feed, clear_cache
 from logitkit.kernels import Rows
 
 
-class _Left(NamedTuple):
+class _LastRun(NamedTuple):
     """How a run left an engine, and how many of sequence 0's tokens the next may keep."""
 
     version: int
     reusable: int
 
 
-_LEFT: WeakKeyDictionary[Engine, _Left] = WeakKeyDictionary()
+_LAST_RUN: WeakKeyDictionary[Engine, _LastRun] = WeakKeyDictionary()
 
 
 class Cache:
@@ -91,11 +91,11 @@ class Cache:
 
     def _note_change(self) -> None:
         self._version = self._engine.version
-        _LEFT[self._engine] = _Left(self._version, self._reusable)
+        _LAST_RUN[self._engine] = _LastRun(self._version, self._reusable)
 
     def _shared_length(self) -> int:
         """The prompt's last token is always evaluated, for its row."""
-        engine, left = self._engine, _LEFT.get(self._engine)
+        engine, left = self._engine, _LAST_RUN.get(self._engine)
         if left is None or left.version != engine.version or provenance_of(engine).fallbacks:
             return 0
         return common_length(engine.tokens(0)[: left.reusable], self._prompt[:-1])

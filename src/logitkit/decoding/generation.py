@@ -1,18 +1,33 @@
 """`generate` and `stream`."""
 
 from collections.abc import Iterator
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
 from logitkit.checks import check_integer
-from logitkit.decoding.drawing import make_sampler
 from logitkit.decoding.loop import Continuation, decode
 from logitkit.decoding.request import Prompt, Request
 from logitkit.decoding.result import Generation, Timings
+from logitkit.decoding.sampling import make_sampler
 from logitkit.decoding.speculation import Draft, DraftOptions, Speculation
 from logitkit.decoding.stops import Stop
 from logitkit.engine import Engine, JsonSchema
 from logitkit.sampler import Sampler
+from logitkit.sampler.settings import SamplerOptions
 from logitkit.sampler.verification import Rule
+
+
+class GenerationOptions(SamplerOptions, total=False):
+    """The keywords of `generate` and `stream`."""
+
+    max_tokens: int | None
+    stop: Stop
+    seed: int | None
+    grammar: str | None
+    json_schema: JsonSchema | None
+    draft: Draft
+    draft_rule: Rule
+    draft_length: int | None
+    reuse_prompt: bool
 
 
 class Stream(Iterator[str]):
@@ -36,58 +51,35 @@ class Stream(Iterator[str]):
     @property
     def generation(self) -> Generation:
         """The result so far. Until the stream ends, its finish reason is "interrupted"."""
-        return self._generations()[0]
+        return self.generations[0]
 
-    def _generations(self) -> list[Generation]:
+    @property
+    def generations(self) -> list[Generation]:
+        """The same for each sample."""
         return [continuation.result(self._timings) for continuation in self._continuations]
 
 
-def stream(
-    engine: Engine,
-    prompt: Prompt,
-    *,
-    max_tokens: int | None = None,
-    stop: Stop = None,
-    seed: int | None = None,
-    grammar: str | None = None,
-    json_schema: JsonSchema | None = None,
-    draft: Draft = None,
-    draft_rule: Rule = "coupled",
-    draft_length: int | None = None,
-    reuse_prompt: bool = False,
-    **settings: Any,
-) -> Stream:
+def stream(engine: Engine, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Stream:
     """Like `generate`, but yield the text as it is made. The arguments are checked at once."""
-    request = Request(engine, prompt, max_tokens, stop, settings.get("end_tokens"), reuse_prompt)
-    drafts = DraftOptions(draft, draft_rule, draft_length)
-    return _start(request, 1, seed, grammar, json_schema, drafts, settings)
+    return _start(engine, prompt, 1, **options)
 
 
 @overload
-def generate(engine: Engine, prompt: Prompt, *, n: None = None, **options: Any) -> Generation: ...
-@overload
-def generate(engine: Engine, prompt: Prompt, *, n: int, **options: Any) -> list[Generation]: ...
 def generate(
-    engine: Engine,
-    prompt: Prompt,
-    *,
-    n: int | None = None,
-    max_tokens: int | None = None,
-    stop: Stop = None,
-    seed: int | None = None,
-    grammar: str | None = None,
-    json_schema: JsonSchema | None = None,
-    draft: Draft = None,
-    draft_rule: Rule = "coupled",
-    draft_length: int | None = None,
-    reuse_prompt: bool = False,
-    **settings: Any,
+    engine: Engine, prompt: Prompt, *, n: None = None, **options: Unpack[GenerationOptions]
+) -> Generation: ...
+@overload
+def generate(
+    engine: Engine, prompt: Prompt, *, n: int, **options: Unpack[GenerationOptions]
+) -> list[Generation]: ...
+def generate(
+    engine: Engine, prompt: Prompt, *, n: int | None = None, **options: Unpack[GenerationOptions]
 ) -> Generation | list[Generation]:
     """Continue a text or a list of token ids, or answer a list of chat messages.
 
     It ends at an end token, at a `stop` string, after `max_tokens` or when the context is full.
-    The text follows `grammar` (GBNF) or `json_schema`. `settings` are those of `Sampler`, and
-    `dry_breakers` and `banned_sequences` may hold strings.
+    The text follows `grammar` (GBNF) or `json_schema`. `seed`, `preset` and the settings are those
+    of `Sampler`, and `dry_breakers` and `banned_sequences` may hold strings.
     The engine's cache is cleared first, but with `reuse_prompt` it keeps what the last call
     left of this prompt, which may change a seeded text unless the engine is invariant.
     `draft` is a smaller engine or "lookup", whose guesses are checked several at a time, by
@@ -95,13 +87,10 @@ def generate(
     With `n`, it returns a list of that many samples, decoded together.
     An exception on the way, Ctrl-C included, carries the result so far as `.generation`.
     """
-    request = Request(engine, prompt, max_tokens, stop, settings.get("end_tokens"), reuse_prompt)
-    drafts = DraftOptions(draft, draft_rule, draft_length)
-    count = 1 if n is None else check_integer("n", n, 1)
-    chunks = _start(request, count, seed, grammar, json_schema, drafts, settings)
+    chunks = _start(engine, prompt, 1 if n is None else check_integer("n", n, 1), **options)
 
     def result() -> Generation | list[Generation]:
-        return chunks.generation if n is None else chunks._generations()
+        return chunks.generation if n is None else chunks.generations
 
     try:
         for _ in chunks:
@@ -113,18 +102,27 @@ def generate(
 
 
 def _start(
-    request: Request,
+    engine: Engine,
+    prompt: Prompt,
     count: int,
-    seed: int | None,
-    grammar: str | None,
-    json_schema: JsonSchema | None,
-    drafts: DraftOptions,
-    settings: dict[str, Any],
+    /,
+    *,
+    max_tokens: int | None = None,
+    stop: Stop = None,
+    seed: int | None = None,
+    grammar: str | None = None,
+    json_schema: JsonSchema | None = None,
+    draft: Draft = None,
+    draft_rule: Rule = "coupled",
+    draft_length: int | None = None,
+    reuse_prompt: bool = False,
+    **settings: Any,
 ) -> Stream:
-    engine = request.engine
+    request = Request(engine, prompt, max_tokens, stop, settings.get("end_tokens"), reuse_prompt)
+    drafts = DraftOptions(draft, draft_rule, draft_length)
     request.check_sequences("n", count)
     drafts.check(settings | {"grammar": grammar, "json_schema": json_schema}, count)
-    settings = settings | {"end_tokens": request.final_tokens}
+    settings = settings | {"end_tokens": request.stop_token_ids}
 
     def continuation(sampler: Sampler) -> Continuation:
         free = grammar is None and json_schema is None

@@ -6,10 +6,10 @@ from time import perf_counter
 
 from logitkit.decoding.arrays import checked_token
 from logitkit.decoding.cache import Cache
-from logitkit.decoding.drawing import draw
 from logitkit.decoding.fusion import provenance_of
 from logitkit.decoding.request import Request
 from logitkit.decoding.result import FinishReason, Generation, Timings
+from logitkit.decoding.sampling import sample_token
 from logitkit.decoding.speculation import Speculation
 from logitkit.engine import Engine, Grammar, Pipelined
 from logitkit.kernels import Rows, on_device, to_host
@@ -24,6 +24,7 @@ class Continuation:
         self.speculation: Speculation | None = None
         self.context = list(request.prompt)
         self._grammar = grammar
+        self._has_logprobs = "logprobs" in sampler.settings
         self.finish_reason: FinishReason | None = "length" if request.max_tokens == 0 else None
         self._request = request
         self._text = request.text_stream()
@@ -32,15 +33,15 @@ class Continuation:
         sampler.reset(request.prompt)
 
     @property
-    def is_plain(self) -> bool:
+    def can_sample_in_batch(self) -> bool:
         """Whether its sampler alone decides each token."""
         return self.speculation is None and self._grammar is None
 
     @property
     def can_run_ahead(self) -> bool:
         """No pass follows the last token, and reading logprobs would wait for one."""
-        is_last = len(self._steps) + 1 == self._request.most_tokens
-        return not is_last and "logprobs" not in self.sampler._settings
+        is_last = len(self._steps) + 1 == self._request.token_limit
+        return not is_last and not self._has_logprobs
 
     def advance(self, tokens: Iterable[int], draft: Sequence[int]) -> list[str]:
         """Take tokens until one is not the draft's. Return the text now final."""
@@ -52,14 +53,14 @@ class Continuation:
             if token != guess or self.finish_reason:
                 break
         if self.speculation:
-            self.speculation.settle(self.context[start:])
+            self.speculation.advance(self.context[start:])
         return chunks
 
     def draws(self, rows: Rows, draft: Sequence[int]) -> Iterable[int]:
         if draft and self.speculation and self.speculation.by_ratio:
             return self.speculation.verify_by_ratio(rows)
         # Lazily, so that no sampler, grammar or processor sees what follows a miss.
-        return (draw(self.sampler, rows[i], self._grammar) for i in range(len(draft) + 1))
+        return (sample_token(self.sampler, rows[i], self._grammar) for i in range(len(draft) + 1))
 
     def _append(self, token: int) -> str:
         """Record a token, and return the text that it makes final."""
@@ -123,7 +124,7 @@ def decode(
         draft, batch = next_rows(first)
         is_queued = on_device(batch)
         # The first token is not kept waiting while a pass is queued.
-        if is_queued and not first and all(each.is_plain for each in live.values()):
+        if is_queued and not first and all(each.can_sample_in_batch for each in live.values()):
             draws = _draw_together(request.engine, live, batch, timings)
         else:
             draws = _draw_in_turn(live, batch, draft, shared=first)
@@ -157,10 +158,10 @@ def _draw_together(
 ) -> Iterator[Iterable[int]]:
     """One draw on the device for all texts, and one read."""
     with timings.adding_to("sampling"):
-        unread = sample_batch([each.sampler for each in live.values()], batch)
+        device_tokens = sample_batch([each.sampler for each in live.values()], batch)
     with timings.adding_to("decode"):
         if isinstance(engine, Pipelined) and all(each.can_run_ahead for each in live.values()):
-            tokens = engine.read_ahead(list(live), unread)
+            tokens = engine.read_ahead(list(live), device_tokens)
         else:
-            tokens = to_host(unread).tolist()
+            tokens = to_host(device_tokens).tolist()
     return ([checked_token(token)] for token in tokens)

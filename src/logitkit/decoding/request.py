@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from logitkit.checks import bounded_list, check_bool, check_integer, check_tokens
 from logitkit.decoding.result import FinishReason
-from logitkit.decoding.spelling import puts_space_before_texts
 from logitkit.decoding.stops import Stop, stop_strings, stop_tokens
 from logitkit.decoding.text import TextStream
+from logitkit.decoding.token_text import puts_space_before_texts
 from logitkit.engine import Engine, Message, check_engine
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -47,19 +47,19 @@ class Request:
         self._strip_space = starts_a_text and puts_space_before_texts(engine)
 
     @property
-    def final_tokens(self) -> list[int]:
+    def stop_token_ids(self) -> list[int]:
         """The tokens after which none comes."""
         return sorted(self._end_tokens | self._stop_tokens)
 
     @property
-    def most_tokens(self) -> int:
+    def token_limit(self) -> int:
         return self._room if self.max_tokens is None else min(self.max_tokens, self._room)
 
     @property
     def has_stop_strings(self) -> bool:
         return bool(self._stop_strings)
 
-    def is_final(self, token: int) -> bool:
+    def is_stop_token(self, token: int) -> bool:
         return token in self._end_tokens or token in self._stop_tokens
 
     def check_sequences(self, name: str, count: int) -> None:

@@ -29,7 +29,7 @@ def stop_tokens(tokenizer: Tokenizer, strings: Iterable[str]) -> set[int]:
         for text, token in special_tokens_in(tokenizer, string).items():
             if text != string:
                 raise ValueError(
-                    f"stop {string!r} cannot match, because the control token {text} adds "
+                    f"stop {string!r} cannot match, because the special token {text} adds "
                     f"nothing to the text: stop at {text!r} alone"
                 )
             tokens.add(token)

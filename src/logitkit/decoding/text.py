@@ -35,9 +35,9 @@ class TextStream:
         return text[:final]
 
     def copy(self) -> "TextStream":
-        twin = copy.copy(self)
-        twin._decoder = copy.copy(self._decoder)
-        return twin
+        other = copy.copy(self)
+        other._decoder = copy.copy(self._decoder)
+        return other
 
     def _start_of_possible_stop(self, text: str) -> int:
         for start in range(len(text) if self._stops else 0):

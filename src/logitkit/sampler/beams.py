@@ -9,20 +9,10 @@ from logitkit.kernels import best_extensions, on_device, to_host
 from logitkit.kernels.errors import refused_on_device
 from logitkit.sampler.hints import hint
 from logitkit.sampler.sampler import Sampler
-from logitkit.sampler.settings import NAMES
-
-# The settings that a beam step applies. The rest belong to a draw.
-BEAM_SETTINGS = {
-    *("softcap", "vocab_size", "temperature", "top_k", "top_p", "min_p", "temperature_last"),
-    *("repetition_penalty", "frequency_penalty", "presence_penalty", "penalty_window"),
-    *("penalize_prompt", "prompt_repetition_only", "penalty_exempt"),
-    *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_window", "dry_breakers"),
-    *("no_repeat_ngram_size", "banned_sequences", "ban_in_prompt", "min_tokens", "end_tokens"),
-    *("logit_bias", "mask"),
-}
+from logitkit.sampler.settings import SETTINGS, Works, unsupported
 
 
-class Extension(NamedTuple):
+class Candidate(NamedTuple):
     score: float
     logprob: float
     beam: int
@@ -30,24 +20,26 @@ class Extension(NamedTuple):
 
 
 def check_beam_settings(settings: Mapping[str, Any]) -> None:
-    for name, value in settings.items():
-        if value is not None and name not in BEAM_SETTINGS:
-            guess = "" if name in NAMES else hint(name, BEAM_SETTINGS)
-            raise ValueError(f"{name} is no setting of beam search{guess}")
+    unknown = (
+        name for name, value in settings.items() if name not in SETTINGS and value is not None
+    )
+    for name in [*unsupported(settings, Works.BEAMS), *unknown]:
+        guess = "" if name in SETTINGS else hint(name, SETTINGS)
+        raise ValueError(f"{name} is no setting of beam search{guess}")
     if settings.get("temperature") == 0:
         raise ValueError("temperature must be above 0 in beam search, which is not random anyway")
 
 
 def extend(
     samplers: Sequence[Sampler], logits: Any, scores: list[float], k: int
-) -> list[Extension]:
+) -> list[Candidate]:
     """The k best one-token extensions of all beams, best first, from one native call."""
     chains = [sampler._chain for sampler in samplers]
     found = best_extensions(chains, logits, scores, k)
     if not on_device(logits):
-        return [Extension(*each) for each in found]
+        return [Candidate(*each) for each in found]
     totals, logprobs, beams, tokens = map(to_host, found)
     if np.isnan(totals).any():
         raise refused_on_device(int(beams[0]))
     columns = (column[tokens >= 0].tolist() for column in (totals, logprobs, beams, tokens))
-    return [Extension(*each) for each in zip(*columns, strict=True)]
+    return [Candidate(*each) for each in zip(*columns, strict=True)]

@@ -14,7 +14,7 @@ from logitkit.kernels import Chain, LogitsError
 Allowed = Callable[[NDArray[np.int64] | None], Any]
 
 # After this many illegal picks, the legal tokens are too unlikely to be found by redrawing.
-MOST_PICKS = 4
+MAX_REDRAWS = 4
 # How many of the best tokens have been tested after each round.
 ROUNDS = (16, 64, 256, 1024, 4096)
 
@@ -48,7 +48,7 @@ def sample_allowed(row: Row, allowed: Allowed, draw: float | None) -> int:
             if token is not None:
                 return token
         if kind in ("greedy", "plain", "leading"):
-            mask = _legal_leaders(row, allowed, by_winner=kind == "plain" and draw is None)
+            mask = _mask_from_top_tokens(row, allowed, by_winner=kind == "plain" and draw is None)
             if mask is not None:
                 return row.sample(mask, draw)
     except LogitsError:
@@ -71,7 +71,7 @@ def _ask(allowed: Allowed, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
 def _redraw_until_legal(row: Row, allowed: Allowed, draw: float | None) -> int | None:
     """With no cut, a token's score does not depend on the others, so the best legal one wins."""
     mask = None
-    for _ in range(MOST_PICKS):
+    for _ in range(MAX_REDRAWS):
         token = row.sample(mask, draw)
         legal = False
         try:
@@ -86,7 +86,9 @@ def _redraw_until_legal(row: Row, allowed: Allowed, draw: float | None) -> int |
     return None
 
 
-def _legal_leaders(row: Row, allowed: Allowed, *, by_winner: bool) -> NDArray[np.bool_] | None:
+def _mask_from_top_tokens(
+    row: Row, allowed: Allowed, *, by_winner: bool
+) -> NDArray[np.bool_] | None:
     """A mask that gives the same token as the full one, from the best tokens alone.
 
     The leading cuts keep no fewer of the tested tokens when more untested ones are legal. Once they

@@ -1,4 +1,4 @@
-"""Other engines' order of stages, penalty scope and spellings of "off"."""
+"""Other libraries' order of stages, scope of penalties and values for "off"."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -6,14 +6,13 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from logitkit.kernels import STAGES
-from logitkit.sampler.settings import Settings
 
 
 class Preset(NamedTuple):
-    # Stages that the host lacks stand where other hosts have them.
+    # Stages that the library lacks stand where other libraries have them.
     order: str
     scope: Mapping[str, Any]
-    # For a setting, the host's values that mean "off" or "the default".
+    # For a setting, the library's values that mean "off" or "the default".
     off: Mapping[str, Callable[[float], bool]]
 
 
@@ -72,17 +71,19 @@ _LLAMA_CPP_RANGES = {
 }
 
 
-def apply_preset(name: str, seed: int | None, given: Settings) -> tuple[int | None, Settings]:
-    """The seed and the settings in logitkit's own spelling."""
+def apply_preset(
+    name: str, seed: int | None, given: dict[str, Any]
+) -> tuple[int | None, dict[str, Any]]:
+    """The seed and the settings in logitkit's own terms."""
     if name not in PRESETS:
         raise ValueError(f"preset must be one of {', '.join(PRESETS)}, got {name!r}")
     preset = PRESETS[name]
-    settings: Settings = {**preset.scope, **given, "seed": seed}
+    settings: dict[str, Any] = {**preset.scope, **given, "seed": seed}
     for setting, is_off in preset.off.items():
         if isinstance(settings.get(setting), Real) and is_off(settings[setting]):
             del settings[setting]
     if name == "llama.cpp":
-        _respell_llama_cpp(settings)
+        _clamp_as_llama_cpp(settings)
     if name == "transformers" and _is_in(settings, "top_k", 1, settings.get("min_keep", 1)):
         settings["top_k"] = settings["min_keep"]
     if name == "mlx" and settings.get("temperature") == 0 and not settings.get("dynatemp_range"):
@@ -95,7 +96,7 @@ def apply_preset(name: str, seed: int | None, given: Settings) -> tuple[int | No
     return settings.pop("seed", None), settings
 
 
-def _respell_llama_cpp(settings: Settings) -> None:
+def _clamp_as_llama_cpp(settings: dict[str, Any]) -> None:
     for name, (low, high) in _LLAMA_CPP_RANGES.items():
         value: Any = settings.get(name)
         if isinstance(value, Real) and (float(value) < low or float(value) > high):
@@ -104,7 +105,7 @@ def _respell_llama_cpp(settings: Settings) -> None:
         settings.update(dry_base=1.0, dry_multiplier=0.0)
 
 
-def _is_in(settings: Settings, name: str, low: float, high: Any) -> bool:
+def _is_in(settings: dict[str, Any], name: str, low: float, high: Any) -> bool:
     """A value of the wrong type is left for the sampler to name."""
     value: Any = settings.get(name)
     return all(isinstance(each, Real) for each in (value, high)) and bool(low <= value < high)

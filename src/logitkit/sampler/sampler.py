@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex, Unpack
 
 import numpy as np
-from numpy.typing import NDArray
 
 from logitkit.checks import Errors, bounded_list, check_choice
 from logitkit.kernels import (
@@ -23,10 +23,18 @@ from logitkit.kernels import (
 )
 from logitkit.sampler import constraint, state
 from logitkit.sampler.presets import apply_preset
-from logitkit.sampler.settings import own_copy
+from logitkit.sampler.settings import (
+    PresetName,
+    Processor,
+    Settings,
+    copy_settings,
+    describe_settings,
+    read_only,
+)
 
-Processor = Callable[[NDArray[np.int64], NDArray[Any]], Any]
 _STATE = ("_settings", "_processors", "_reports_raw", "_is_native", "_seeded")
+_SHORT = reprlib.Repr()
+_SHORT.maxlist = _SHORT.maxdict = 16
 
 
 class Logprobs(NamedTuple):
@@ -42,10 +50,12 @@ class Logprobs(NamedTuple):
 class Sampler:
     """Draws the tokens that follow a prompt, with penalties, bans and cuts that run in C.
 
-    `settings` are those of `logitkit.sample` and the stages in docs/sampler.md. A `preset`
-    ("llama.cpp", "transformers", "vllm" or "mlx") gives that host's order of stages, penalty scope
-    and spellings of "off". Without a seed, each `reset` takes a fresh one.
+    Without a seed, each `reset` takes a fresh one. A `preset` gives another library's order of
+    stages, its scope of penalties and its values for "off".
     """
+
+    if __doc__:
+        __doc__ += describe_settings()
 
     # An assignment such as `sampler.temperature = 0` could have no effect, so it raises.
     __slots__ = (*_STATE, "__weakref__", "_chain")
@@ -53,20 +63,29 @@ class Sampler:
     def __init__(
         self,
         seed: int | None = None,
-        preset: str | None = None,
-        *,
-        processors: Iterable[Processor] | None = None,
-        **settings: Any,
+        preset: PresetName | None = None,
+        **settings: Unpack[Settings],
     ) -> None:
-        self._settings = own_copy(settings)
+        self._settings = copy_settings(settings)
         if preset is not None:
             seed, self._settings = apply_preset(preset, seed, self._settings)
         self._chain = Chain(self._settings)
-        self._processors = _check_processors(processors)
+        self._processors: tuple[Processor, ...] = self._settings.get("processors", ())
         self._reports_raw = "logprobs" in self._settings and not settings.get("final_logprobs")
         self._is_native = not (self._processors or self._reports_raw)
         self._seeded = seed is not None
         self._chain.reset(fold_prompt(seed, ()), ())
+
+    def __repr__(self) -> str:
+        shown = ({"seed": self.seed} if self._seeded else {}) | self._settings
+        arguments = (f"{name}={_SHORT.repr(value)}" for name, value in shown.items())
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """The settings that were given, with those of the preset. It is read-only."""
+        settings: Mapping[str, Any] = read_only(self._settings)
+        return settings
 
     @property
     def seed(self) -> int:
@@ -147,6 +166,16 @@ class Sampler:
                 _report_or_rewind([self._chain], rows)
         return token
 
+    def sample_adjusted(self, adjusted: Any, logits: Any = None) -> int:
+        """Draw from a row that `filter_logits(logits, cuts=False)` gave, and record the token.
+
+        The row may have been shifted or masked since. Logprobs, if asked for, are of `logits`.
+        """
+        token = self._chain.sample(adjusted, None, None, None, "raise", True)
+        if self._reports_raw:
+            _report_or_rewind([self._chain], Rows(adjusted if logits is None else logits))
+        return token
+
     def filter_logits(self, logits: Any, *, cuts: bool = True) -> Any:
         """The row as the next draw would see it: adjusted, and -inf where the cuts drop a token.
 
@@ -182,13 +211,13 @@ class Sampler:
 
     def copy(self) -> Sampler:
         """A sampler that goes on exactly as this one would. Processors are shared."""
-        twin = object.__new__(type(self))
+        other = object.__new__(type(self))
         for name in _STATE:
-            setattr(twin, name, getattr(self, name))
+            setattr(other, name, getattr(self, name))
         if hasattr(self, "__dict__"):  # A subclass's attributes.
-            vars(twin).update(vars(self))
-        twin._chain = self._chain.copy()
-        return twin
+            vars(other).update(vars(self))
+        other._chain = self._chain.copy()
+        return other
 
     __copy__ = copy
 
@@ -214,7 +243,7 @@ class Sampler:
     ) -> Sampler:
         """Resume a sampler. Processors are not saved, so give the same ones again."""
         saved = state.from_json(saved_state)
-        sampler = cls(saved.seed, None, processors=processors, **saved.settings)
+        sampler = cls(saved.seed, None, **{**saved.settings, "processors": processors})
         if len(sampler._processors) != saved.processors:
             raise ValueError(
                 f"the state was saved with {saved.processors!r} processors, "
@@ -244,18 +273,9 @@ def _report_or_rewind(chains: list[Chain | None], logits: Any) -> None:
 def _refuse_on_device(logits: Any, what: str) -> None:
     if on_device(logits):
         raise NotImplementedError(
-            f"{what} would have to read the logits on the host: leave that out, or give this "
+            f"{what} would have to read the logits on the CPU: leave that out, or give this "
             "Sampler logits in CPU memory"
         )
-
-
-def _check_processors(processors: Iterable[Processor] | None) -> tuple[Processor, ...]:
-    if processors is None:
-        return ()
-    checked = bounded_list(processors, "processors") if isinstance(processors, Iterable) else None
-    if checked is None or not all(map(callable, checked)):
-        raise TypeError(f"processors must be a list of callables, got {processors!r}")
-    return tuple(checked)
 
 
 def sample_batch(

@@ -1,42 +1,157 @@
-"""A sampler's settings: the scalars of the C table, and those that are lists."""
+"""A Sampler's settings: their types, and where each one works.
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+The defaults, ranges and help of the scalars are in C, in `logitkit_settings.h`.
+"""
+
+import enum
+import textwrap
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_type_hints
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from logitkit.checks import MAX_ITEMS, bounded_list
 from logitkit.kernels import setting_table
 from logitkit.sampler.hints import hint
 
-Settings = dict[str, Any]
+Processor = Callable[[NDArray[np.int64], NDArray[Any]], Any]
+PresetName = Literal["llama.cpp", "transformers", "vllm", "mlx"]
+# Strings need a tokenizer, so `generate` and `attach` take them and a bare Sampler does not.
+Phrases = Iterable[Iterable[int] | int | str]
+
+
+class Works(enum.Flag):
+    """Where a setting works, besides plain sampling on the CPU."""
+
+    CPU_ONLY = 0
+    GPU = enum.auto()
+    BEAMS = enum.auto()
+    DRAFTS = enum.auto()
+    """In `verify`, under the ratio rule, and in a drafter's copy of the Sampler."""
+
+
+GPU, BEAMS, DRAFTS = Works.GPU, Works.BEAMS, Works.DRAFTS
+ANYWHERE = GPU | BEAMS | DRAFTS
+
+
+class Settings(TypedDict, total=False):
+    """The keywords of `Sampler`. None stands for a setting's default."""
+
+    temperature: Annotated[float | None, ANYWHERE]
+    top_k: Annotated[int | None, ANYWHERE]
+    top_p: Annotated[float | None, ANYWHERE]
+    min_p: Annotated[float | None, ANYWHERE]
+    temperature_last: Annotated[bool | None, ANYWHERE]
+    softcap: Annotated[float | None, ANYWHERE]
+    vocab_size: Annotated[int | None, ANYWHERE]
+    repetition_penalty: Annotated[float | None, ANYWHERE]
+    frequency_penalty: Annotated[float | None, ANYWHERE]
+    presence_penalty: Annotated[float | None, ANYWHERE]
+    penalty_window: Annotated[int | None, ANYWHERE]
+    penalize_prompt: Annotated[bool | None, ANYWHERE]
+    prompt_repetition_only: Annotated[bool | None, ANYWHERE]
+    dry_multiplier: Annotated[float | None, BEAMS | DRAFTS]
+    dry_base: Annotated[float | None, BEAMS | DRAFTS]
+    dry_allowed_length: Annotated[int | None, BEAMS | DRAFTS]
+    dry_window: Annotated[int | None, BEAMS | DRAFTS]
+    no_repeat_ngram_size: Annotated[int | None, ANYWHERE]
+    ban_in_prompt: Annotated[bool | None, ANYWHERE]
+    min_tokens: Annotated[int | None, ANYWHERE]
+    top_n_sigma: Annotated[float | None, DRAFTS]
+    top_h: Annotated[float | None, DRAFTS]
+    typical_p: Annotated[float | None, DRAFTS]
+    epsilon_cutoff: Annotated[float | None, DRAFTS]
+    eta_cutoff: Annotated[float | None, DRAFTS]
+    xtc_probability: Annotated[float | None, DRAFTS]
+    xtc_threshold: Annotated[float | None, DRAFTS]
+    min_keep: Annotated[int | None, DRAFTS]
+    dynatemp_range: Annotated[float | None, DRAFTS]
+    dynatemp_exponent: Annotated[float | None, DRAFTS]
+    mirostat: Annotated[int | None, DRAFTS]
+    mirostat_tau: Annotated[float | None, DRAFTS]
+    mirostat_eta: Annotated[float | None, DRAFTS]
+    adaptive_target: Annotated[float | None, DRAFTS]
+    adaptive_decay: Annotated[float | None, DRAFTS]
+    logprobs: Annotated[int | None, GPU]
+    final_logprobs: Annotated[bool | None, GPU]
+    sequence: Annotated[int | None, GPU | DRAFTS]
+    shared_noise: Annotated[bool | None, GPU | DRAFTS]
+    min_keep_min_p_only: Annotated[bool | None, DRAFTS]
+    logit_bias: Annotated[Mapping[int, float] | None, ANYWHERE, "an offset for each id; -inf bans"]
+    mask: Annotated[ArrayLike | None, ANYWHERE, "the allowed tokens, as booleans or a bitmask"]
+    penalty_exempt: Annotated[Iterable[int] | None, ANYWHERE, "ids that the penalties leave alone"]
+    xtc_exempt: Annotated[Iterable[int] | None, DRAFTS, "ids that XTC never drops"]
+    end_tokens: Annotated[Iterable[int] | None, ANYWHERE, "ids that end a text"]
+    banned_sequences: Annotated[Phrases | None, ANYWHERE, "lists of ids that are never completed"]
+    dry_breakers: Annotated[Phrases | None, BEAMS | DRAFTS, "ids, or lists, that end a repeat"]
+    order: Annotated[Iterable[str] | None, GPU | DRAFTS, "the names of the stages, in order"]
+    processors: Annotated[
+        Iterable[Processor] | None, Works.CPU_ONLY, "functions of (tokens, logits) that edit a row"
+    ]
+
+
+class SamplerOptions(Settings, total=False):
+    """The keywords of a function that makes Samplers."""
+
+    preset: PresetName | None
 
 
 class Setting(NamedTuple):
     name: str
-    type: type[float] | type[int] | type[bool]
-    default: float | int | bool | None
+    works: Works
     help: str
+    type: type[float] | type[int] | type[bool] | None = None
+    """None unless it is a scalar."""
+    default: float | int | bool | None = None
 
 
-SETTINGS = tuple(Setting(*entry) for entry in setting_table())
+def _read_table() -> dict[str, Setting]:
+    scalars = {name: (text, kind, default) for name, kind, default, text in setting_table()}
+    return {
+        name: Setting(name, *annotated.__metadata__, *scalars.get(name, ()))
+        for name, annotated in get_type_hints(Settings, include_extras=True).items()
+    }
+
+
+SETTINGS = _read_table()
+SCALARS = [each for each in SETTINGS.values() if each.type]
 ID_LISTS = ("penalty_exempt", "xtc_exempt", "end_tokens")
 PHRASE_LISTS = ("banned_sequences", "dry_breakers")
-NAMES = (*(each.name for each in SETTINGS), *ID_LISTS, *PHRASE_LISTS, "order", "logit_bias", "mask")
 
 
-def own_copy(given: Mapping[str, Any]) -> Settings:
+def unsupported(settings: Mapping[str, Any], where: Works) -> list[str]:
+    """The names of the given settings that do not work there. Other names are passed over."""
+    return [
+        name
+        for name, value in settings.items()
+        if name in SETTINGS and where not in SETTINGS[name].works and value is not None
+    ]
+
+
+def describe_settings() -> str:
+    """The table, as the end of a docstring."""
+    lines = ["", "    Settings, with their defaults and where else they work:"]
+    for name, works, text, kind, default in SETTINGS.values():
+        places = ", ".join(str(place.name).lower() for place in works) or "CPU only"
+        line = f"{name}{f': {kind.__name__}' if kind else ''} = {default}: {text} ({places})"
+        lines += textwrap.wrap(line, 96, initial_indent=" " * 8, subsequent_indent=" " * 12)
+    return "\n".join(lines)
+
+
+def copy_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that are not None, in containers that the caller can no longer change."""
-    for name in given.keys() - NAMES:
-        raise TypeError(f"unknown setting {name!r}{hint(name, NAMES)}")
+    for name in given.keys() - SETTINGS.keys():
+        raise TypeError(f"unknown setting {name!r}{hint(name, SETTINGS)}")
     settings = {name: value for name, value in given.items() if value is not None}
     for name in settings.keys() & {*ID_LISTS, *PHRASE_LISTS, "order"}:
         settings[name] = _as_list(name, settings[name])
     for name in settings.keys() & PHRASE_LISTS:
         total = 0
-        for place, phrase in enumerate(phrases := settings[name]):
-            phrases[place] = _as_list(name, phrase, lone=name == "dry_breakers")
-            if (total := total + len(phrases[place])) > MAX_ITEMS:
+        for index, phrase in enumerate(phrases := settings[name]):
+            phrases[index] = _as_list(name, phrase, lone=name == "dry_breakers")
+            if (total := total + len(phrases[index])) > MAX_ITEMS:
                 raise ValueError(f"{name} must hold at most {MAX_ITEMS} tokens in all")
     if isinstance(settings.get("logit_bias"), Mapping):
         settings["logit_bias"] = dict(settings["logit_bias"])
@@ -44,7 +159,17 @@ def own_copy(given: Mapping[str, Any]) -> Settings:
         if (mask := np.asarray(settings["mask"])).size > MAX_ITEMS:
             raise ValueError(f"mask must hold at most {MAX_ITEMS} items, got shape {mask.shape}")
         settings["mask"] = mask.copy()
+        settings["mask"].flags.writeable = False
+    if processors := _as_callables(settings.pop("processors", ())):
+        settings["processors"] = processors
     return settings
+
+
+def read_only(value: Any) -> Any:
+    """A view of copied settings, through which nothing in them can be changed."""
+    if isinstance(value, dict):
+        return MappingProxyType({key: read_only(each) for key, each in value.items()})
+    return tuple(map(read_only, value)) if isinstance(value, list) else value
 
 
 def _as_list(name: str, values: Any, *, lone: bool = False) -> list[Any]:
@@ -56,3 +181,10 @@ def _as_list(name: str, values: Any, *, lone: bool = False) -> list[Any]:
         items = {"order": "stage names", "banned_sequences": "lists of ids"}.get(name, "token ids")
         raise TypeError(f"{name} takes a list of {items}, got {values!r}")
     return bounded_list(values, name)
+
+
+def _as_callables(processors: object) -> tuple[Processor, ...]:
+    listed = bounded_list(processors, "processors") if isinstance(processors, Iterable) else None
+    if listed is None or not all(map(callable, listed)):
+        raise TypeError(f"processors must be a list of callables, got {processors!r}")
+    return tuple(listed)

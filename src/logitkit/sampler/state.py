@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from logitkit.sampler.settings import ID_LISTS, PHRASE_LISTS, SETTINGS, Settings
+from logitkit.sampler.settings import ID_LISTS, PHRASE_LISTS, SCALARS
 
 VERSION = 1
 _MASK_TYPES = {"bool": "?", "bitmask": "<i4"}
@@ -26,7 +26,7 @@ _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
 class Saved(NamedTuple):
     seed: int
     seeded: bool
-    settings: Settings
+    settings: dict[str, Any]
     processors: int
     prompt: list[int]
     tokens: list[int]
@@ -36,8 +36,10 @@ class Saved(NamedTuple):
 def to_json(saved: Saved) -> dict[str, Any]:
     given = saved.settings
     # Defaults are written out, so that a state does not depend on those of the release.
-    values = ((each, given.get(each.name, each.default)) for each in SETTINGS)
-    settings: Settings = {each.name: v if v is None else each.type(v) for each, v in values}
+    settings: dict[str, Any] = {}
+    for name, _, _, scalar, default in SCALARS:
+        value = given.get(name, default)
+        settings[name] = scalar(value) if scalar and value is not None else None
     if not settings["min_keep_min_p_only"]:  # Version 1 reads its absence as off.
         del settings["min_keep_min_p_only"]
     for name in given.keys() & ID_LISTS:

@@ -66,19 +66,19 @@ class Job:
             whole_chunks = self._scorer.windowing.whole_chunks
             text = text.removesuffix("\n") if whole_chunks else text.rstrip("\n")
         try:
-            (sheet,) = self._scorer.prepare([text], context)
+            (accumulator,) = self._scorer.prepare([text], context)
         except (ValueError, TypeError) as error:
             return f"{record.place}: {error}"
 
-        self._used_windows |= sheet.passage.length > self._scorer.windowing.window
-        count = self._scorer.count(sheet.passage)
+        self._used_windows |= accumulator.tokenized.length > self._scorer.windowing.window
+        count = self._scorer.count(accumulator.tokenized)
         self.bar.total = (self.bar.total or 0) + count
         self.bar.set_description(printable(record.place))
         try:
-            for done in self._scorer.fill(sheet):
+            for done in self._scorer.fill(accumulator):
                 self.bar.update(done)
         finally:
-            result = sheet.result()
+            result = accumulator.result()
             if len(result.tokens):
                 self._print(record, result, complete=len(result.tokens) == count)
         return None

@@ -1,17 +1,18 @@
 """Beam search."""
 
-from typing import Any
+from typing import Unpack
 
 from logitkit.checks import check_bool
 from logitkit.decoding.beam.beams import Hypothesis
 from logitkit.decoding.beam.rules import EarlyStopping, LengthForm, Rules
 from logitkit.decoding.beam.search import Search
-from logitkit.decoding.drawing import make_sampler
 from logitkit.decoding.request import Prompt, Request
+from logitkit.decoding.sampling import make_sampler
 from logitkit.decoding.stops import Stop
 from logitkit.engine import Engine
 from logitkit.kernels import LogitsError
 from logitkit.sampler.beams import check_beam_settings
+from logitkit.sampler.settings import Settings
 
 __all__ = ["Hypothesis", "beam_search"]
 
@@ -30,7 +31,7 @@ def beam_search(
     diversity_penalty: float = 0.0,
     groups: int | None = None,
     history: bool = False,
-    **settings: Any,
+    **settings: Unpack[Settings],
 ) -> list[Hypothesis]:
     """The likeliest continuations that a search of this width finds, best first.
 
@@ -56,8 +57,8 @@ def beam_search(
     check_bool("history", history)
     request = Request(engine, prompt, max_tokens, stop, settings.get("end_tokens"))
     request.check_sequences("beams", rules.beams)
-    sampler = make_sampler(engine, 0, settings | {"end_tokens": request.final_tokens})
-    shape = {name: settings.get(name) for name in ("softcap", "vocab_size")}
+    sampler = make_sampler(engine, 0, {**settings, "end_tokens": request.stop_token_ids})
+    shape = {"softcap": settings.get("softcap"), "vocab_size": settings.get("vocab_size")}
     search = Search(request, rules, sampler, shape if history else None)
     try:
         search.run()

@@ -53,7 +53,7 @@ class Path:
         return steps[::-1]
 
 
-class Ended(NamedTuple):
+class Finished(NamedTuple):
     score: float
     path: Path
     reason: FinishReason

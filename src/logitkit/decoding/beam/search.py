@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from logitkit.decoding.beam.beams import Ended, Hypothesis, Path
+from logitkit.decoding.beam.beams import Finished, Hypothesis, Path
 from logitkit.decoding.beam.rules import Rules
 from logitkit.decoding.request import Request
 from logitkit.decoding.result import FinishReason
 from logitkit.engine import Feed, clear_cache
 from logitkit.kernels import Rows, filter_logits, to_host
 from logitkit.sampler import Sampler
-from logitkit.sampler.beams import Extension, extend
+from logitkit.sampler.beams import Candidate, extend
 
 
 class Beam(NamedTuple):
@@ -29,7 +29,7 @@ class Child(NamedTuple):
 @dataclass
 class Group:
     live: list[Beam]
-    ended: list[Ended] = field(default_factory=list)
+    finished: list[Finished] = field(default_factory=list)
 
 
 class Search:
@@ -42,9 +42,9 @@ class Search:
         root = Beam(Path(None, 0, 0.0, -1, 0.0, None, request.text_stream()), sampler, 0)
         self._groups = [Group([root]) for _ in range(rules.groups)]
         # Enough that, whichever of them are end tokens, a group's worth is left.
-        self._candidates = max(2, 1 + len(request.final_tokens)) * rules.group_size
+        self._candidates = max(2, 1 + len(request.stop_token_ids)) * rules.group_size
         if request.max_tokens == 0:
-            self._groups = [Group([], [Ended(0.0, root.path, "length")])]
+            self._groups = [Group([], [Finished(0.0, root.path, "length")])]
 
     def run(self) -> None:
         engine = self._request.engine
@@ -55,7 +55,7 @@ class Search:
         while True:
             taken: Counter[int] = Counter()
             children = [self._step(*each, taken) for each in zip(self._groups, rows, strict=True)]
-            self._seat(children)
+            self._assign_sequences(children)
             beams = [beam for group in self._groups for beam in group.live]
             if not beams:
                 return
@@ -65,17 +65,17 @@ class Search:
                 rows.append(batch[start : (start := start + len(group.live))])
 
     def hypotheses(self, *, interrupted: bool = False) -> list[Hypothesis]:
-        ended = [each for group in self._groups for each in group.ended]
+        finished = [each for group in self._groups for each in group.finished]
         if interrupted:
             paths = (beam.path for group in self._groups for beam in group.live if beam.path.length)
-            ended += [self._ended(path, "interrupted") for path in paths]
+            finished += [self._finish(path, "interrupted") for path in paths]
         # Groups may arrive at the same text.
-        distinct = {tuple(step.token for step in each.path.steps()): each for each in ended}
+        distinct = {tuple(step.token for step in each.path.steps()): each for each in finished}
         best = sorted(distinct.values(), key=lambda each: -each.score)[: self._rules.results]
         return [each.hypothesis(self._request, self._history is not None) for each in best]
 
-    def _ended(self, path: Path, reason: FinishReason) -> Ended:
-        return Ended(self._rules.score(path.total, path.length), path, reason)
+    def _finish(self, path: Path, reason: FinishReason) -> Finished:
+        return Finished(self._rules.score(path.total, path.length), path, reason)
 
     def _step(self, group: Group, rows: Rows, taken: Counter[int]) -> list[Child]:
         """Files the group's hypotheses that end, and returns the beams that go on."""
@@ -84,19 +84,21 @@ class Search:
             return []
         kept = self._rows_to_keep(rows, len(group.live))
         while True:
-            extensions = self._best_extensions(group, rows, taken, wanted)
-            children, ended = self._sort_out(group, extensions, kept)
+            candidates = self._best_candidates(group, rows, taken, wanted)
+            children, finished = self._split_finished(group, candidates, kept)
             # Only stop strings can end more candidates than was allowed for.
-            last_step = group.live[0].path.length + 1 == self._request.most_tokens
-            if len(children) == rules.group_size or len(extensions) < wanted or last_step:
+            last_step = group.live[0].path.length + 1 == self._request.token_limit
+            if len(children) == rules.group_size or len(candidates) < wanted or last_step:
                 break
             wanted *= 2
-        taken.update(extension.token for extension in extensions[: rules.group_size])
-        group.ended = sorted(group.ended + ended, key=lambda each: -each.score)[: rules.group_size]
-        if children and len(group.ended) == rules.group_size:
+        taken.update(candidate.token for candidate in candidates[: rules.group_size])
+        group.finished = sorted(group.finished + finished, key=lambda each: -each.score)[
+            : rules.group_size
+        ]
+        if children and len(group.finished) == rules.group_size:
             best = max((child.path for child in children), key=lambda path: path.total)
             if rules.is_settled(
-                group.ended[-1].score, best.total, best.length, self._request.most_tokens
+                group.finished[-1].score, best.total, best.length, self._request.token_limit
             ):
                 return []
         return children
@@ -106,9 +108,9 @@ class Search:
             return [None] * count
         return [to_host(filter_logits(rows[beam], **self._history)) for beam in range(count)]
 
-    def _best_extensions(
+    def _best_candidates(
         self, group: Group, rows: Rows, taken: Counter[int], count: int
-    ) -> list[Extension]:
+    ) -> list[Candidate]:
         """The diversity penalty steers this choice, and is no part of any score."""
         samplers = [beam.sampler for beam in group.live]
         totals = [beam.path.total for beam in group.live]
@@ -116,14 +118,14 @@ class Search:
         penalty = self._rules.diversity_penalty
         return sorted(found, key=lambda each: penalty * taken[each.token] - each.score)[:count]
 
-    def _sort_out(
-        self, group: Group, extensions: list[Extension], kept: list[Any]
-    ) -> tuple[list[Child], list[Ended]]:
+    def _split_finished(
+        self, group: Group, candidates: list[Candidate], kept: list[Any]
+    ) -> tuple[list[Child], list[Finished]]:
         """As in transformers, a hypothesis may end only among the group's best candidates."""
         request, size = self._request, self._rules.group_size
         children: list[Child] = []
-        ended: list[Ended] = []
-        for rank, (total, logprob, beam, token) in enumerate(extensions):
+        finished: list[Finished] = []
+        for rank, (total, logprob, beam, token) in enumerate(candidates):
             if len(children) == size:
                 break
             parent = group.live[beam]
@@ -136,10 +138,10 @@ class Search:
             if (reason := "stop" if text.stopped else reason) is None:
                 children.append(Child(parent, path))
             elif rank < size:
-                ended.append(self._ended(path, reason))
-        return children, ended
+                finished.append(self._finish(path, reason))
+        return children, finished
 
-    def _seat(self, children: list[list[Child]]) -> None:
+    def _assign_sequences(self, children: list[list[Child]]) -> None:
         """A beam's first child takes over its sequence and sampler; the others get copies."""
         engine = self._request.engine
         inherited = {child.parent.sequence for group in children for child in group}
@@ -150,7 +152,7 @@ class Search:
         free = (sequence for sequence in range(self._rules.beams) if sequence not in inherited)
         claimed: set[int] = set()
 
-        def seated(child: Child) -> Beam:
+        def assigned(child: Child) -> Beam:
             _, sampler, sequence = child.parent
             if sequence in claimed:
                 sampler, sequence = sampler.copy(), next(free)
@@ -158,7 +160,7 @@ class Search:
             claimed.add(sequence)
             return Beam(child.path, sampler, sequence)
 
-        live = [[seated(child) for child in group] for group in children]
+        live = [[assigned(child) for child in group] for group in children]
         for group, beams in zip(self._groups, live, strict=True):
             group.live = beams
             for beam in beams:

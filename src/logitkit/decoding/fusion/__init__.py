@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from logitkit.checks import check_bool
 from logitkit.decoding.fusion.engine import FusedEngine, Provenance, engines_in, provenance_of
-from logitkit.decoding.fusion.members import seat_members
+from logitkit.decoding.fusion.members import assign_slots
 from logitkit.decoding.fusion.merging import Merger
 from logitkit.decoding.fusion.vocabulary import incompatibility, list_engines
 from logitkit.decoding.request import Prompt
@@ -38,4 +38,4 @@ def fuse(
     check_bool("fallback", fallback)
     if reason := incompatibility(engines):
         raise ValueError(f"these models cannot be fused: {reason}")
-    return FusedEngine(seat_members(engines, merger, prompts), merger, fallback)
+    return FusedEngine(assign_slots(engines, merger, prompts), merger, fallback)

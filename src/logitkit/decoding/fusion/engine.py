@@ -39,7 +39,7 @@ def provenance_of(engine: Engine) -> Provenance:
 
 def engines_in(engine: Engine) -> set[Engine]:
     """The engine, and all whose caches it uses."""
-    members = engine._members if isinstance(engine, FusedEngine) else []
+    members = engine.members if isinstance(engine, FusedEngine) else []
     return {engine}.union(*(engines_in(member.engine) for member in members))
 
 
@@ -48,21 +48,21 @@ class FusedEngine(BaseEngine[list[Member]]):
 
     def __init__(self, members: Sequence[Member], merger: Merger, fallback: bool) -> None:
         super().__init__(list(members))
-        self._working = list(members)
+        self._active = list(members)
         self._merger, self._fallback = merger, fallback
         self.name = " + ".join(dict.fromkeys(member.engine.name for member in members))
         self.vocab_size = min(member.engine.vocab_size for member in members)
-        favoured = [member.engine for member in members if merger.weights[member.place] > 0]
+        favoured = [member.engine for member in members if merger.weights[member.weight_index] > 0]
         ends = frozenset().union(*(engine.end_tokens for engine in favoured or [members[0].engine]))
         self.end_tokens = frozenset(token for token in ends if token < self.vocab_size)
         suppressed = frozenset().union(*(suppressed_tokens_of(each.engine) for each in members))
         self.suppressed_tokens = frozenset(each for each in suppressed if each < self.vocab_size)
         self.context_length = context_length(members)
-        self.max_sequences = min(each.engine.max_sequences // each.seats for each in members)
-        self.max_outputs = min(each.engine.max_outputs // each.seats for each in members)
+        self.max_sequences = min(each.engine.max_sequences // each.slots for each in members)
+        self.max_outputs = min(each.engine.max_outputs // each.slots for each in members)
         self.size = sum(member.engine.size for member in members)
         # Two sequences in one cache mix their cells, and invariance is measured for one.
-        self.invariant = all(each.engine.invariant and each.seats == 1 for each in members)
+        self.invariant = all(each.engine.invariant and each.slots == 1 for each in members)
         self.provenance = Provenance((), merger.mode, ())
         self._cached: list[list[int]] = [[] for _ in range(self.max_sequences)]
         self._prompt_lengths: list[int | None] = [None] * self.max_sequences
@@ -74,17 +74,17 @@ class FusedEngine(BaseEngine[list[Member]]):
 
     @property
     def version(self) -> int:
-        return self._changes + sum(member.engine.version for member in self._members)
+        return self._changes + sum(member.engine.version for member in self.members)
 
     @property
     def _vocabulary(self) -> Engine:
-        return self._lead
+        return self._first
 
     def tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
-        return self._lead.tokenize_chat(messages)
+        return self._first.tokenize_chat(messages)
 
     def grammar(self, gbnf: str | None = None, *, json_schema: JsonSchema | None = None) -> Grammar:
-        return _Trimmed(self._lead.grammar(gbnf, json_schema=json_schema), self.vocab_size)
+        return _Trimmed(self._first.grammar(gbnf, json_schema=json_schema), self.vocab_size)
 
     def tokens(self, sequence: int) -> list[int]:
         return list(self._cached[self._check_sequence(sequence)])
@@ -92,12 +92,12 @@ class FusedEngine(BaseEngine[list[Member]]):
     def feed(self, feeds: Sequence[Feed]) -> Rows:
         with self._lock:
             feeds = check_feeds(self, feeds, [len(tokens) for tokens in self._cached])
-            self._start_afresh_if_empty()
+            self._reset_if_empty()
             self._expire_rows()
             parts: dict[int, Rows] = {}
             try:
                 self._on_each_engine(
-                    lambda engine, seated: parts.update(self._feed(engine, seated, feeds))
+                    lambda engine, members: parts.update(self._feed(engine, members, feeds))
                 )
                 self._rows = rows = self._merge(parts)
             except BaseException:
@@ -114,8 +114,8 @@ class FusedEngine(BaseEngine[list[Member]]):
         with self._lock:
             source, target = self._check_sequence(source), self._check_sequence(target)
 
-            def fork(engine: Engine, seated: list[Member]) -> None:
-                for member in seated:
+            def fork(engine: Engine, members: list[Member]) -> None:
+                for member in members:
                     engine.fork(member.sequence(source), member.sequence(target))
 
             try:
@@ -133,8 +133,8 @@ class FusedEngine(BaseEngine[list[Member]]):
             length = check_integer("length", length, 0, len(cached))
             short = []
 
-            def truncate(engine: Engine, seated: list[Member]) -> None:
-                for member in seated:
+            def truncate(engine: Engine, members: list[Member]) -> None:
+                for member in members:
                     wanted = member.length(length, self._prompt_lengths[sequence])
                     short.append(engine.truncate(member.sequence(sequence), wanted) < wanted)
 
@@ -148,21 +148,21 @@ class FusedEngine(BaseEngine[list[Member]]):
         with self._lock:
             self._changes = self.version
             super().close()
-            self._working, self._member_versions = [], {}
+            self._active, self._member_versions = [], {}
 
     @property
-    def _members(self) -> list[Member]:
+    def members(self) -> list[Member]:
         return self._open_parts or []
 
     @property
-    def _lead(self) -> Engine:
-        return (self._working or self._parts)[0].engine
+    def _first(self) -> Engine:
+        return (self._active or self._parts)[0].engine
 
-    def _start_afresh_if_empty(self) -> None:
+    def _reset_if_empty(self) -> None:
         """A new text gives members that failed another try, and clears what others left in them."""
         if any(self._cached):
             return
-        self._working = list(self._parts)
+        self._active = list(self._parts)
         self.provenance = Provenance((), self._merger.mode, ())
         for sequence in range(self.max_sequences):
             self.truncate(sequence, 0)
@@ -170,7 +170,7 @@ class FusedEngine(BaseEngine[list[Member]]):
     def _on_each_engine(
         self, action: Callable[[Engine, list[Member]], None], *, clearing: bool = False
     ) -> None:
-        engines = dict.fromkeys([self._lead, *(member.engine for member in self._working)])
+        engines = dict.fromkeys([self._first, *(member.engine for member in self._active)])
         for engine in engines:
             if engine.version != self._member_versions.get(engine) and any(self._cached):
                 self._forget_all()
@@ -181,7 +181,7 @@ class FusedEngine(BaseEngine[list[Member]]):
         self._changes += 1
         for engine in engines:
             try:
-                action(engine, [member for member in self._working if member.engine is engine])
+                action(engine, [member for member in self._active if member.engine is engine])
             except Exception as error:
                 self._drop(engine, error)
             finally:
@@ -193,11 +193,13 @@ class FusedEngine(BaseEngine[list[Member]]):
             self._prompt_lengths[sequence] = None
 
     def _drop(self, engine: Engine, error: Exception) -> None:
-        others = [member for member in self._working if member.engine is not engine]
-        if not (self._fallback and self._merger.can_go_on_with([each.place for each in others])):
+        others = [member for member in self._active if member.engine is not engine]
+        if not (
+            self._fallback and self._merger.can_go_on_with([each.weight_index for each in others])
+        ):
             error.add_note(f"It came from the fusion's member {engine.name}.")
             raise error
-        self._working = others
+        self._active = others
         length = max(map(len, self._cached))
         reason = f"{engine.name} failed after {length} tokens: {type(error).__name__}: {error}"
         self.provenance = self.provenance._replace(fallbacks=(*self.provenance.fallbacks, reason))
@@ -205,7 +207,7 @@ class FusedEngine(BaseEngine[list[Member]]):
     def _undo(self, sequence: int) -> None:
         """Takes back what some members were given. If one cannot, all start again."""
         length = len(self._cached[sequence])
-        for member in self._working:
+        for member in self._active:
             wanted = member.length(length, self._prompt_lengths[sequence])
             try:
                 kept = member.engine.truncate(member.sequence(sequence), wanted)
@@ -218,31 +220,35 @@ class FusedEngine(BaseEngine[list[Member]]):
         if not length:
             self._prompt_lengths[sequence] = None
 
-    def _feed(self, engine: Engine, seated: list[Member], feeds: list[Feed]) -> dict[int, Rows]:
+    def _feed(self, engine: Engine, members: list[Member], feeds: list[Feed]) -> dict[int, Rows]:
         """One call for all members on an engine, which batches them."""
         count = sum(feed.outputs for feed in feeds)
         own = [
             member.feed(feed, self._prompt_lengths[feed.sequence] is not None)
-            for member in seated
+            for member in members
             for feed in feeds
         ]
         if any(own):
             rows = engine.feed([feed for feed in own if feed])
         if not count:  # Some members may not have run, so none lends its rows.
             return {
-                member.place: Rows(np.empty((0, self.vocab_size), np.float32)) for member in seated
+                member.weight_index: Rows(np.empty((0, self.vocab_size), np.float32))
+                for member in members
             }
         if self._fallback:  # NaN is a failure too, and must be seen before it is merged.
             for row, token in enumerate(np.ravel(to_host(argmax(rows)))):
                 checked_token(token, row)
-        return {member.place: rows[i * count : (i + 1) * count] for i, member in enumerate(seated)}
+        return {
+            member.weight_index: rows[i * count : (i + 1) * count]
+            for i, member in enumerate(members)
+        }
 
     def _merge(self, parts: dict[int, Rows]) -> Rows:
         check_same_side(
-            "a fusion", ((each.engine.name, parts[each.place]) for each in self._working)
+            "a fusion", ((each.engine.name, parts[each.weight_index]) for each in self._active)
         )
         models, method, fallbacks = self.provenance
-        for member in self._working:
+        for member in self._active:
             inner = provenance_of(member.engine)
             models, fallbacks = (*models, *inner.models), (*fallbacks, *inner.fallbacks)
         self.provenance = Provenance(

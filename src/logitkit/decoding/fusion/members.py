@@ -9,15 +9,15 @@ from logitkit.engine import Engine, Feed
 
 
 class Member(NamedTuple):
-    place: int
+    weight_index: int
     engine: Engine
     prompt: list[int] | None
     # Members that share an engine take its sequences in turn.
-    seat: int
-    seats: int
+    slot: int
+    slots: int
 
     def sequence(self, sequence: int) -> int:
-        return sequence * self.seats + self.seat
+        return sequence * self.slots + self.slot
 
     def length(self, length: int, prompt_length: int | None) -> int:
         """How many tokens it holds when the fusion holds `length`."""
@@ -37,26 +37,26 @@ class Member(NamedTuple):
         return Feed(self.sequence(feed.sequence), tokens, feed.outputs)
 
 
-def seat_members(
+def assign_slots(
     engines: Sequence[Engine], merger: Merger, prompts: Sequence[Prompt | None] | None
 ) -> list[Member]:
     if prompts is None:
         prompts = [None] * len(engines)
     if isinstance(prompts, str) or len(prompts) != len(engines):
         raise ValueError(f"prompts must have an entry for each of the {len(engines)} engines")
-    places = [place for place in range(len(engines)) if merger.needs(place)]
+    indices = [index for index in range(len(engines)) if merger.needs(index)]
     members = []
-    for place in places:
-        engine, prompt = engines[place], prompts[place]
+    for index in indices:
+        engine, prompt = engines[index], prompts[index]
         tokens = None if prompt is None else tokenize_prompt(engine, prompt)[0]
         if tokens == []:
-            raise ValueError(f"prompts[{place}] is empty: the model needs a token to continue from")
-        sharers = [other for other in places if engines[other] is engine]
+            raise ValueError(f"prompts[{index}] is empty: the model needs a token to continue from")
+        sharers = [other for other in indices if engines[other] is engine]
         if len(sharers) > min(engine.max_sequences, engine.max_outputs):
             raise ValueError(
                 f"{engine.name} is a member {len(sharers)} times: it needs as many max_sequences"
             )
-        members.append(Member(place, engine, tokens, sharers.index(place), len(sharers)))
+        members.append(Member(index, engine, tokens, sharers.index(index), len(sharers)))
     return members
 
 
@@ -66,6 +66,6 @@ def context_length(members: Sequence[Member]) -> int:
     def room(member: Member) -> int:
         sharers = (other for other in members if other.engine is member.engine)
         taken = sum(len(other.prompt or ()) for other in sharers)
-        return max(member.engine.context_length - taken, 0) // member.seats
+        return max(member.engine.context_length - taken, 0) // member.slots
 
     return min(map(room, members))

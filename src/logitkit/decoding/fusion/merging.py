@@ -29,18 +29,18 @@ class Merger(NamedTuple):
             plausibility = DEFAULT_PLAUSIBILITY if min(given) < 0 else 0.0
         return cls(given, kind, Rows.merged(rows, plausibility=plausibility).plausibility)
 
-    def needs(self, place: int) -> bool:
-        return bool(self.weights[place] or (place == 0 and self.plausibility))
+    def needs(self, index: int) -> bool:
+        return bool(self.weights[index] or (index == 0 and self.plausibility))
 
-    def can_go_on_with(self, places: Sequence[int]) -> bool:
+    def can_go_on_with(self, indices: Sequence[int]) -> bool:
         """What is left must favour likely tokens: a negative model alone prefers the worst."""
-        return math.fsum(self.weights[place] for place in places) > 0
+        return math.fsum(self.weights[index] for index in indices) > 0
 
     def merge(
         self, parts: Mapping[int, Rows], vocab_size: int, suppressed: Collection[int]
     ) -> Rows:
-        """`parts` are the rows of the members that work, by their place."""
-        weights = [self.weights[place] for place in parts]
+        """`parts` are the rows of the members that work, by their index."""
+        weights = [self.weights[index] for index in parts]
         if min(self.weights) < 0 and len(parts) < sum(map(self.needs, range(len(self.weights)))):
             # Such weights are used as given, so the rest are scaled to the sum that all had.
             scale = max(math.fsum(self.weights), 0) / math.fsum(weights) or 1

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from logitkit.checks import bounded_list
-from logitkit.decoding.spelling import pieces_of
+from logitkit.decoding.token_text import pieces_of
 from logitkit.engine import Engine
 
 _MAX_ENGINES = 1024  # LK_MAX_BUFFERS
@@ -44,5 +44,5 @@ def incompatibility(engines: Iterable[Engine]) -> str | None:
     return None
 
 
-def _show(spelling: bytes) -> str:
-    return repr(spelling.decode(errors="backslashreplace")) if spelling else "absent"
+def _show(piece: bytes) -> str:
+    return repr(piece.decode(errors="backslashreplace")) if piece else "absent"

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from logitkit.decoding.gate.checks import run_checks
-from logitkit.decoding.gate.engines import checked_length, engine_subject
+from logitkit.decoding.gate.engines import checked_length, engine_generators
+from logitkit.decoding.gate.generators import Generator, Generators, Logits
 from logitkit.decoding.gate.plan import Plan
+from logitkit.decoding.gate.recorder import Progress
 from logitkit.decoding.gate.report import GateReport
-from logitkit.decoding.gate.subject import Generator, Logits, Subject
-from logitkit.decoding.gate.trial import Progress
 from logitkit.engine import Engine
 
 __all__ = ["GateReport", "gate"]
@@ -72,14 +72,14 @@ def gate(
     if isinstance(plain, Engine):
         if logits is not None:
             raise ValueError("logits is for callables: an engine gives its own")
-        subject = engine_subject(plain, drafted, plan, checked_length(draft_length))
+        generators = engine_generators(plain, drafted, plan, checked_length(draft_length))
     elif callable(plain) and callable(drafted):
         if draft_length is not None:
             raise ValueError("draft_length is for an engine: a callable chooses its own")
-        subject = Subject(plain, drafted, logits)
+        generators = Generators(plain, drafted, logits)
     else:
         raise TypeError(
             "expected two callables, or an engine and its draft, "
             f"got {type(plain).__name__} and {type(drafted).__name__}"
         )
-    return GateReport({check.test: check for check in run_checks(subject, plan, progress)})
+    return GateReport({check.test: check for check in run_checks(generators, plan, progress)})

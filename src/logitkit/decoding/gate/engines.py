@@ -1,4 +1,4 @@
-"""An engine and its drafter as the gate's subject."""
+"""An engine and its drafter as the two ways of generating that the gate compares."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitkit.checks import check_integer
+from logitkit.decoding.gate.generators import Generators
 from logitkit.decoding.gate.plan import Plan
-from logitkit.decoding.gate.subject import Subject
 from logitkit.decoding.generation import generate, stream
 from logitkit.decoding.request import tokenize_prompt
 from logitkit.engine import LONGEST_DRAFT, Engine, Feed, clear_cache
@@ -28,13 +28,13 @@ def checked_length(draft_length: int | None) -> int:
     return check_integer("draft_length", draft_length, 1, LONGEST_DRAFT)
 
 
-def engine_subject(engine: Engine, draft: Any, plan: Plan, length: int) -> Subject:
+def engine_generators(engine: Engine, draft: Any, plan: Plan, length: int) -> Generators:
     if draft is None:
         raise TypeError('the draft must be an engine or "lookup", got None')
     drafting: dict[str, Any] = {"draft": draft, "draft_rule": plan.rule, "draft_length": length}
     for prompt in plan.prompts:
         stream(engine, prompt, **drafting)  # It checks its arguments, and runs nothing.
-    return Subject(
+    return Generators(
         plain=partial(generate, engine),
         drafted=partial(generate, engine, **drafting),
         logits=partial(_stepwise_logits, engine),

@@ -7,10 +7,10 @@ from logitkit.checks import check_integer
 from logitkit.decoding.cache import common_length
 from logitkit.decoding.fusion import engines_in, incompatibility
 from logitkit.decoding.request import Prompt
-from logitkit.decoding.scoring.passage import Passage, Text, listed, tokenize_passages
+from logitkit.decoding.scoring.accumulator import Accumulator
 from logitkit.decoding.scoring.reader import Reader
 from logitkit.decoding.scoring.result import Score
-from logitkit.decoding.scoring.sheet import Sheet
+from logitkit.decoding.scoring.tokenized import Text, TokenizedText, listed, tokenize_texts
 from logitkit.decoding.scoring.windows import Chunking, Window, Windowing, even_chunks
 from logitkit.engine import Engine, check_engine
 
@@ -52,39 +52,43 @@ class Scorer:
         self._bos = engine.tokenize("")
         self._prefix: list[int] = []
 
-    def prepare(self, texts: Sequence[Text], context: Prompt | None) -> list[Sheet]:
-        """A blank sheet for each text. All that is wrong with the input shows here."""
+    def prepare(self, texts: Sequence[Text], context: Prompt | None) -> list[Accumulator]:
+        """An empty accumulator for each text. All that is wrong with the input shows here."""
         if context is not None and self.windowing.whole_chunks:
             raise ValueError("llama.cpp's chunking takes no context")
-        passages = tokenize_passages(self.engine, texts, context)
-        for index, passage in enumerate(passages):
-            self._check(passage, f"text {index}" if len(texts) > 1 else "the text")
-        return [Sheet(each, self._engines, self._top, self.windowing) for each in passages]
+        tokenized_texts = tokenize_texts(self.engine, texts, context)
+        for index, tokenized in enumerate(tokenized_texts):
+            self._check(tokenized, f"text {index}" if len(texts) > 1 else "the text")
+        return [
+            Accumulator(each, self._engines, self._top, self.windowing) for each in tokenized_texts
+        ]
 
-    def count(self, passage: Passage) -> int:
+    def count(self, tokenized: TokenizedText) -> int:
         """How many of its tokens get a score."""
-        return sum(window.end - window.first for window in self._windows(passage))
+        return sum(window.end - window.first for window in self._windows(tokenized))
 
-    def fill(self, sheet: Sheet) -> Iterator[int]:
+    def fill(self, accumulator: Accumulator) -> Iterator[int]:
         """Run the model, and yield the number of tokens that each pass scores."""
-        passage = sheet.passage
-        has_bos = passage.cut(0, len(self._bos)) == self._bos
-        for start, first, end in self._windows(passage):
-            tokens = passage.cut(start, end)
+        tokenized = accumulator.tokenized
+        has_bos = tokenized.cut(0, len(self._bos)) == self._bos
+        for start, first, end in self._windows(tokenized):
+            tokens = tokenized.cut(start, end)
             if has_bos:  # A model that wants one is lost without it.
                 tokens[: len(self._bos)] = self._bos
             unscored = first - start - 1
-            # Hosts round differently when a token is fed alone. So a prefix of one token goes with
+            # Engines round differently when a token is fed alone. So a one-token prefix goes with
             # the next, and the last token is fed although its row predicts nothing in the window.
-            shared = first == len(passage.context)
+            shared = first == len(tokenized.context)
             prefix = self._reusable(tokens[:unscored]) if shared else unscored
             self._prefix = tokens[: (prefix := prefix if prefix > 1 else 0)]
             for reader in self._readers:
                 reader.start(self._prefix, shared=shared)
             for low, high in even_chunks(prefix, len(tokens), self._chunk_size):
                 wanted = range(max(low, unscored), min(high, len(tokens) - 1))
-                position = start + wanted.start + 1 - len(passage.context)
-                self._pass(sheet, tokens[low:high], high - wanted.start, len(wanted), position)
+                position = start + wanted.start + 1 - len(tokenized.context)
+                self._pass(
+                    accumulator, tokens[low:high], high - wanted.start, len(wanted), position
+                )
                 if wanted:
                     yield len(wanted)
 
@@ -93,28 +97,30 @@ class Scorer:
         common = common_length(context, self._prefix)
         return common if len(context) - common <= min(_MOST_CHANGED, common) else len(context)
 
-    def _pass(self, sheet: Sheet, tokens: list[int], outputs: int, used: int, first: int) -> None:
-        """No row outlives this call, so the host is free to reuse or grow its buffer."""
+    def _pass(
+        self, accumulator: Accumulator, tokens: list[int], outputs: int, used: int, first: int
+    ) -> None:
+        """No row outlives this call, so the engine is free to reuse or grow its buffer."""
         batches = [reader.feed(tokens, outputs, used) for reader in self._readers]
         if used:
-            sheet.add(range(first, first + used), batches)
+            accumulator.add(range(first, first + used), batches)
 
-    def _windows(self, passage: Passage) -> Iterator[Window]:
-        return self.windowing.windows(passage.length, len(passage.context))
+    def _windows(self, tokenized: TokenizedText) -> Iterator[Window]:
+        return self.windowing.windows(tokenized.length, len(tokenized.context))
 
-    def _check(self, passage: Passage, name: str) -> None:
-        if not len(passage.text):
+    def _check(self, tokenized: TokenizedText, name: str) -> None:
+        if not len(tokenized.text):
             raise ValueError(f"{name} is empty")
-        highest = max(passage.text.max(), passage.context.max(initial=0))
+        highest = max(tokenized.text.max(), tokenized.context.max(initial=0))
         check_integer("a token id", highest, 0, self._vocab_size - 1)
-        if any(self._windows(passage)):
+        if any(self._windows(tokenized)):
             return
         if self.windowing.whole_chunks:
             raise ValueError(
-                f"{name} has {passage.length} tokens, but llama.cpp's chunking scores only whole "
+                f"{name} has {tokenized.length} tokens, but llama.cpp's chunking scores only whole "
                 f"windows of {self.windowing.window}"
             )
-        if passage.length == 1:
+        if tokenized.length == 1:
             raise ValueError(
                 f"{name} is one token, and the first token has no score, since nothing comes "
                 "before it: give a longer text or a context"
@@ -183,15 +189,19 @@ def score(
         raise TypeError(f"progress must be a function, got {progress!r}")
     scorer = Scorer(engine, top, window, stride, chunking, against)
     texts, several = _read_texts(text_or_tokens)
-    sheets = scorer.prepare(texts, context)
+    accumulators = scorer.prepare(texts, context)
 
     def result() -> Score | list[Score]:
-        return [sheet.result() for sheet in sheets] if several else sheets[0].result()
+        return (
+            [accumulator.result() for accumulator in accumulators]
+            if several
+            else accumulators[0].result()
+        )
 
-    done, total = 0, sum(scorer.count(sheet.passage) for sheet in sheets)
+    done, total = 0, sum(scorer.count(accumulator.tokenized) for accumulator in accumulators)
     try:
-        for sheet in sheets:
-            for count in scorer.fill(sheet):
+        for accumulator in accumulators:
+            for count in scorer.fill(accumulator):
                 done += count
                 if progress is not None:
                     progress(done, total)

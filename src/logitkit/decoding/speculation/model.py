@@ -14,21 +14,22 @@ from logitkit.engine import Engine
 from logitkit.kernels import LogitsError, Rows, fold_prompt, merge, sample
 from logitkit.kernels.arrays import library_of
 from logitkit.sampler import Sampler
+from logitkit.sampler.settings import SETTINGS, Works
 from logitkit.sampler.verification import Rule
 
 _PRIOR_HIT_RATE = 0.75
 
 
 class ModelDrafter:
-    """A Drafter. It draws with a twin of the target's sampler, and runs only when it is asked."""
+    """A Drafter. It draws with a copy of the target's sampler, and runs only when it is asked."""
 
     def __init__(self, engine: Engine, request: Request, sampler: Sampler, rule: Rule) -> None:
         self.step_cost = engine.size / request.engine.size
         self._engine, self._request = engine, request
         self._width = request.engine.vocab_size
-        settings = _twin_settings(sampler._settings, self._width)
-        self._twin = Sampler(sampler.seed, **settings)
-        self._twin.reset(request.prompt)
+        settings = _drafter_settings(sampler.settings, self._width)
+        self._sampler = Sampler(sampler.seed, **settings)
+        self._sampler.reset(request.prompt)
         self._temperature = float(settings.get("temperature", 1))
         self._gives_logits = rule == "ratio" and self._temperature > 0
         self._noise: dict[str, Any] = {
@@ -66,7 +67,7 @@ class ModelDrafter:
                 break  # Whether the text can go on is for the target to say.
             self._draft.append(token)
             self._text.append(token)
-            if self._request.is_final(token):
+            if self._request.is_stop_token(token):
                 break
         return Proposal(list(self._draft), logits)
 
@@ -78,10 +79,10 @@ class ModelDrafter:
         if not self._draft:
             self._rate.age()  # A drafter that lost earlier gets another try in time.
         misses = len(self._draft) - hits
-        self._twin.rewind(misses)
+        self._sampler.rewind(misses)
         del self._text[len(self._text) - misses :]
         for token in tokens[hits:]:
-            self._twin.accept(token)
+            self._sampler.accept(token)
         self._text += self._readable(tokens[hits:])
         self._draft = []
         if self._cache is not None:
@@ -105,22 +106,22 @@ class ModelDrafter:
     def _draw(self, row: Rows, logits: list[Any]) -> int:
         """For the ratio rule, from a row that is written out: the ratio is to exactly that row."""
         if not self._gives_logits:
-            return read_token(self._twin.sample(row))
-        library = library_of(kept := self._twin.filter_logits(row))
+            return read_token(self._sampler.sample(row))
+        library = library_of(kept := self._sampler.filter_logits(row))
         kept = library.asarray(kept, dtype=library.float64)
         with np.errstate(over="ignore"):
             scaled = (kept - kept.max()) / self._temperature
         token = read_token(sample(scaled, step=len(self._text) - len(self._prompt), **self._noise))
-        self._twin.accept(token)
+        self._sampler.accept(token)
         logits.append(scaled)
         return token
 
 
-def _twin_settings(settings: Mapping[str, Any], width: int) -> dict[str, Any]:
-    """The target's settings without reports, for rows without its padding."""
-    twin = {name: each for name, each in settings.items() if not name.endswith("logprobs")}
-    if "vocab_size" in twin:
-        twin["vocab_size"] = min(twin["vocab_size"], width)
-    if (mask := twin.get("mask")) is not None:
-        twin["mask"] = mask[..., : width if mask.dtype == bool else -(-width // 32)]
-    return twin
+def _drafter_settings(settings: Mapping[str, Any], width: int) -> dict[str, Any]:
+    """The target's settings that a drafter can follow, for rows without the target's padding."""
+    other = {name: each for name, each in settings.items() if Works.DRAFTS in SETTINGS[name].works}
+    if "vocab_size" in other:
+        other["vocab_size"] = min(other["vocab_size"], width)
+    if (mask := other.get("mask")) is not None:
+        other["mask"] = mask[..., : width if mask.dtype == bool else -(-width // 32)]
+    return other

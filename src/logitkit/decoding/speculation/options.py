@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from logitkit.checks import check_choice, check_integer
 from logitkit.decoding.fusion import engines_in, incompatibility
 from logitkit.engine import LONGEST_DRAFT, Engine
+from logitkit.sampler.settings import Works, unsupported
 from logitkit.sampler.verification import Rule
 
 Draft = Engine | Literal["lookup"] | None
@@ -31,8 +32,9 @@ class DraftOptions(NamedTuple):
             raise ValueError(f"a draft serves one text at a time, not {count} samples")
         if self.length is not None:
             check_integer("draft_length", self.length, 0, LONGEST_DRAFT)
-        for name in ("grammar", "json_schema", "processors", "logprobs"):
-            if self.rule == "ratio" and settings.get(name) not in (None, [], ()):
+        for name in ("grammar", "json_schema", *unsupported(settings, Works.DRAFTS)):
+            value = settings.get(name)
+            if self.rule == "ratio" and value is not False and value not in (None, [], ()):
                 raise ValueError(f"the ratio rule takes no {name}: use the coupled rule")
 
     def check_engines(self, target: Engine) -> None:

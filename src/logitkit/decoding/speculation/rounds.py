@@ -7,11 +7,11 @@ from time import perf_counter
 from logitkit.decoding.arrays import check_same_side, checked_token, widened
 from logitkit.decoding.request import Request
 from logitkit.decoding.result import Drafting
+from logitkit.decoding.speculation.draft_length import DraftLengthChooser
 from logitkit.decoding.speculation.drafter import Drafter, Proposal
 from logitkit.decoding.speculation.lookup import Lookup
 from logitkit.decoding.speculation.model import ModelDrafter
 from logitkit.decoding.speculation.options import DraftOptions
-from logitkit.decoding.speculation.pacing import Pacer
 from logitkit.engine import LONGEST_DRAFT
 from logitkit.kernels import Rows, to_host
 from logitkit.kernels.arrays import library_of
@@ -19,7 +19,7 @@ from logitkit.sampler import Sampler, verify
 
 
 class Speculation:
-    """A round is `propose`, one call of the target, and `settle`."""
+    """A round is `propose`, one call of the target, and `advance`."""
 
     def __init__(self, options: DraftOptions, request: Request, sampler: Sampler) -> None:
         options.check_engines(request.engine)
@@ -31,11 +31,11 @@ class Speculation:
             self._drafter = Lookup(request.prompt)
         else:
             self._drafter = ModelDrafter(options.source, request, sampler, options.rule)
-        self._pacer = Pacer(self._drafter)
+        self._chooser = DraftLengthChooser(self._drafter)
         self._proposal = Proposal([])
 
     def propose(self, *, target_forgets: bool) -> list[int]:
-        remaining = self._request.most_tokens - self.drafting.tokens
+        remaining = self._request.token_limit - self.drafting.tokens
         longest = min(LONGEST_DRAFT, self._request.engine.max_outputs - 1, remaining - 1)
         if self._forced is not None:
             length = min(self._forced, longest)
@@ -43,17 +43,17 @@ class Speculation:
             length = 0  # The first token is not kept waiting, and the second times a plain step.
         else:
             replay = len(self._request.prompt) + self.drafting.tokens if target_forgets else 0
-            length = self._pacer.length(longest, remaining, replay)
+            length = self._chooser.length(longest, remaining, replay)
         caught_up, started = self._drafter.backlog <= 1, perf_counter()
         self._proposal = self._drafter.propose(length)
         if self._proposal.tokens and caught_up and self.drafting.identical:
-            self._pacer.time_guess((perf_counter() - started) / len(self._proposal.tokens))
+            self._chooser.time_guess((perf_counter() - started) / len(self._proposal.tokens))
         return self._proposal.tokens
 
     def time_target(self, tokens: int, seconds: float) -> None:
         """The clock has a say only where the drafts' lengths cannot change the text."""
         if self.drafting.identical:
-            self._pacer.time_target(tokens, seconds)
+            self._chooser.time_target(tokens, seconds)
 
     def verify_by_ratio(self, rows: Rows) -> list[int]:
         tokens, logits = self._proposal
@@ -65,7 +65,7 @@ class Speculation:
         first, *rest = found if isinstance(found, list) else to_host(found).tolist()
         return [checked_token(first), *(token for token in rest if token >= 0)]
 
-    def settle(self, tokens: Sequence[int]) -> None:
+    def advance(self, tokens: Sequence[int]) -> None:
         """These tokens came of the round. All but the last are the draft's."""
         draft, before = self._proposal.tokens, self.drafting
         hits = [guess == token for guess, token in zip(draft, tokens, strict=False)]

@@ -1,0 +1,1 @@
+"""The Engine for llama.cpp, through llama-cpp-python."""

@@ -1,0 +1,127 @@
+"""Choosing the library that runs a model."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from logitkit.checks import check_bool
+from logitkit.engine import Engine
+from logitkit.extras import needs_extra
+
+if TYPE_CHECKING:
+    from llama_cpp import Llama
+    from torch import device as Device
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from logitkit.engines.llama_cpp.engine import LlamaEngine
+    from logitkit.engines.transformers.engine import TransformersEngine
+
+
+def load(
+    model: str | os.PathLike[str] | Llama | PreTrainedModel,
+    *,
+    engine: str | None = None,
+    tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase | None = None,
+    device: str | Device | None = None,
+    file: str | None = None,
+    revision: str | None = None,
+    weight_type: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    n_ctx: int | None = None,
+    n_batch: int | None = None,
+    n_threads: int | None = None,
+    n_gpu_layers: int | None = None,
+    max_sequences: int | None = None,
+    flash_attn: bool | None = None,
+    kv_type: str | None = None,
+    invariant: bool = False,
+) -> Engine:
+    """Load a model with llama.cpp or transformers. An option that does not apply raises.
+
+    Args:
+        model: A GGUF file; a Hugging Face repo or a folder, with `file`; a repo or folder of
+            safetensors, converted once; or a `llama_cpp.Llama`, whose weights are shared and
+            whose settings are the defaults. For transformers: a repo, a folder or a loaded model.
+        engine: "llama.cpp" or "transformers"; by default the first, unless `model` is the second's.
+            transformers takes `revision`, `weight_type` ("f32", the default, "bf16" or "f16"),
+            `n_ctx` (for each sequence), `n_batch` and `max_sequences`.
+        tokenizer: For transformers: a tokenizer, or its repo or folder. A loaded model needs it.
+        device: For transformers: where a repo or folder is loaded. "cpu" (the default), "cuda" or
+            "cuda:N". A loaded model runs where it is.
+        file: The GGUF file to take from the repo or folder.
+        revision: The repo's branch, tag or commit.
+        weight_type: What safetensors become: "q8_0" (the default), "f16" or "f32".
+        cache_dir: Where conversions are kept; by default `$LOGITKIT_CACHE` or `~/.cache/logitkit`.
+        n_ctx: Tokens in the cache, for all sequences together; by default up to 4,096.
+        n_batch: Tokens in one pass, and so the most rows from one `feed`; by default 512.
+        n_threads: By default, the cores that this process may use; half for single tokens.
+        n_gpu_layers: Layers on the GPU; by default (-1) all, if the build has a GPU back end.
+        max_sequences: By default 16, or 4 for a recurrent model.
+        flash_attn: Off by default.
+        kv_type: The cache's type: "f16" (the default), "f32", "bf16" or "q8_0".
+        invariant: Choose settings under which logits do not depend on batching, and measure whether
+            that holds. `engine.invariant` has the verdict, and a warning says why if it does not.
+    """
+    check_bool("invariant", invariant)
+    if engine not in (None, "llama.cpp", "transformers"):
+        raise ValueError(f"engine must be 'llama.cpp' or 'transformers', got {engine!r}")
+    if engine == "transformers" or (engine is None and _needs_transformers(model)):
+        with needs_extra("transformers"):
+            from logitkit.engines.transformers import loading
+
+        loaded = loading.load_engine(
+            model,
+            tokenizer,
+            device=device,
+            file=file,
+            revision=revision,
+            weight_type=weight_type,
+            cache_dir=cache_dir,
+            n_ctx=n_ctx,
+            n_batch=n_batch,
+            n_threads=n_threads,
+            n_gpu_layers=n_gpu_layers,
+            max_sequences=max_sequences,
+            flash_attn=flash_attn,
+            kv_type=kv_type,
+        )
+        return _measured(loaded) if invariant else loaded
+    if tokenizer is not None:
+        raise ValueError("tokenizer does not apply to llama.cpp: a GGUF holds its own")
+    if device is not None:
+        raise ValueError("device is for the transformers engine: llama.cpp takes n_gpu_layers")
+    with needs_extra("llama"):
+        from logitkit.engines.llama_cpp.context import ContextOptions
+        from logitkit.engines.llama_cpp.loading import load_engine
+        from logitkit.engines.llama_cpp.source import SourceOptions
+
+        opened = load_engine(
+            model,
+            SourceOptions(file, revision, weight_type, cache_dir),
+            ContextOptions(n_ctx, n_batch, n_threads, max_sequences, flash_attn, kv_type),
+            n_gpu_layers,
+            invariant,
+        )
+    return _measured(opened) if invariant else opened
+
+
+def _needs_transformers(model: object) -> bool:
+    """A model in memory, or the folder of a PEFT adapter."""
+    if isinstance(model, str | os.PathLike):
+        return (Path(model).expanduser() / "adapter_config.json").is_file()
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module)
+
+
+def _measured(engine: LlamaEngine | TransformersEngine) -> Engine:
+    from logitkit.engines.invariance import find_variation
+
+    variation = find_variation(engine)
+    engine.invariant = variation is None
+    if variation:
+        warnings.warn(f"{engine.name} is not invariant: {variation}", RuntimeWarning, stacklevel=3)
+    return engine

@@ -1,1 +1,0 @@
-"""llama.cpp as a host, through llama-cpp-python."""

@@ -1,8 +1,0 @@
-"""Hugging Face transformers."""
-
-import transformers
-
-from logitkit.extras import require_version
-
-OLDEST = "5.17"
-require_version("transformers", transformers.__version__, OLDEST)

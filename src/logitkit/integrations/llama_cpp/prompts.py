@@ -1,0 +1,73 @@
+"""The prompt of an attached `Llama`'s completion, as tokens."""
+
+from collections.abc import Sequence
+
+import llama_cpp
+from llama_cpp import Llama
+from llama_cpp.llama_tokenizer import LlamaTokenizer
+
+from logitkit.decoding.token_text import tokenize_mid_text
+from logitkit.engines.llama_cpp.vocabulary import Vocabulary
+
+
+def tokenize(
+    llm: Llama, vocabulary: Vocabulary, prompt: str | Sequence[int], suffix: str | None
+) -> list[int]:
+    if not isinstance(suffix, str | None):
+        raise TypeError(f"suffix must be a str, got {type(suffix).__name__}")
+    infill = suffix is not None and fills_in(vocabulary)
+    if isinstance(prompt, str):
+        vocabulary.check_encodable(prompt, "the prompt", special=True)
+        tokens = llm.tokenize(prompt.encode(), add_bos=False, special=not infill) if prompt else []
+    else:
+        tokens = _checked_ids(llm, list(prompt))
+    if suffix is not None and infill:
+        before, after, middle = _infill_tokens(vocabulary)
+        parts = [before, *tokens], [after, *tokenize_mid_text(vocabulary, suffix, special=False)]
+        first, second = parts[::-1] if llm.spm_infill else parts
+        tokens = vocabulary.with_start([*first, *second, middle])
+    elif isinstance(prompt, str):
+        adds_eos = llm._model.add_eos_token() and vocabulary.eos >= 0
+        tokens = vocabulary.with_start(tokens) + [vocabulary.eos] * adds_eos
+    if not tokens:
+        raise ValueError("the prompt is empty, and this model adds no token to start from")
+    if len(tokens) >= (room := len(llm.input_ids)):
+        # llama-cpp-python's server knows this error by its words.
+        raise ValueError(f"Requested tokens ({len(tokens)}) exceed context window of {room}")
+    return tokens
+
+
+def fills_in(vocabulary: Vocabulary) -> bool:
+    """Whether the model has the tokens for filling in between a prompt and a suffix."""
+    return min(_infill_tokens(vocabulary)) >= 0
+
+
+def has_own_tokenizer(llm: Llama) -> bool:
+    return type(llm.tokenizer_) is not LlamaTokenizer
+
+
+def text_of(vocabulary: Vocabulary, tokens: Sequence[int]) -> str:
+    # The places of an image hold whatever was in memory.
+    known = (token for token in tokens if 0 <= token < vocabulary.vocab_size)
+    pieces = (vocabulary.token_bytes(token, special=True) for token in known)
+    return b"".join(pieces).decode(errors="replace")
+
+
+def _infill_tokens(vocabulary: Vocabulary) -> list[int]:
+    return [
+        int(getattr(llama_cpp, f"llama_vocab_fim_{part}")(vocabulary.pointer))
+        for part in ("pre", "suf", "mid")
+    ]
+
+
+def _checked_ids(llm: Llama, prompt: list[int]) -> list[int]:
+    """llama.cpp would blame its decoder, or wrap a large id around."""
+    size = llm._n_vocab
+    if prompt and not 0 <= min(prompt) <= max(prompt) < size:
+        evaluated = llm.longest_token_prefix(llm.input_ids[: llm.n_tokens].tolist(), prompt)
+        for token in prompt[evaluated:]:  # An image comes evaluated.
+            if not 0 <= token < size:
+                raise ValueError(
+                    f"the prompt holds the id {token}, but the model has {size} tokens"
+                )
+    return prompt

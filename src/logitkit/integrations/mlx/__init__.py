@@ -1,0 +1,1 @@
+"""logitkit as the sampler of mlx-lm."""

@@ -1,0 +1,3 @@
+"""logitkit as the sampler of transformers' `generate`."""
+
+import logitkit.engines.transformers  # noqa: F401 (it checks the version)
