@@ -1,4 +1,4 @@
-"""Steps of the transformers Engine, beside the host's own."""
+"""Steps of the transformers Engine, beside transformers' own."""
 
 import pytest
 import torch
@@ -18,7 +18,7 @@ def test_greedy_steps(race, name):
     def ours():
         return lk.generate(engine, prompt, temperature=0, max_tokens=steps, min_tokens=steps)
 
-    def hosts():
+    def stock():
         return model.generate(**inputs, do_sample=False, max_new_tokens=steps, min_new_tokens=steps)
 
-    race({"logitkit": ours, "transformers": hosts}, goals={"transformers": 1})
+    race({"logitkit": ours, "transformers": stock}, goals={"transformers": 1})

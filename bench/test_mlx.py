@@ -1,7 +1,7 @@
 """mlx-lm's `generate_step` with `for_mlx` against its own sampler.
 
 The model's pass is the same for both, and its noise would hide the difference. So `replayed` puts
-recorded logits in its place and times all the rest, the host's log-softmax included; `with_model`
+recorded logits in its place and times all the rest, mlx-lm's log-softmax included; `with_model`
 times everything.
 """
 
@@ -39,7 +39,7 @@ class Replay:
         self.rows = itertools.cycle(rows)
 
     def __call__(self, _tokens, cache):
-        # The host's penalties rebind the array that they are given.
+        # mlx-lm's penalties rebind the array that they are given.
         return mx.array(next(self.rows))
 
 
@@ -61,7 +61,7 @@ def contenders(model, prompt, count, setting):
     def complete(**hooks):
         steps = generate_step(prompt, model, max_tokens=count, **hooks)
         assert sum(1 for _ in steps) == count
-        # The host leaves a step running ahead, which must not be charged to the next call.
+        # mlx-lm leaves a step running ahead, which must not be charged to the next call.
         mx.synchronize(generation_stream)
 
     return {

@@ -1,6 +1,6 @@
 """An attached transformers model against the stock one.
 
-`share` times a step from the model's output to the tokens: the host's copy, its processors and its
+`share` times a step from the model's output to the tokens: the stock copy, its processors and its
 pick, on recorded logits. `tokens` times a whole `generate`; its name has the batch and the total.
 """
 
@@ -32,7 +32,7 @@ def generate(model, batch, tokens, settings):
 
 
 def step_of(model, logits, settings):
-    """The lines of the host's loop, with the arguments that `generate` would give it."""
+    """The lines of the stock loop, with the arguments that `generate` would give it."""
 
     def loop(_model, input_ids, logits_processor, stopping_criteria, generation_config, **_):
         def step():

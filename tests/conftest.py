@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -13,25 +14,35 @@ import pytest
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
-# Whatever uses one of these needs a model.
-MODEL_FIXTURES = {"smol_repo", "tiny_gguf"}
+# Tests that use one of these, or lie in one of those folders, get the `model` marker.
+MODEL_FIXTURES = {"smol_repo", "tiny_gguf", "torch"}
+MODEL_FOLDERS = {"cli", "distributed", "engines", "external", "gpu", "integrations"}
+TESTS = Path(__file__).parent
 
 
 def is_quick(config):
     return "not model" in config.getoption("markexpr")
 
 
+def in_model_folder(path):
+    return any(path.is_relative_to(TESTS / name) for name in MODEL_FOLDERS)
+
+
 def pytest_ignore_collect(collection_path, config):
-    """Importing such a module would load torch or llama.cpp, which may not be installed."""
-    if is_quick(config) and collection_path.match("test_*.py"):
-        return "\npytestmark = pytest.mark.model\n" in collection_path.read_text() or None
+    """Importing a module of model tests would load torch or llama.cpp, which may be missing."""
+    path = collection_path
+    if is_quick(config) and (
+        in_model_folder(path)
+        or (path.match("test_*.py") and "pytestmark = pytest.mark.model" in path.read_text("utf-8"))
+    ):
+        return True
     return None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if MODEL_FIXTURES.intersection(item.fixturenames):
+        if in_model_folder(item.path) or MODEL_FIXTURES.intersection(item.fixturenames):
             item.add_marker("model")
 
 
@@ -40,6 +51,14 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if is_quick(config):
         os.environ["LOGITKIT_QUICK"] = "1"
+
+
+@pytest.fixture(scope="session")
+def torch():
+    """For a few tests in a module that otherwise needs only NumPy."""
+    import torch
+
+    return torch
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,8 @@ import transformers
 
 import logitkit as lk
 
+pytestmark = pytest.mark.model
+
 QUESTIONS = [
     "Name a colour.",
     "What is the capital of France?",
@@ -65,7 +67,7 @@ def exact_log_softmax(logits, dim):
 
 @functools.cache
 @mock.patch("torch.nn.functional.log_softmax", exact_log_softmax)
-def hosts_beams(model, prompt, case):
+def stock_beams(model, prompt, case):
     beams, settings = SETTINGS[case % len(SETTINGS)]
     settings = {name.replace("min_tokens", "min_new_tokens"): v for name, v in settings.items()}
     output = model.generate(
@@ -86,13 +88,13 @@ def hosts_beams(model, prompt, case):
     return texts, output.sequences_scores.tolist()
 
 
-@pytest.mark.parametrize("host", ["transformers_engine", "f32_gguf"])
+@pytest.mark.parametrize("fixture", ["transformers_engine", "f32_gguf"])
 @pytest.mark.parametrize("case", range(len(PROMPTS)))
-def test_against_generate(request, model, host, case):
-    engine, prompt = request.getfixturevalue(host), PROMPTS[case]
+def test_against_generate(request, model, fixture, case):
+    engine, prompt = request.getfixturevalue(fixture), PROMPTS[case]
     prompt = engine.tokenize(prompt) if isinstance(prompt, str) else engine.tokenize_chat(prompt)
     beams, settings = SETTINGS[case % len(SETTINGS)]
     found = lk.beam_search(engine, prompt, beams, max_tokens=MAX_TOKENS, **settings)
-    texts, scores = hosts_beams(model, tuple(prompt), case)
+    texts, scores = stock_beams(model, tuple(prompt), case)
     assert [each.tokens for each in found] == texts
     assert [each.score for each in found] == pytest.approx(scores, abs=1e-4)

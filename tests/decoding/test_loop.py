@@ -1,4 +1,4 @@
-"""The loop on an engine whose logits are written down: it knows no host."""
+"""The loop on an engine whose logits are written down: it needs no model."""
 
 import numpy as np
 import pytest

@@ -105,9 +105,7 @@ def test_a_context_is_read_once_for_all_texts(recurrent):
     assert engine.fed == len(TEXT) - 1 + 3 + 2 + 4
 
 
-def test_forms_of_tokens():
-    import torch
-
+def test_forms_of_tokens(torch):
     engine, tokens = HashEngine(), [1, 0, 3]
     expected = lk.score(engine, "bad").nll.tolist()
     for form in (tokens, tuple(tokens), iter(tokens), np.int32(tokens), torch.tensor(tokens)):

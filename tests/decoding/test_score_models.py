@@ -9,6 +9,8 @@ from support.tiny_gguf import write_mamba
 
 import logitkit as lk
 
+pytestmark = pytest.mark.model
+
 TEXT = (
     "The lighthouse keeper climbed the stairs at dusk, as he had for thirty years. Below him the "
     "café was closing, and the last ferry had left for the mainland.\n\nHe lit the lamp and waited."

@@ -13,6 +13,8 @@ from support.tiny_vocabulary import IDS
 import logitkit as lk
 from logitkit.decoding.sampling import make_sampler, settings_in_tokens
 
+pytestmark = pytest.mark.model
+
 LOOP = "a b c a b c a b c a b"
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
 

@@ -37,8 +37,8 @@ CONFIGS = {
     ),
 }
 FUSIONS = {"fusion": ("transformers", "llama.cpp"), "sliding fusion": ("gemma3.gguf", "sliding")}
-HOSTS = ["llama.cpp", "recurrent", "transformers", "sliding"]
-KINDS = [*HOSTS, "fusion"]
+SINGLE_MODELS = ["llama.cpp", "recurrent", "transformers", "sliding"]
+KINDS = [*SINGLE_MODELS, "fusion"]
 ALL_KINDS = [*GGUFS, *CONFIGS, *FUSIONS]
 LIMITS = {"n_ctx": 256, "n_batch": 16, "max_sequences": 4}
 
@@ -247,7 +247,7 @@ def test_bad_calls_raise_and_change_nothing(any_engine, call, error, message):
     assert (any_engine.tokens(0), any_engine.version, lk.argmax(rows)) == ([4, 5], version, best)
 
 
-@pytest.mark.parametrize("any_engine", HOSTS, indirect=True)
+@pytest.mark.parametrize("any_engine", SINGLE_MODELS, indirect=True)
 def test_threads_take_turns(any_engine):
     def fill(sequence):
         for token in range(50):
@@ -280,8 +280,8 @@ def test_closed_engine_raises(any_engine, call):
         call(any_engine)
 
 
-@pytest.mark.parametrize("any_engine", HOSTS, indirect=True)
-def test_closed_host_lists_no_tokens(any_engine):
+@pytest.mark.parametrize("any_engine", SINGLE_MODELS, indirect=True)
+def test_closed_engine_lists_no_tokens(any_engine):
     any_engine.close()
     with pytest.raises(ValueError, match="closed"):
         any_engine.tokens(0)

@@ -125,3 +125,10 @@ def test_an_attached_llama_has_the_same_prompt(gguf, content, stream):
     )
     list(llm.create_chat_completion(messages, max_tokens=1, stream=stream))
     assert llm.input_ids[: llm.n_tokens].tolist() == lk.load(gguf).tokenize_chat(messages)
+
+
+def test_a_template_sees_brackets_that_form_no_marker(tmp_path):
+    template = "{{ messages[0].content.split('</why>')[-1][:9] }}"
+    engine = lk.load(write_llama(tmp_path / "model.gguf", template))
+    tokens = engine.tokenize_chat([{"role": "user", "content": "<why>a</why>1 < 2 or not"}])
+    assert tokens == engine.tokenize("1 < 2 or ")

@@ -93,3 +93,34 @@ def test_an_old_release_is_named_with_the_oldest_that_works(python, tmp_path, mo
     (tmp_path / f"{module}.py").write_text("__version__ = '0.3.9'")
     errors = python("-c", f"import logitkit; logitkit.{call}", PYTHONPATH=tmp_path).stderr.decode()
     assert f"needs {floor} or newer, but 0.3.9 is installed" in errors.splitlines()[-1]
+
+
+@pytest.fixture
+def base(tmp_path):
+    make_model().save_pretrained(tmp_path / "base")
+    make_tokenizer().save_pretrained(tmp_path / "base")
+    return tmp_path / "base"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_for_other_weights_is_refused(base, tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(hf.AutoModel.from_pretrained(base), config).save_pretrained(
+        tmp_path / "lora"
+    )
+    with pytest.raises(ValueError, match="lacks weights"):
+        lk.load(tmp_path / "lora")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapters_own_tokens_and_generation_config(base, tmp_path):
+    tokenizer, model = make_tokenizer(), hf.AutoModelForCausalLM.from_pretrained(base)
+    tokenizer.add_tokens([f"<new{i}>" for i in range(40)])
+    model.resize_token_embeddings(len(tokenizer))
+    model = with_lora(model)
+    model.generation_config = hf.GenerationConfig(suppress_tokens=[265], eos_token_id=[2, 270])
+    for each in (model, tokenizer, model.config, model.generation_config):
+        each.save_pretrained(tmp_path / "lora")
+    for engine in (lk.load(tmp_path / "lora"), lk.load(model, tokenizer=tokenizer)):
+        assert_same_logits(engine, model)
+        assert (engine.suppressed_tokens, engine.end_tokens) == ({265}, {2, 270})

@@ -13,6 +13,8 @@ import logitkit as lk
 from logitkit import kernels
 from logitkit.kernels.head import report_targets
 
+pytestmark = pytest.mark.model
+
 WEIGHT, BIAS, HIDDEN, TARGETS = exact_arrays()
 LOGITS = HIDDEN @ WEIGHT.T + BIAS
 FORMS = {
@@ -182,7 +184,7 @@ def test_memory_at_full_size(tiling):
 
 
 @pytest.mark.parametrize("tiling", ["real"])
-def test_arrays_need_no_host(tiling, python):
+def test_arrays_need_no_engine(tiling, python):
     program = "import sys, logitkit as lk; lk.Head([[1.0]]).argmax([1.0]); print(*sys.modules)"
     loaded = python("-c", program).stdout.decode().split()
     assert {"numpy", "torch", "llama_cpp", "gguf"} & set(loaded) == {"numpy"}

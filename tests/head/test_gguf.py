@@ -158,6 +158,8 @@ def test_what_cannot_be_reproduced_is_refused(tmp_path):
 
 DAMAGE = """
 import sys, pathlib, numpy as np, logitkit as lk
+
+pytestmark = pytest.mark.model
 path = pathlib.Path(sys.argv[1])
 whole, refused = path.read_bytes(), 0
 def opens(data):

@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM
 import logitkit as lk
 from logitkit.engines.transformers.engine import TransformersEngine
 
+pytestmark = pytest.mark.model
+
 TEXT = "The harbour was quiet that morning, and the ferry left late because of fog. " * 3
 IDS = torch.arange(20, 260, 10).view(2, 12)
 KINDS = {

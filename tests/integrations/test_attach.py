@@ -78,12 +78,12 @@ def halve_odd_ids(_tokens, scores):
     ],
     ids=lambda arguments: "+".join(arguments),
 )
-def test_greedy_text_is_the_hosts(llm, arguments):
+def test_greedy_text_matches_stock(llm, arguments):
     stock = text(llm, LOOP, temperature=0, **arguments)
     assert text(lk.attach(llm), LOOP, temperature=0, **arguments) == stock
 
 
-def test_greedy_chat_with_a_schema_is_the_hosts(llm):
+def test_greedy_chat_with_a_schema_matches_stock(llm):
     schema = {"properties": {"legs": {"type": "integer"}}, "required": ["legs"]}
 
     def answer():
@@ -131,7 +131,7 @@ def agreement(a, b):
     ],
     ids=str,
 )
-def test_frequencies_are_the_hosts(tiny, arguments):
+def test_frequencies_match_stock(tiny, arguments):
     # Mirostat 1 fits the best 100 logits, which must be finite.
     llm = force_logits(tiny(), [*ROW, *np.linspace(-6, -9, 100)])
     stock, ours = (
@@ -157,7 +157,7 @@ def test_a_penalty_sees_the_window_and_not_the_prompt(tiny, penalty):
     assert next(llm.generate([0], temp=0, **{penalty: 5})) == 1
 
 
-def test_arguments_that_the_host_ignores(llm):
+def test_arguments_that_stock_ignores(llm):
     arguments = {"temp": 0, "presence_penalty": 50}
     prompt = llm.tokenize(b"1\n2\n3\n4\n5")
     lk.attach(llm)
@@ -284,7 +284,7 @@ def test_a_draft_with_a_grammar_and_an_end_token_in_the_block(smol_gguf, llm):
     assert drafting.n_tokens > result["usage"]["total_tokens"] + 1
 
 
-def test_settings_that_the_host_lacks(llm):
+def test_settings_that_stock_lacks(llm):
     plain = text(lk.attach(llm), LOOP, temperature=0)
     assert plain.startswith(" c a b")
     for settings in (

@@ -95,16 +95,16 @@ def byte_tokens(data):
     ],
     ids=lambda arguments: "+".join(arguments),
 )
-def test_generated_tokens_are_listed_as_by_the_host(stock, ours, arguments):
+def test_generated_tokens_are_listed_as_by_stock(stock, ours, arguments):
     wanted = complete(stock, FACT, **arguments)
     for top in wanted["top_logprobs"]:
-        if "" in top:  # The host's name for every control token.
+        if "" in top:  # The stock name for every special token.
             top["<|im_end|>"] = top.pop("")
     assert_same(complete(ours, FACT, **arguments), wanted)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_chat_is_the_hosts(stock, ours, stream):
+def test_a_chat_matches_stock(stock, ours, stream):
     def entries(llm):
         llm.reset()
         result = llm.create_chat_completion(
@@ -131,12 +131,12 @@ def test_echo_without_a_bos_is_aligned(stock, ours):
     assert found["text"] == "".join(found["tokens"]) == FACT + " is"
     assert [next(iter(found["top_logprobs"][at])) for at in (5, -1)] == [" Paris", " is"]
     assert_same(complete(ours, tokens, echo=True, max_tokens=1, stream=True), found)
-    hosts = complete(stock, FACT, echo=True, max_tokens=1)
-    assert hosts["text_offset"] == found["text_offset"][:-1]
-    assert hosts["token_logprobs"] != wanted
+    theirs = complete(stock, FACT, echo=True, max_tokens=1)
+    assert theirs["text_offset"] == found["text_offset"][:-1]
+    assert theirs["token_logprobs"] != wanted
 
 
-def test_echo_after_a_bos_has_the_hosts_values(tiny):
+def test_echo_after_a_bos_has_the_stock_values(tiny):
     found = complete(lk.attach(tiny()), "hi a cab", echo=True)
     wanted = complete(tiny(logits_all=True), "hi a cab", echo=True)
     assert found["token_logprobs"] == pytest.approx(wanted["token_logprobs"], abs=1e-5)

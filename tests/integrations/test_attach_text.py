@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import random
 
 import numpy as np
@@ -86,9 +87,47 @@ def test_a_handler_of_the_callers_own_gets_the_messages_or_raises(tiny):
 
     llm = tiny(chat_handler=handler)
     assert "a < b" in str(llm.create_chat_completion([{"role": "user", "content": "a < b"}]))
-    with pytest.raises(ValueError, match="spells </s>"):
+    with pytest.raises(ValueError, match="messages hold the text of a special token"):
         llm.create_chat_completion([{"role": "user", "content": "</s>"}])
+    parts = [{"type": "text", "text": text} for text in ("a</", "s>b")]
+    with pytest.raises(ValueError, match="messages hold"):
+        llm.create_chat_completion([{"role": "user", "content": parts}])
     assert llm.chat_handler is handler
+
+
+def test_a_tools_schema_stays_text_and_keeps_its_grammar(tmp_path):
+    llm = attached(write_llama(tmp_path / "model.gguf", "{{ tools | tojson }}"))
+    schema = {"type": "object", "properties": {"a": {"enum": ["<s>"]}}, "required": ["a"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    reply = llm.create_chat_completion(
+        [{"role": "user", "content": "hi"}],
+        tools=(tool,),
+        tool_choice=tool,
+        logit_bias={BOS: -50},
+        seed=1,
+    )
+    assert json.loads(reply["choices"][0]["message"]["function_call"]["arguments"]) == {"a": "<s>"}
+    assert BOS not in evaluated(llm)[1:]
+
+
+def test_wrong_types_raise(tiny):
+    llm = tiny()
+    for call in (
+        lambda: llm(b"hi"),
+        lambda: llm("hi", max_tokens=0.5),
+        lambda: llm.create_chat_completion("hi"),
+    ):
+        with pytest.raises(TypeError):
+            call()
+
+
+def test_a_subclass_detokenizes_in_its_own_way(tiny_gguf):
+    class Showing(Llama):
+        def detokenize(self, tokens, prev_tokens=None, special=False):
+            return super().detokenize(tokens, prev_tokens, special=True)
+
+    llm = lk.attach(Showing(str(tiny_gguf), verbose=False))
+    assert complete(llm, logits_processor=saying([IDS["a"], BOS]))[0] == "a<s>"
 
 
 def test_a_known_template_loses_no_message(tmp_path):
@@ -135,9 +174,12 @@ def test_a_long_token_is_detokenized_whole(tiny):
 
 def test_a_tokenizer_of_the_callers_own(smol_gguf, smol_folder, smol):
     llm = attached(smol_gguf, tokenizer=LlamaHFTokenizer.from_pretrained(smol_folder))
-    script = smol.tokenize(" é 🦩 ok".encode())
+    script = smol.tokenize(" é 🦩 ok \ufffd".encode())
+    assert complete(llm, logits_processor=saying([script[0], 1, *script]), stop="<|im_start|>")[
+        0
+    ] == smol.detokenize(script[:1]).decode(errors="replace")
     for stream in (False, True):
-        assert complete(llm, logits_processor=saying(script), stream=stream)[0] == " é 🦩 ok"
+        assert complete(llm, logits_processor=saying(script), stream=stream)[0] == " é 🦩 ok \ufffd"
 
 
 def test_calls_without_a_seed_are_fresh(tiny):

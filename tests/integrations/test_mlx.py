@@ -80,7 +80,7 @@ def by_hand(model, prompt, count, seed, **settings):
 
 
 @pytest.mark.parametrize("penalty", [None, 1.5])
-def test_greedy_text_is_the_hosts_own(smol, penalty):
+def test_greedy_text_matches_stock(smol, penalty):
     def tokens(**arguments):
         responses = mlx_lm.stream_generate(*smol, "a b a b a", max_tokens=10, **arguments)
         return [response.token for response in responses]
@@ -109,7 +109,7 @@ def test_generate_repeats_with_a_seed(smol):
     ],
     ids=str,
 )
-def test_greedy_tokens_and_logprobs_are_the_hosts_own(dtype, settings):
+def test_greedy_tokens_and_logprobs_match_stock(dtype, settings):
     model = tiny_model(dtype=dtype)
     stock, ours = (
         [
@@ -124,7 +124,7 @@ def test_greedy_tokens_and_logprobs_are_the_hosts_own(dtype, settings):
     assert ours == stock
 
 
-def test_greedy_follows_the_host_where_its_log_softmax_makes_a_tie():
+def test_greedy_follows_mlx_lm_where_its_log_softmax_makes_a_tie():
     model = Constant([0.0, 2**-10, *[0.0] * 94], mx.bfloat16)
     assert run(model, count=1, **lk.for_mlx(temperature=0)) == run(model, count=1) == [0]
 
@@ -146,7 +146,7 @@ def test_greedy_follows_the_host_where_its_log_softmax_makes_a_tie():
     ids=lambda settings: "-".join(settings),
 )
 def test_tokens_are_a_samplers(tiny, settings):
-    # Short pieces of prompt show that the host joins them all.
+    # Short pieces of prompt show that mlx-lm joins them all.
     tokens = run(tiny, prefill_step_size=2, **lk.for_mlx(7, **settings))
     assert tokens == by_hand(tiny, PROMPT, 24, 7, **settings)
 
@@ -166,12 +166,12 @@ def test_edge_rows():
     [
         (mx.bfloat16, {}),
         (mx.bfloat16, {"min_p": 0.1}),
-        # Hosts keep all the ties at a cut, so these have none.
+        # mlx-lm keeps all the ties at a cut, so these have none.
         (mx.float32, {"top_p": 0.8, "top_k": 20}),
     ],
     ids=str,
 )
-def test_frequencies_match_the_hosts(tiny, dtype, cuts):
+def test_frequencies_match_stock(tiny, dtype, cuts):
     model, count = Constant(tiny(mx.array([PROMPT]))[0, -1], dtype), 3000
     mx.random.seed(0)
     stock = run(model, count=count, sampler=make_sampler(temp=0.8, **cuts))

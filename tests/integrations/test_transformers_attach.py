@@ -115,7 +115,7 @@ def test_pipeline_and_streamer(smol_repo):
     ],
     ids=lambda given: "-".join(given),
 )
-def test_greedy_is_the_hosts(either, given):
+def test_greedy_matches_stock(either, given):
     given = BATCH | given | SCORES | {"output_logits": True}
     stock = either.generate(**given)
     ours = lk.attach(either).generate(**given)
@@ -140,7 +140,7 @@ CUTS = [
 
 
 @pytest.mark.parametrize("given", CUTS, ids=lambda given: "-".join(given))
-def test_scores_are_the_hosts(either, given):
+def test_scores_match_stock(either, given):
     # Before 5.23, the stock repetition penalty counts left padding.
     rows = slice(1, 2) if Version(hf.__version__) < Version("5.23") else slice(None)
     batch = {name: value[rows] for name, value in BATCH.items()}
@@ -152,7 +152,7 @@ def test_scores_are_the_hosts(either, given):
     assert transitions[:, 0].isfinite().all()
     assert transitions[:, 0].min() < 0
 
-    # The host's scores along the same text.
+    # The stock scores along the same text.
     steps = iter(ours.sequences[:, -len(ours.scores) :].T)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "multinomial", lambda *_, **__: next(steps)[:, None])
@@ -175,7 +175,7 @@ def agreement(a, b):
 
 
 @pytest.mark.parametrize("given", [*CUTS[:6], CUTS[7]], ids=lambda given: "-".join(given))
-def test_frequencies_are_the_hosts(model, given):
+def test_frequencies_match_stock(model, given):
     stock = frequencies(fix_logits(model), **given)
     assert agreement(stock, frequencies(lk.attach(model), **given)) > 1e-3
     planted = [[[int(stock.argmax())], 0.5]]
@@ -324,7 +324,7 @@ def custom_loop(model, input_ids, logits_processor, **_):
 
 
 @pytest.mark.parametrize("mode", ["beams", "beam_sample", "assistant", "lookup", "custom"])
-def test_other_modes_stay_with_the_host(model, mode):
+def test_other_modes_stay_with_transformers(model, mode):
     assistant = tiny_model(1)
     given = {
         "beams": {"num_beams": 3, "do_sample": False},
@@ -393,7 +393,7 @@ def test_a_device_without_kernels_is_refused(model, monkeypatch):
         lk.attach(model)
 
 
-def test_models_without_the_hosts_loop_are_refused(model):
+def test_models_without_the_stock_loop_are_refused(model):
     with pytest.raises(TypeError, match="can generate, got LlamaModel"):
         lk.attach(model.model)
     model.__class__ = type("Speech", (type(model),), {"_sample": lambda self: None})
@@ -456,14 +456,14 @@ def test_threads_keep_their_own_seeds(model):
         assert list(pool.map(run, range(8))) == list(map(run, range(8)))
 
 
-@pytest.mark.parametrize("host", [{}, {"do_sample": True, "top_k": 2, "temperature": 9.0}])
-def test_the_processor_draws_as_attach_does(model, host):
+@pytest.mark.parametrize("stock", [{}, {"do_sample": True, "top_k": 2, "temperature": 9.0}])
+def test_the_processor_draws_as_attach_does(model, stock):
     settings = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 2.0}
-    host = host | {"num_return_sequences": 2} if host else host
+    stock = stock | {"num_return_sequences": 2} if stock else stock
     processor = lk.for_transformers([1, 2, 3], pad_token_id=PAD, **settings)
     assert isinstance(processor, hf.LogitsProcessor)
-    first, second = (model.generate(**BATCH, **host, logits_processor=[processor]) for _ in "12")
-    given = host | settings | {"do_sample": True, "top_k": 0, "seed": [1, 2, 3]}
+    first, second = (model.generate(**BATCH, **stock, logits_processor=[processor]) for _ in "12")
+    given = stock | settings | {"do_sample": True, "top_k": 0, "seed": [1, 2, 3]}
     assert first.tolist() == second.tolist() == lk.attach(model).generate(**BATCH, **given).tolist()
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 import logitkit as lk
 
@@ -29,7 +28,7 @@ def test_it_is_the_distribution_of_the_next_draw(more):
 @pytest.mark.parametrize(
     ("processors", "expected"), [([], [2, 3, 1]), ([ban_even], [-np.inf, 3, -np.inf])]
 )
-def test_without_cuts(processors, expected):
+def test_without_cuts(torch, processors, expected):
     sampler = lk.Sampler(temperature=0, repetition_penalty=2.0, processors=processors)
     sampler.reset([0])
     row = sampler.filter_logits(torch.tensor([4.0, 3, 1]), cuts=False)

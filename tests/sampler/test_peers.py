@@ -10,6 +10,8 @@ import transformers as hf
 
 import logitkit as lk
 
+pytestmark = pytest.mark.model
+
 TEXT = (
     "The cat sat on the mat. The dog sat on the log, and the cat sat on the mat again.\n"
     "Note: the cat sat on the mat, the dog sat on the log, and the bird sat on the"

@@ -5,7 +5,6 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 from scipy import stats
 from support.strategies import pack
 
@@ -158,7 +157,7 @@ def samplers(request):
     return [lk.Sampler(seed, **each) for seed, each in enumerate(settings)]
 
 
-def test_a_batch_gives_each_sampler_its_own_token(samplers):
+def test_a_batch_gives_each_sampler_its_own_token(torch, samplers):
     alone, masks = [each.copy() for each in samplers], np.abs(ROWS) < 4
     wide = np.pad(ROWS, ((0, 0), (0, 40_000)), constant_values=-9)  # enough for threads
     masks = np.pad(masks, ((0, 0), (0, 40_000)), constant_values=True)

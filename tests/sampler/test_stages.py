@@ -85,7 +85,7 @@ def check_text(settings, logits, prompt, forced, seed, steps):
         for each in samplers:
             each.sample(logits)
         if spec.settings.mirostat or spec.settings.adaptive_target is not None:
-            assert samplers[0].state()["controls"][-1] == pytest.approx(spec.control, abs=1e-9)
+            assert samplers[0].state()["controls"][-1] == pytest.approx(spec.feedback, abs=1e-9)
 
 
 @pytest.mark.parametrize("stage", ALL_STAGES)

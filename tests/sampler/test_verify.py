@@ -48,8 +48,8 @@ def test_against_the_reference(settings, prompt, rule, data):
                 lk.verify(sampler, logits, tokens, **options)
         else:
             assert lk.verify(sampler, logits, tokens, **options) == wanted, isa
-            assert (sampler.state()["controls"] or [spec.control])[-1] == pytest.approx(
-                spec.control
+            assert (sampler.state()["controls"] or [spec.feedback])[-1] == pytest.approx(
+                spec.feedback
             )
         assert sampler.tokens == (wanted or [])
 

@@ -2,6 +2,10 @@
 
 import os
 
+import pytest
+
+pytestmark = pytest.mark.model
+
 DRAWS = int(os.environ.get("LOGITKIT_DRAWS", 10**6))
 MEGABYTE = 2**20
 

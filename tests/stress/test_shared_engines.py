@@ -14,6 +14,8 @@ from support.tiny_transformers import make_model, make_tokenizer
 import logitkit as lk
 from logitkit import Feed
 
+pytestmark = pytest.mark.model
+
 
 @pytest.fixture(params=["llama.cpp", "transformers", "fusion"])
 def load(request, tiny_gguf):

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import strategies as st
 from support import strategies
 
-from logitkit.sampler import STAGES
+from logitkit.kernels import STAGES
 
 # Histories repeat themselves only if they draw on few tokens.
 ALPHABET = 6

@@ -59,10 +59,10 @@ def add_flags(
 ) -> None:
     """`defaults` are those to show, where they are not the library's."""
     for setting in SCALARS:
-        if setting.type and setting.name not in without:
+        if setting.scalar_type and setting.name not in without:
             default = defaults.get(setting.name, setting.default)
             shown = "" if default is None else f" (default: {default})"
-            add_flag(group, setting.name, setting.type, setting.help + shown)
+            add_flag(group, setting.name, setting.scalar_type, setting.help + shown)
     for name, (flag, options) in _OTHER_FLAGS.items():
         if name not in without:
             group.add_argument(flag, dest=name, **options)

@@ -1,9 +1,11 @@
 """Chat messages to tokens. Only the template's markers count; the messages stay text."""
 
+import functools
 import re
 import secrets
 import string
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from logitkit.engine import Message
@@ -16,56 +18,46 @@ Template = Callable[[list[Any]], str]
 class Escaper:
     """Takes one chat through its template, so that what the messages wrote can be told apart.
 
-    The first character of each marker passes through the template as digits, which no filter
-    alters. So a template that joins or edits messages cannot assemble a marker either.
+    The markers that they spell pass through the template as digits, which no filter alters.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        # A letter would also be escaped in roles, which templates compare.
-        starts = {text[0] if text[0] in string.punctuation else text for text in vocabulary.markers}
-        self._starts = any_of(starts)
-        self._starts_or_tags = any_of(starts | vocabulary.answer_tags)
         self._nonce = f"{secrets.randbits(128):039d}"
         self._escapes: dict[str, str] = {}
-        self.found_marker: str | None = None
-        """A marker that was spelled in what has been escaped."""
 
-    def escape_messages(self, messages: Sequence[Any]) -> list[Any]:
-        """The assistant keeps the tags that it wrote: templates find its reasoning by them."""
-        return [
-            self.escape(each, f"message {index}", keep_tags=each.get("role") == "assistant")
-            for index, each in enumerate(messages)
-        ]
+    def escape_messages(self, messages: Sequence[Any], render: Template) -> list[Any]:
+        """A template that joins or edits messages could assemble a marker from their parts.
 
-    def escape(self, value: Any, name: str, *, keep_tags: bool = False) -> Any:
+        That shows as more markers than it writes with the first character of all markers escaped.
+        Only then is this used, since it also hides harmless brackets from the template.
+        """
+        markers = self._vocabulary.markers
+        # A letter would also be escaped in roles, which templates compare.
+        starts = {text[0] if text[0] in string.punctuation else text for text in markers}
+        whole, strict = (self._escape_all(messages, each) for each in (markers, starts))
+        if whole != strict and self._count_markers(render(whole)) - self._count_markers(
+            render(strict)
+        ):
+            return strict
+        return whole
+
+    def escape_markers(self, value: Any, name: str) -> Any:
         """A copy of a string, or of lists and dicts of them."""
-        if isinstance(value, Mapping):
-            return {
-                self.escape(key, name): self.escape(each, name, keep_tags=keep_tags)
-                for key, each in value.items()
-            }
-        if isinstance(value, list | tuple):
-            return [self.escape(each, name, keep_tags=keep_tags) for each in value]
-        if not isinstance(value, str):
-            return value
-        self._vocabulary.check_encodable(value, name)
-        kept = self._vocabulary.answer_tags if keep_tags else set()
-        pattern = self._starts_or_tags if keep_tags else self._starts
-        escaped = pattern.sub(lambda m: m[0] if m[0] in kept else self._escape_of(m[0]), value)
-        if escaped != value and self.found_marker is None:
-            spelled = (text for text in self._vocabulary.markers.keys() - kept if text in value)
-            self.found_marker = next(spelled, None)
-        return escaped
+        return self._escape(value, name, self._vocabulary.markers, ())
+
+    def unescape(self, text: str) -> str:
+        originals = list(self._escapes)
+        return re.sub(rf"{self._nonce}(\d{{6}})", lambda match: originals[int(match[1])], text)
 
     def tokenize(self, rendered: str) -> list[int]:
         """The prompt that the template made of the escaped messages, after one BOS."""
         vocabulary, markers = self._vocabulary, self._vocabulary.markers
         if vocabulary.start_text and rendered.lstrip().startswith(vocabulary.start_text):
             rendered = rendered.lstrip()  # Behind white space, the BOS would come twice.
-        tokens = vocabulary.tokenize(self._unescape(rendered), special=True)
+        tokens = vocabulary.tokenize(self.unescape(rendered), special=True)
         # Text, marker, text, ..., text.
-        parts = any_of(text for text in markers if text in rendered).split(rendered)
+        parts = self._find_markers(rendered).split(rendered)
         ids = {token.id for token in markers.values()}
         if [token for token in tokens if token in ids] != [markers[m].id for m in parts[1::2]]:
             tokens = self._tokenize_parts(parts)
@@ -82,16 +74,43 @@ class Escaper:
             if i % 2:
                 tokens.append(markers[part].id)
             else:
-                text = self._unescape(part)
+                text = self.unescape(part)
                 tokens += self._vocabulary.tokenize_message(text, after_marker=i > 0)
         return tokens
 
-    def _escape_of(self, text: str) -> str:
-        return self._escapes.setdefault(text, f"{self._nonce}{len(self._escapes):06d}")
+    def _escape_all(self, messages: Sequence[Any], texts: Collection[str]) -> list[Any]:
+        """The assistant keeps the tags that it wrote: templates find its reasoning by them."""
+        tags = self._vocabulary.answer_tags
+        return [
+            self._escape(
+                each, f"message {i}", texts, tags if each.get("role") == "assistant" else ()
+            )
+            for i, each in enumerate(messages)
+        ]
 
-    def _unescape(self, text: str) -> str:
-        originals = list(self._escapes)
-        return re.sub(rf"{self._nonce}(\d{{6}})", lambda match: originals[int(match[1])], text)
+    def _escape(self, value: Any, name: str, texts: Collection[str], kept: Collection[str]) -> Any:
+        def escape(each: Any) -> Any:
+            return self._escape(each, name, texts, kept)
+
+        def replace(match: re.Match[str]) -> str:
+            if match[0] in kept:
+                return match[0]
+            return self._escapes.setdefault(match[0], f"{self._nonce}{len(self._escapes):06d}")
+
+        if isinstance(value, Mapping):
+            return {escape(key): escape(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(escape, value))
+        if not isinstance(value, str):
+            return value
+        self._vocabulary.check_encodable(value, name)
+        return any_of(text for text in (*texts, *kept) if text in value).sub(replace, value)
+
+    def _find_markers(self, rendered: str) -> re.Pattern[str]:
+        return any_of(text for text in self._vocabulary.markers if text in rendered)
+
+    def _count_markers(self, rendered: str) -> Counter[str]:
+        return Counter(self._find_markers(rendered).findall(rendered))
 
 
 def tokenize_chat(
@@ -104,7 +123,8 @@ def tokenize_chat(
         )
     _check(messages)
     escaper = Escaper(vocabulary)
-    return escaper.tokenize(_render(template, escaper.escape_messages(messages)))
+    render = functools.partial(_render, template)
+    return escaper.tokenize(render(escaper.escape_messages(messages, render)))
 
 
 def _render(template: Template, messages: list[Any]) -> str:

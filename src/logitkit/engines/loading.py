@@ -69,7 +69,7 @@ def load(
     check_bool("invariant", invariant)
     if engine not in (None, "llama.cpp", "transformers"):
         raise ValueError(f"engine must be 'llama.cpp' or 'transformers', got {engine!r}")
-    if engine == "transformers" or (engine is None and _needs_transformers(model)):
+    if engine == "transformers" or (engine is None and _needs_transformers(model, file)):
         with needs_extra("transformers"):
             from logitkit.engines.transformers import loading
 
@@ -109,10 +109,12 @@ def load(
     return _measured(opened) if invariant else opened
 
 
-def _needs_transformers(model: object) -> bool:
+def _needs_transformers(model: object, file: str | None) -> bool:
     """A model in memory, or the folder of a PEFT adapter."""
     if isinstance(model, str | os.PathLike):
-        return (Path(model).expanduser() / "adapter_config.json").is_file()
+        folder = Path(model).expanduser()
+        has_weights = file is not None or any(folder.glob("model*.safetensors"))
+        return (folder / "adapter_config.json").is_file() and not has_weights
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(model, torch.nn.Module)
 

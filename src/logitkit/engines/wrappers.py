@@ -18,6 +18,8 @@ def wrappers_of(model: Any) -> list[Any]:
         inner = model._orig_mod
     elif peft and isinstance(model, peft.PeftModel):
         inner = model.get_base_model()
+    elif peft and isinstance(model, peft.PeftMixedModel):
+        inner = model.base_model.model
     elif isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         inner = model.module
     else:

@@ -35,19 +35,20 @@ class Sampler:
         s = self.settings
         self.prompt, self.tokens = list(prompt), list[int]()
         self.text_seed = fold_prompt(self.seed, () if s.shared_noise else self.prompt)
-        self.control = 2 * s.mirostat_tau if s.mirostat else s.adaptive_target
+        # Mirostat's mu, or adaptive-p's moving average.
+        self.feedback = 2 * s.mirostat_tau if s.mirostat else s.adaptive_target
 
     def accept(self, token: int) -> None:
         self.tokens.append(token)
 
     def sample(self, logits: ArrayLike) -> int:
         with np.errstate(all="ignore"):
-            row, temperature, judged = self.distribution(logits)
-            token = self.race(row, temperature, TOKEN_USE)
-        self.record(token, judged)
+            row, temperature, logprobs = self.distribution(logits)
+            token = self.gumbel_max(row, temperature, TOKEN_USE)
+        self.record(token, logprobs)
         return token
 
-    def race(self, row: Row, temperature: float, use: int) -> int:
+    def gumbel_max(self, row: Row, temperature: float, use: int) -> int:
         noise = self.text_seed, len(self.tokens), self.settings.sequence, use
         return int(row.ranked[contract.scores(row, temperature, *noise).argmax()])
 
@@ -55,13 +56,13 @@ class Sampler:
         counter = (0, len(self.tokens), self.settings.sequence, 4 * use)
         return float(philox(counter, self.text_seed)[0, 0] + 0.5) / 2**32
 
-    def record(self, token: int, judged: Floats) -> None:
+    def record(self, token: int, logprobs: Floats) -> None:
         s = self.settings
         if s.mirostat:
-            self.control -= s.mirostat_eta * (-judged[token] / np.log(2) - s.mirostat_tau)
+            self.feedback -= s.mirostat_eta * (-logprobs[token] / np.log(2) - s.mirostat_tau)
         elif s.adaptive_target is not None:
             decay = s.adaptive_decay
-            self.control = decay * self.control + (1 - decay) * np.exp(judged[token])
+            self.feedback = decay * self.feedback + (1 - decay) * np.exp(logprobs[token])
         self.accept(token)
 
     def distribution(self, logits: ArrayLike) -> tuple[Row, float, Floats]:
@@ -91,15 +92,15 @@ class Sampler:
             else:
                 row = self._cut(stage, row, temperature)
         if s.mirostat == 1:
-            row = stages.mirostat_1(row, temperature, self.control, s.vocab_size or len(x))
+            row = stages.mirostat_1(row, temperature, self.feedback, s.vocab_size or len(x))
         if s.mirostat == 2:
-            row = stages.epsilon_cutoff(row, temperature, np.exp2(-self.control), 1)
-        judged = _spread(row, stages.log_probabilities(row, temperature))
+            row = stages.epsilon_cutoff(row, temperature, np.exp2(-self.feedback), 1)
+        logprobs = _spread(row, stages.log_probabilities(row, temperature))
         if s.adaptive_target is not None:
-            target = np.clip(2 * s.adaptive_target - self.control, 0, 1)
+            target = np.clip(2 * s.adaptive_target - self.feedback, 0, 1)
             y = _spread(row, stages.adaptive_logits(row, temperature, target))
             row, temperature = contract.rank(x, y, capped), 1.0
-        return row, temperature, judged
+        return row, temperature, logprobs
 
     def _cut(self, stage: str, row: Row, temperature: float) -> Row:
         s = self.settings

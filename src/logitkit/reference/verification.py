@@ -22,9 +22,9 @@ def verify(
     given: list[int] = []
     for position, drafted in enumerate([*tokens, -1]):
         with np.errstate(all="ignore"):
-            row, temperature, judged = sampler.distribution(logits[position])
+            row, temperature, logprobs = sampler.distribution(logits[position])
             if rule == "coupled" or drafted < 0:
-                token = sampler.race(
+                token = sampler.gumbel_max(
                     row, temperature, TOKEN_USE if rule == "coupled" else BONUS_USE
                 )
             else:
@@ -34,10 +34,10 @@ def verify(
                     q = np.exp(functions.log_softmax(draft_logits[position]))
                 token = drafted
                 if not sampler.uniform(RATIO_USE) * q[drafted] < p[drafted]:
-                    token = sampler.race(
+                    token = sampler.gumbel_max(
                         contract.read(np.log(np.maximum(p - q, 0))), 1, RESIDUAL_USE
                     )
-        sampler.record(token, judged)
+        sampler.record(token, logprobs)
         given.append(token)
         if token != drafted or token in sampler.settings.end_tokens:
             break

@@ -102,7 +102,7 @@ class Setting(NamedTuple):
     name: str
     works: Works
     help: str
-    type: type[float] | type[int] | type[bool] | None = None
+    scalar_type: type[float] | type[int] | type[bool] | None = None
     """None unless it is a scalar."""
     default: float | int | bool | None = None
 
@@ -116,7 +116,7 @@ def _read_table() -> dict[str, Setting]:
 
 
 SETTINGS = _read_table()
-SCALARS = [each for each in SETTINGS.values() if each.type]
+SCALARS = [each for each in SETTINGS.values() if each.scalar_type]
 ID_LISTS = ("penalty_exempt", "xtc_exempt", "end_tokens")
 PHRASE_LISTS = ("banned_sequences", "dry_breakers")
 

@@ -1,7 +1,7 @@
 """The Engine for transformers."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -42,7 +42,12 @@ class TransformersEngine(BaseEngine[_Parts]):
     """See `logitkit.Engine` and, in `logitkit.engine`, `Pipelined` and `Headed`."""
 
     def __init__(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, name: str, limits: Limits
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        name: str,
+        limits: Limits,
+        generation_config: Any,
     ) -> None:
         runner, vocabulary = Runner(model, name), Vocabulary(tokenizer)
         if tokenizer.vocab_size > runner.width:
@@ -52,11 +57,11 @@ class TransformersEngine(BaseEngine[_Parts]):
             )
         self.name = name
         self.vocab_size = min(vocabulary.vocab_size, runner.width)
-        ends = model.generation_config.eos_token_id
+        ends = generation_config.eos_token_id
         ends = [*(ends if isinstance(ends, Sequence) else [ends]), tokenizer.eos_token_id]
         self.end_tokens = frozenset(token for token in ends if token in range(self.vocab_size))
         self.suppressed_tokens = frozenset(
-            token for token in suppressed_tokens(model) if token < self.vocab_size
+            token for token in suppressed_tokens(generation_config) if token < self.vocab_size
         )
         self.context_length, self.max_sequences, self.max_outputs = limits
         self.size = sum(weight.nbytes for weight in model.parameters())

@@ -71,8 +71,8 @@ def plain_linear(model: Any) -> nn.Linear:
     return linear
 
 
-def suppressed_tokens(model: Any) -> list[int]:
-    tokens = getattr(getattr(model, "generation_config", None), "suppress_tokens", None)
+def suppressed_tokens(generation_config: Any) -> list[int]:
+    tokens = getattr(generation_config, "suppress_tokens", None)
     return [] if tokens is None else [int(token) for token in tokens if token >= 0]
 
 
@@ -136,7 +136,7 @@ def _measure(model: Any, layer: nn.Linear) -> Layer:
         raise UnsupportedHead("its output layer does not read the last hidden states as they are")
     scale, softcap = _fit(probes[0], logits)
     norm = _find_norm(model, steps, finals[-1])
-    suppressed = tuple(suppressed_tokens(model))
+    suppressed = tuple(suppressed_tokens(getattr(model, "generation_config", None)))
     return Layer(
         norm=norm, scale=scale, softcap=softcap, suppressed=suppressed, **weights_of(layer)
     )

@@ -1,6 +1,5 @@
 """From the arguments of `load` to a transformers engine."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ from transformers import (
     PreTrainedTokenizerBase,
     TokenizersBackend,
 )
-from transformers.utils.hub import cached_file
 
 from logitkit.checks import check_integer, refuse_options
 from logitkit.engine import MAX_SEQUENCES
@@ -29,11 +27,11 @@ from logitkit.engines.limits import (
     MAX_BATCH,
     check_batch,
 )
+from logitkit.engines.transformers.adapters import base_of_adapter, find_file, with_adapter
 from logitkit.engines.transformers.devices import checked_device
 from logitkit.engines.transformers.engine import Limits, TransformersEngine
 from logitkit.engines.transformers.runner import count_layers, trained_length
 from logitkit.engines.wrappers import unwrap_for_passes
-from logitkit.extras import needs_extra
 
 _WEIGHT_TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 
@@ -51,6 +49,8 @@ def load_engine(
     **others: object,
 ) -> TransformersEngine:
     refuse_options("the transformers engine", **others)
+    # A PEFT model may have a generation config of its own.
+    generation_config = getattr(model, "generation_config", None)
     if isinstance(model := unwrap_for_passes(model), PreTrainedModel):
         refuse_options(
             "a model that is already loaded",
@@ -62,7 +62,7 @@ def load_engine(
             raise TypeError("a transformers model needs its tokenizer: pass tokenizer=")
         name = model.name_or_path or type(model).__name__
         limits = _limits(model.config, name, n_ctx, n_batch, max_sequences)
-        return TransformersEngine(model, load_tokenizer(tokenizer), name, limits)
+        return TransformersEngine(model, load_tokenizer(tokenizer), name, limits, generation_config)
     if not isinstance(model, str | os.PathLike):
         raise TypeError(
             "model must be a folder, a Hugging Face repo or a transformers model, "
@@ -77,14 +77,14 @@ def load_engine(
 
     name, place = os.fspath(model), _place(model, revision)
     # What can be refused without the weights is refused before they are downloaded.
-    base = _base_of_adapter(place, revision)
-    source, version = base or (place, revision)
+    base = base_of_adapter(place, revision)
+    source, version = (_place(*base), base[1]) if base else (place, revision)
     config = _config(source, version)
     count_layers(config, name)
     limits = _limits(config, name, n_ctx, n_batch, max_sequences)
     if tokenizer is not None:
         tokenizer = load_tokenizer(tokenizer)
-    elif base and not _find_file(place, "tokenizer_config.json", revision):
+    elif base and not find_file(place, "tokenizer_config.json", revision):
         tokenizer = load_tokenizer(source, version)
     else:
         tokenizer = load_tokenizer(model, revision)
@@ -104,8 +104,8 @@ def load_engine(
     if missing := report["missing_keys"]:  # transformers would fill them with random numbers.
         raise ValueError(f"{name} lacks weights that {type(loaded).__name__} needs: {min(missing)}")
     if base:
-        loaded = _with_adapter(loaded, place, revision)
-    return TransformersEngine(loaded.to(target), tokenizer, name, limits)
+        loaded = with_adapter(loaded, place, revision, len(tokenizer))
+    return TransformersEngine(loaded.to(target), tokenizer, name, limits, loaded.generation_config)
 
 
 def _place(source: str | os.PathLike[str], revision: str | None) -> str:
@@ -120,33 +120,6 @@ def _place(source: str | os.PathLike[str], revision: str | None) -> str:
     if not isinstance(source, str) or name.startswith(("/", ".", "~")):
         raise FileNotFoundError(f"there is no folder at {path}")
     return name
-
-
-def _find_file(place: str, name: str, revision: str | None) -> str | None:
-    return cached_file(place, name, revision=revision, _raise_exceptions_for_missing_entries=False)
-
-
-def _base_of_adapter(place: str, revision: str | None) -> tuple[str, str | None] | None:
-    """The model that a PEFT adapter is for, and its revision. None if this is a model itself."""
-    if _find_file(place, "config.json", revision):
-        return None
-    if (file := _find_file(place, "adapter_config.json", revision)) is None:
-        return None
-    config = json.loads(Path(file).read_bytes())
-    if not (base := config.get("base_model_name_or_path")):
-        raise ValueError(
-            f"the adapter {place} names no base model: load it with PEFT, and pass that"
-        )
-    return _place(base, config.get("revision")), config.get("revision")
-
-
-def _with_adapter(model: PreTrainedModel, place: str, revision: str | None) -> PreTrainedModel:
-    with needs_extra("peft"):
-        import peft
-
-    adapted = peft.PeftModel.from_pretrained(model, place, revision=revision, torch_device="cpu")
-    inner: PreTrainedModel = unwrap_for_passes(adapted)
-    return inner
 
 
 def _config(place: str, revision: str | None) -> PreTrainedConfig:
@@ -172,7 +145,7 @@ def load_tokenizer(source: object, revision: str | None = None) -> PreTrainedTok
         )
     place = _place(source, revision)
     # AutoTokenizer rebuilds the steps of tokenizer.json from a class, and may lose some.
-    has_json = _find_file(place, "tokenizer.json", revision)
+    has_json = find_file(place, "tokenizer.json", revision)
     loader: Any = TokenizersBackend if has_json else AutoTokenizer
     tokenizer: PreTrainedTokenizerBase = loader.from_pretrained(
         place, revision=revision, trust_remote_code=False

@@ -1,12 +1,14 @@
 """The chats of an attached `Llama`. Its handler writes the prompt, and the messages stay text."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
 
 from llama_cpp import Llama, llama_chat_format
+from llama_cpp.llama_grammar import LlamaGrammar
 
 from logitkit.decoding.stops import special_tokens_in, stop_strings, stop_tokens
 from logitkit.engines.chat import Escaper
+from logitkit.engines.llama_cpp.grammar import gbnf_of
 from logitkit.engines.llama_cpp.vocabulary import Vocabulary
 from logitkit.integrations.llama_cpp.logprobs import TokenText, WithBytes
 from logitkit.integrations.llama_cpp.prompts import has_own_tokenizer
@@ -23,34 +25,65 @@ class ChatHandler:
 
     def __init__(self, llm: Llama, vocabulary: Vocabulary) -> None:
         self._handler, self._vocabulary = _handler_of(llm), vocabulary
+        self._name = getattr(self._handler, "__qualname__", type(self._handler).__name__)
 
-    def __call__(self, *, llama: Llama, messages: list[Any], **given: Any) -> Any:
+    def __call__(self, *, llama: Llama, **given: Any) -> Any:
         _check(given)
         given["stop"] = stop_strings(given["stop"])
-        own_tokenizer = has_own_tokenizer(llama)
-        if not own_tokenizer:
+        if not has_own_tokenizer(llama):
             stop_tokens(self._vocabulary, given["stop"])
         if given["logprobs"] and given["top_logprobs"] is None:
             given["top_logprobs"] = 0  # Without a count, the handler ignores `logprobs`.
 
-        escaper = Escaper(self._vocabulary)
-        escaped = {"messages": escaper.escape_messages(messages)}
-        escaped |= {name: _escape_tools(escaper, given[name]) for name in ("tools", "functions")}
-        name = getattr(self._handler, "__qualname__", type(self._handler).__name__)
-        if escaper.found_marker and name not in _PLAIN_HANDLERS:
-            raise ValueError(
-                f"a message spells {escaper.found_marker}, and the chat handler {name} would "
-                "read that as the token: remove it from the message"
-            )
-        if name in _PLAIN_HANDLERS and (escaper.found_marker or not own_tokenizer):
-            proxy = _HandlersLlama(llama, self._vocabulary, escaper)
-            reply = self._handler(llama=proxy, **given | escaped)
+        escaped = self._escape(escaper := Escaper(self._vocabulary), llama, given)
+        if self._name not in _PLAIN_HANDLERS or (escaped == given and has_own_tokenizer(llama)):
+            reply = self._handler(llama=_HandlersLlama(llama, self._vocabulary, None), **given)
         else:
-            proxy = _HandlersLlama(llama, self._vocabulary, None)
-            reply = self._handler(llama=proxy, messages=messages, **given)
+            reply = self._handler(llama=_HandlersLlama(llama, self._vocabulary, escaper), **escaped)
         if not given["logprobs"]:
             return reply
         return _each_with_bytes(reply) if given["stream"] else _with_bytes(reply)
+
+    def _escape(self, escaper: Escaper, llm: Llama, given: dict[str, Any]) -> dict[str, Any]:
+        """The arguments with their markers escaped. A handler that cannot take those gets none."""
+        escaped = given | {
+            name: escaper.escape_markers(given[name], name) for name in ("tools", "functions")
+        }
+
+        def render(messages: list[Any]) -> str:
+            if self._name not in _PLAIN_HANDLERS:
+                return "".join(_texts_in(messages))
+            try:
+                self._handler(llama=_PromptCatcher(llm.verbose), **escaped | {"messages": messages})
+            except _Caught as caught:
+                return str(caught)
+            raise AssertionError(f"{self._name} wrote no prompt")
+
+        escaped["messages"] = escaper.escape_messages(given["messages"], render)
+        if self._name not in _PLAIN_HANDLERS:
+            for name in ("messages", "tools", "functions"):
+                if list(_texts_in(escaped[name])) != list(_texts_in(given[name])):
+                    raise ValueError(
+                        f"{name} hold the text of a special token, and the chat handler "
+                        f"{self._name} would read it as that token: remove it"
+                    )
+        return escaped
+
+
+class _Caught(Exception):
+    """Carries a prompt out of its handler."""
+
+
+class _PromptCatcher(NamedTuple):
+    """Stands in for a `Llama`, and ends the handler as soon as that has written its prompt."""
+
+    verbose: bool
+
+    def tokenize(self, text: bytes, **_: Any) -> NoReturn:
+        raise _Caught(text.decode())
+
+    def create_completion(self, prompt: str, **_: Any) -> NoReturn:
+        raise _Caught(prompt)
 
 
 class _HandlersLlama:
@@ -81,6 +114,8 @@ class _HandlersLlama:
     def create_completion(self, prompt: str | list[int], *positional: Any, **given: Any) -> Any:
         if self._escaper and isinstance(prompt, str):
             prompt = self._escaper.tokenize(prompt)
+        if self._escaper and (grammar := given.get("grammar")):  # It may come of a tool's schema.
+            given["grammar"] = LlamaGrammar.from_string(self._escaper.unescape(gbnf_of(grammar)))
         if isinstance(stop := given.get("stop"), list):
             given["stop"] = list(filter(self._can_match, stop))
         if isinstance(count := given.get("logprobs"), int):
@@ -109,7 +144,10 @@ def _handler_of(llm: Llama) -> Any:
 
 
 def _check(given: dict[str, Any]) -> None:
-    """The handlers would drop one of each pair."""
+    messages = given["messages"]
+    if not isinstance(messages, list | tuple) or not all(isinstance(m, Mapping) for m in messages):
+        raise TypeError(f"messages must be a list of dicts, got {messages!r:.60}")
+    # The handlers would drop one of each pair.
     if given["top_logprobs"] and not given["logprobs"]:
         raise ValueError("top_logprobs needs logprobs=True")
     if (
@@ -119,18 +157,15 @@ def _check(given: dict[str, Any]) -> None:
         raise ValueError("give a grammar or a response_format, not both")
 
 
-def _escape_tools(escaper: Escaper, tools: Any) -> Any:
-    """Only their descriptions: the rest also becomes a grammar."""
-    if isinstance(tools, list):
-        return [_escape_tools(escaper, each) for each in tools]
-    if not isinstance(tools, dict):
-        return tools
-    return {
-        key: escaper.escape(value, "a tool's description")
-        if key == "description" and isinstance(value, str)
-        else _escape_tools(escaper, value)
-        for key, value in tools.items()
-    }
+def _texts_in(value: Any) -> Iterator[str]:
+    """The strings in nested lists and dicts, without the types of content parts between them."""
+    if isinstance(value, Mapping):
+        value = [each for key, each in value.items() if key != "type"]
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _texts_in(each)
 
 
 def _with_bytes(reply: Any) -> Any:

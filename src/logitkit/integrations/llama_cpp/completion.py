@@ -12,7 +12,8 @@ from typing import Any
 
 from llama_cpp import Llama, LogitsProcessorList
 
-from logitkit.decoding.stops import stop_strings, stop_tokens
+from logitkit.checks import check_integer
+from logitkit.decoding.stops import special_tokens_in, stop_strings, stop_tokens
 from logitkit.decoding.text import TextStream
 from logitkit.decoding.token_text import puts_space_before_texts
 from logitkit.engines.llama_cpp.vocabulary import Vocabulary
@@ -40,11 +41,13 @@ class Completion:
         self._top = _top_count(given["logprobs"], vocabulary.vocab_size)
         strings = stop_strings(given["stop"])
         self._own_tokenizer = prompts.has_own_tokenizer(llm)
-        self._stop_tokens = set() if self._own_tokenizer else stop_tokens(vocabulary, strings)
+        # The caller's own tokenizer may show special tokens, so that any string can match.
+        lone = [each for each in strings if special_tokens_in(vocabulary, each).keys() <= {each}]
+        self._stop_tokens = stop_tokens(vocabulary, lone if self._own_tokenizer else strings)
         self._strips_space = not len(given["prompt"]) and puts_space_before_texts(vocabulary)
         self._text = TextStream(strings, strip_space=self._strips_space)
         self._tokens: list[int] = []
-        self._detokenized = b""
+        self._detokenized = self._held_back = b""
         self._entries: deque[TokenLogprobs] = deque()
         self._finish_reason = "length"
         self._header = {
@@ -111,7 +114,7 @@ class Completion:
             self._finish_reason = "stop" if most else "length"  # By `stopping_criteria`.
         if self._entries:
             self._entries.append(builder.finish(self._entries.pop()))
-        rest = self._text.push(b"", last=True)
+        rest = self._text.push(self._held_back, last=True)
         if self._text.stopped:
             self._finish_reason = "stop"
         if llm.verbose:
@@ -123,7 +126,9 @@ class Completion:
         # To a `Llama`, 0 is no limit. But this is how OpenAI's clients ask to score a text.
         if asked == 0 and self._given["echo"] and self._top is not None:
             return 0
-        return room if asked is None or asked <= 0 else min(int(asked), room)
+        if asked is None or asked <= 0 or asked >= room:
+            return room
+        return check_integer("max_tokens", int(asked) if asked == int(asked) else asked, 1)
 
     def _sample(self) -> Iterator[int]:
         """`generate` reads its seed from the `Llama` as it starts. No later call sees this one."""
@@ -155,9 +160,11 @@ class Completion:
             return self._vocabulary.token_bytes(token)
         # Such a tokenizer replaces a half-written character, so that has to wait.
         whole = self._llm.detokenize(self._tokens, prev_tokens=self._prompt)
+        piece = whole[len(self._detokenized) :]
         if whole.endswith(_REPLACEMENT):
+            self._held_back = piece
             return b""
-        piece, self._detokenized = whole[len(self._detokenized) :], whole
+        self._detokenized, self._held_back = whole, b""
         return piece
 
     def _by_token(self, texts: Iterator[str]) -> Iterator[Chunk]:
@@ -175,6 +182,8 @@ class Completion:
         for entry in self._entries:  # Those of a stop string.
             text, final = final[: len(entry.text)], final[len(entry.text) :]
             yield self._chunk(text, [entry])
+        if final:
+            yield self._chunk(final)
 
     def _list_prompt(self, text: str) -> list[TokenLogprobs]:
         """As in a `Llama`, a BOS that was added is not listed. The first entry has no values."""

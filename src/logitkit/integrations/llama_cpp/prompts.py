@@ -19,6 +19,8 @@ def tokenize(
     if isinstance(prompt, str):
         vocabulary.check_encodable(prompt, "the prompt", special=True)
         tokens = llm.tokenize(prompt.encode(), add_bos=False, special=not infill) if prompt else []
+    elif isinstance(prompt, bytes | bytearray):
+        raise TypeError("prompt must be a str or a list of token ids, got bytes")
     else:
         tokens = _checked_ids(llm, list(prompt))
     if suffix is not None and infill:
@@ -43,7 +45,14 @@ def fills_in(vocabulary: Vocabulary) -> bool:
 
 
 def has_own_tokenizer(llm: Llama) -> bool:
-    return type(llm.tokenizer_) is not LlamaTokenizer
+    """Whether the caller has replaced the tokenizer, or the method that detokenizes."""
+    modules = {
+        each.__module__.partition(".")[0]
+        for each in type(llm).__mro__
+        if "detokenize" in vars(each)
+    }
+    overridden = "detokenize" in vars(llm) or not modules <= {"llama_cpp", "logitkit"}
+    return overridden or type(llm.tokenizer_) is not LlamaTokenizer
 
 
 def text_of(vocabulary: Vocabulary, tokens: Sequence[int]) -> str:
