@@ -1,7 +1,7 @@
 find_package(Threads REQUIRED)
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wshadow;-Wconversion;-Wstrict-prototypes>")
 
-file(GLOB sources CONFIGURE_DEPENDS common/*.c sampler/*.c cpu/*.c cpu/api/*.c)
+file(GLOB sources CONFIGURE_DEPENDS common/*.c sampler/*.c cpu/*.c cpu/ops/*.c api/*.c)
 add_library(logitkit STATIC ${sources})
 add_library(logitkit::logitkit ALIAS logitkit)
 target_include_directories(logitkit PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>

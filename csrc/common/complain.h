@@ -9,6 +9,9 @@
 __attribute__((format(printf, 2, 3), cold)) lk_status lk_complain(char error[LK_ERROR_SIZE],
                                                                   const char *format, ...);
 
+#define lk_refuse(call, row, ...)                                                                  \
+    ((call)->error_row = (row), lk_complain((call)->error, __VA_ARGS__))
+
 #define LK_CHECK_SETTING(owner, error, kind, name, fallback, least, most, range, help)             \
     if ((owner)->name != (fallback) &&                                                             \
         !((double)(owner)->name >= (least) && (double)(owner)->name <= (most)))                    \

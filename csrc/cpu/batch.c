@@ -2,15 +2,38 @@
 
 #include <stdatomic.h>
 
-#include "check.h"
+#include "common/complain.h"
 #include "common/float_mode.h"
+#include "ops/ops.h"
+#include "report.h"
 #include "threads.h"
-#include "vector/vector.h"
+#include "write.h"
 
 /* Waking a thread takes about as long as scanning this many logits. */
 #define LOGITS_PER_THREAD (1 << 18)
 /* A row costs about this many logits before any is read. */
 #define ROW_OVERHEAD 8192
+
+static lk_row_function *const ROW_FUNCTIONS[] = {
+    [LK_OP_SAMPLE] = lk_sample_row,
+    [LK_OP_VERIFY] = lk_verify_row,
+    [LK_OP_ARGMAX] = lk_argmax_row,
+    [LK_OP_TOP_K] = lk_top_row,
+    [LK_OP_ADJUST] = lk_adjust_row,
+    [LK_OP_FILTER] = lk_filter_row,
+    [LK_OP_SUMMARISE] = lk_summarise_row,
+    [LK_OP_SAMPLER_SAMPLE] = lk_sampler_sample_row,
+    [LK_OP_SAMPLE_LISTED] = lk_sample_listed_row,
+    [LK_OP_COUNT_SURVIVORS] = lk_count_survivors_row,
+    [LK_OP_TOP_LOGPROBS] = lk_top_row,
+    [LK_OP_LOGSUMEXP] = lk_reduce_row,
+    [LK_OP_ENTROPY] = lk_reduce_row,
+    [LK_OP_NLL] = lk_reduce_row,
+    [LK_OP_REPORT] = lk_report_row,
+    [LK_OP_BEAM] = lk_beam_row,
+    [LK_OP_LOG_SOFTMAX] = lk_log_softmax_row,
+    [LK_OP_MERGE_PROBS] = lk_merge_probs_row,
+};
 
 typedef struct failure {
     int64_t row;
@@ -20,8 +43,7 @@ typedef struct failure {
 
 typedef struct batch {
     const lk_call *call;
-    const lk_kernel *kernel;
-    const void *arguments;
+    const lk_request *request;
     const lk_vector *vector;
     uintptr_t scratch;
     size_t scratch_per_thread;
@@ -46,9 +68,17 @@ static size_t scratch_per_thread(const lk_rows *rows) {
     return lk_scratch_carve(&unused, 0, rows);
 }
 
-size_t lk_scratch_size(const lk_rows *rows) {
-    if (!rows || !lk_shape_is_valid(rows)) return 0;
+size_t lk_cpu_scratch_size(const lk_rows *rows) {
     return scratch_per_thread(rows) * (size_t)useful_threads(rows) + 63;
+}
+
+static void mark_refused(const lk_row *row, const lk_request *request) {
+    if (request->operation == LK_OP_BEAM)
+        lk_pad_extensions(row, request, 0);
+    else if (!lk_writes_rows(request->operation))
+        lk_mark_results(request, row->index);
+    else if (request->output->layout.data)
+        lk_fill(row, lk_line_of(row, request->output), row->begin, NAN);
 }
 
 static void run_rows(batch *job, int thread, int64_t first, int64_t end) {
@@ -61,11 +91,11 @@ static void run_rows(batch *job, int thread, int64_t first, int64_t end) {
     for (row.index = first; row.index < end; row.index++) {
         row.settings = lk_settings_of(job->call, row.index);
         row.sampler = job->call->samplers ? job->call->samplers[row.index] : NULL;
-        lk_status status = job->kernel->run(&row, job->arguments);
+        lk_status status = ROW_FUNCTIONS[job->request->operation](&row, job->request);
         if (status == LK_OK) continue;
         if (job->failures[thread].status == LK_OK)
             job->failures[thread] = (failure){row.index, status, lk_row_culprit(&row, status)};
-        job->kernel->mark(&row, job->arguments);
+        mark_refused(&row, job->request);
     }
 }
 
@@ -89,17 +119,11 @@ static lk_status report(lk_call *call, failure first) {
     return first.status;
 }
 
-static __attribute__((noinline)) lk_status check_and_run(lk_call *call, const lk_kernel *kernel,
-                                                         const void *arguments, int64_t group) {
-    if (call->rows.device != LK_CPU) return lk_refuse(call, -1, "device must be LK_CPU");
-    lk_status status = lk_check_call(call);
-    if (status == LK_OK) status = kernel->check(call, arguments);
-    if (status != LK_OK) return status;
+lk_status lk_cpu_run(lk_call *call, const lk_request *request) {
     const lk_rows *rows = &call->rows;
     failure failures[LK_MAX_THREADS];
     batch job = {.call = call,
-                 .kernel = kernel,
-                 .arguments = arguments,
+                 .request = request,
                  .vector = lk_current_vector(),
                  .scratch = ((uintptr_t)call->scratch + 63) & ~(uintptr_t)63,
                  .scratch_per_thread = scratch_per_thread(rows),
@@ -107,6 +131,7 @@ static __attribute__((noinline)) lk_status check_and_run(lk_call *call, const lk
     if (!call->scratch || call->scratch_size < job.scratch_per_thread + 63)
         return lk_refuse(call, -1, "scratch must have at least %zu bytes, got %zu",
                          job.scratch_per_thread + 63, call->scratch ? call->scratch_size : 0);
+    int64_t group = lk_rows_per_sequence(request); /* one thread runs these rows, in order */
     int threads = rows->count > group ? useful_threads(rows) : 1;
     while ((size_t)threads * job.scratch_per_thread + 63 > call->scratch_size) threads--;
     for (int thread = 0; thread < threads; thread++) failures[thread].status = LK_OK;
@@ -116,20 +141,11 @@ static __attribute__((noinline)) lk_status check_and_run(lk_call *call, const lk
         job.rows_per_turn = group * (1 + LOGITS_PER_THREAD / 4 / row_cost(rows) / group);
         lk_parallel(threads, take_turns, &job);
     }
+    if (request->operation == LK_OP_BEAM && rows->count)
+        lk_sort_extensions(request->extensions, (size_t)(rows->count * request->results.k));
     const failure *first = NULL;
     for (int thread = 0; thread < threads; thread++)
         if (failures[thread].status != LK_OK && (!first || failures[thread].row < first->row))
             first = &failures[thread];
     return first ? report(call, *first) : LK_OK;
-}
-
-lk_status lk_run_in_groups(lk_call *call, const lk_kernel *kernel, const void *arguments,
-                           int64_t group) {
-    if (!call || call->size != sizeof *call) return LK_BAD_ARGUMENT;
-    call->error_row = -1;
-    call->error[0] = '\0';
-    lk_float_mode mode = lk_enter_float_mode();
-    lk_status status = check_and_run(call, kernel, arguments, group);
-    lk_leave_float_mode(mode);
-    return status;
 }

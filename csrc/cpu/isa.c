@@ -1,5 +1,6 @@
 /* Choosing the instruction set. */
 #include <stdatomic.h>
+#include <string.h>
 
 #include "vector/vector.h"
 

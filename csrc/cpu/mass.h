@@ -1,7 +1,7 @@
 /* How much weight a scanned row holds: within a proven error from float32, or exactly. */
 #pragma once
 
-#include "vector/vector.h"
+#include "row.h"
 
 /* Tokens this far under the best, in units of T, hold under 1e-18 of the weight together. */
 #define LK_WEIGHT_REACH 60.0

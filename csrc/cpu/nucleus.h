@@ -1,7 +1,7 @@
 /* Whether one token survives top-p on the whole row, without finding the cut. */
 #pragma once
 
-#include "vector/vector.h"
+#include "row.h"
 
 typedef enum lk_verdict { LK_INSIDE, LK_OUTSIDE, LK_TOO_CLOSE } lk_verdict;
 

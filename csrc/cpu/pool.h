@@ -5,7 +5,6 @@
 #pragma once
 
 #include "rank.h"
-#include "vector/vector.h"
 
 typedef struct lk_pool {
     lk_row *row;

@@ -1,17 +1,6 @@
 #include "rank.h"
 
-#include "vector/vector.h"
-
 enum { FEW = 12, BUCKETS = 512, MOST_LEVELS = 4 };
-
-lk_token lk_first_ranked(const lk_row *row, const double *y, const int32_t *ids, size_t count,
-                         lk_token best) {
-    for (size_t i = 0; i < count; i++) {
-        lk_token token = {y[i], ids[i], (int32_t)i};
-        if (y[i] >= best.y && y[i] > -INFINITY && lk_ranks_before(row, token, best)) best = token;
-    }
-    return best;
-}
 
 /* Equal slices of the range of y, best first. The mapping is monotone, so buckets rank as their
  * tokens do. */

@@ -1,16 +1,7 @@
-/* The contract's order, and sorting and selecting by it in linear time. */
+/* Sorting and selecting by the contract's order, in linear time. */
 #pragma once
 
 #include "row.h"
-
-LK_INLINE bool lk_ranks_before(const lk_row *row, lk_token a, lk_token b) {
-    if (a.y != b.y) return a.y > b.y;
-    if (row->cap > 0) {
-        double a_x = lk_row_x(row, a.id), b_x = lk_row_x(row, b.id);
-        if (a_x != b_x) return a_x > b_x;
-    }
-    return a.id < b.id;
-}
 
 /* Every token ranks before it. */
 #define LK_NO_TOKEN ((lk_shard_token){-1, -INFINITY, 0})
@@ -29,10 +20,6 @@ LK_INLINE bool lk_ranks_before_limit(const lk_row *row, lk_token token, lk_shard
     return token.y != limit.y ? token.y > limit.y
                               : lk_portable_before(lk_portable(row, token), limit);
 }
-
-/* The first in rank among a list's finite tokens and `best`. */
-lk_token lk_first_ranked(const lk_row *row, const double *y, const int32_t *ids, size_t count,
-                         lk_token best);
 
 /* Sorts the scratch's list (y and ids) into its `ranked` array. */
 void lk_rank_list(const lk_row *row, size_t count);

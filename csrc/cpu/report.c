@@ -2,27 +2,46 @@
 
 #include "mass.h"
 
-static void pad(const lk_report *out, int64_t from, double value) {
-    for (int64_t i = from; i < out->k; i++) {
-        out->ids[i] = -1;
-        if (out->values) out->values[i] = value;
-    }
+lk_top_list lk_top_list_of(const lk_results *results, int64_t row) {
+    if (!results->k) return (lk_top_list){0};
+    int64_t start = row * results->k, size = lk_item_size(results->top_dtype);
+    char *values = results->top_values;
+    return (lk_top_list){results->k, results->top_ids + start,
+                         values ? values + start * size : NULL, results->top_dtype};
 }
 
-void lk_mark_report(lk_report *out) {
-    out->logprob = NAN;
-    out->rank = -1;
-    pad(out, 0, NAN);
+static lk_top_list list_in(const lk_report *report) {
+    return (lk_top_list){report->k, report->ids, report->values, LK_FLOAT64};
 }
 
-bool lk_write_top(lk_pool *pool, const double *log_total, const lk_report *out) {
-    if (!out->k) return true;
-    size_t count = lk_pool_peek(pool, (size_t)out->k);
+static void put(lk_top_list out, int64_t i, int64_t id, double value) {
+    out.ids[i] = id;
+    if (out.values) lk_put(out.dtype, out.values, (int32_t)i, value);
+}
+
+static void pad(lk_top_list out, int64_t from, double value) {
+    for (int64_t i = from; i < out.k; i++) put(out, i, -1, value);
+}
+
+void lk_mark_results(const lk_request *request, int64_t row) {
+    const lk_results *results = &request->results;
+    lk_report *report = lk_wanted_report(request, row);
+    if (results->tokens) results->tokens[row] = -1;
+    if (results->numbers) results->numbers[row] = NAN;
+    if (results->ranks) results->ranks[row] = -1;
+    pad(report ? list_in(report) : lk_top_list_of(results, row), 0, NAN);
+    if (!report) return;
+    report->logprob = NAN;
+    report->rank = -1;
+}
+
+bool lk_write_top(lk_pool *pool, const double *log_total, lk_top_list out) {
+    if (!out.k) return true;
+    size_t count = lk_pool_peek(pool, (size_t)out.k);
     for (size_t i = 0; i < count; i++) {
         lk_token token = pool->row->scratch.ranked[i];
-        out->ids[i] = token.id;
         if (log_total) token.y = lk_log_weight(token.y, pool->best, pool->temperature) - *log_total;
-        if (out->values) out->values[i] = token.y;
+        put(out, (int64_t)i, token.id, token.y);
     }
     pad(out, (int64_t)count, -INFINITY);
     return count > 0;
@@ -44,5 +63,5 @@ bool lk_write_report(lk_pool *pool, lk_token token, lk_report *out) {
                                                   : lk_pool_mass(pool).total);
     out->logprob = lk_log_weight(token.y, pool->best, pool->temperature) - log_total;
     out->rank = rank_of(*pool, token);
-    return lk_write_top(pool, &log_total, out);
+    return lk_write_top(pool, &log_total, list_in(out));
 }

@@ -6,19 +6,16 @@
  * Masked and sparse tokens have the key -inf. */
 #pragma once
 
-#include <stdbool.h>
-
 #include "contract/layout.h"
-#include "contract/noise.h"
-#include "contract/rules.h"
 #include "scratch.h"
+#include "vector/vector.h"
 
 /* Beside the three dtypes that are read in place: the row is put together a block at a time. */
 #define LK_STAGED LK_FLOAT64
 
-typedef struct lk_row {
+struct lk_row {
     /* Given by the batch. */
-    const struct lk_vector *vector;
+    const lk_vector *vector;
     const lk_rows *rows;
     const lk_settings *settings;
     lk_sampler *sampler; /* NULL if there is none */
@@ -42,17 +39,7 @@ typedef struct lk_row {
     /* Set by lk_row_scan. */
     float top_key;
     double best; /* the greatest y */
-} lk_row;
-
-/* Reads the mask and biases, and nothing of the dense tokens. */
-void lk_row_open(lk_row *row);
-/* The same in two steps, with any scans between. */
-void lk_row_open_unadjusted(lk_row *row);
-void lk_row_apply_adjustments(lk_row *row);
-/* Before any adjustment: bans all other tokens. */
-void lk_row_keep_only(lk_row *row, const int32_t *ids, size_t count);
-/* Opens one of the buffers as if it were alone. */
-void lk_row_open_buffer(lk_row *row, int64_t buffer);
+};
 
 /* Between opening and scanning. */
 void lk_row_bias(lk_row *row, const lk_bias *biases, size_t count);
@@ -87,6 +74,16 @@ LK_INLINE double lk_row_x(const lk_row *row, int32_t id) {
     const lk_member *member = row->scratch.members;
     double x = lk_widen(member->dtype, member->data + (id - row->begin) * member->stride);
     return x < row->least_key ? -INFINITY : x;
+}
+
+/* The contract's order. */
+LK_INLINE bool lk_ranks_before(const lk_row *row, lk_token a, lk_token b) {
+    if (a.y != b.y) return a.y > b.y;
+    if (row->cap > 0) {
+        double a_x = lk_row_x(row, a.id), b_x = lk_row_x(row, b.id);
+        if (a_x != b_x) return a_x > b_x;
+    }
+    return a.id < b.id;
 }
 
 /* A slot is believed only if it points back, so the slots need no clearing. */

@@ -1,7 +1,8 @@
 #include "turn.h"
 
-#include "batch.h"
 #include "cuts.h"
+#include "open.h"
+#include "sampler/sampler.h"
 #include "stages.h"
 
 lk_status lk_begin_turn(lk_row *row, lk_turn *turn) {

@@ -9,6 +9,10 @@ typedef struct lk_line {
     lk_dtype dtype;
 } lk_line;
 
+static inline lk_line lk_line_of(const lk_row *row, const lk_output *out) {
+    return (lk_line){lk_row_start(&out->layout, row->index), out->dtype};
+}
+
 /* Fills the line from token `first` to the end of its width. */
 void lk_fill(const lk_row *row, lk_line line, int32_t first, double value);
 

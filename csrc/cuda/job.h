@@ -1,7 +1,7 @@
 /* What the host hands to a kernel. */
 #pragma once
 
-#include "backend.h"
+#include "common/backend.h"
 #include "contract/layout.h"
 #include "contract/noise.h"
 #include "contract/rules.h"
@@ -62,12 +62,6 @@ typedef struct lk_mirrored {
     uint32_t history; /* where the count of tokens lies, and then the tokens */
 } lk_mirrored;
 
-typedef struct lk_merged_beams {
-    int64_t *tokens, *beams;
-    double *scores, *logprobs;
-    int64_t count;
-} lk_merged_beams;
-
 typedef enum lk_phase { LK_PHASE_BOTH, LK_PHASE_SCAN, LK_PHASE_DECIDE } lk_phase;
 
 typedef struct lk_job {
@@ -82,7 +76,8 @@ typedef struct lk_job {
     bool counts_rows; /* the sequence is the row's index */
     bool has_setting_columns, has_draw_columns;
     bool wide, exact_total, by_ratio, accumulates, unmasked;
-    lk_offset sources, row_settings, row_draws, biases, bias_starts, samplers;
+    bool weighs, draws; /* as an lk_shard_query asks */
+    lk_offset sources, row_settings, row_draws, biases, bias_starts, samplers, limits;
     int32_t bias_count, k, draft_length;
     lk_mask_kind mask_kind;
     int32_t mask_length;
@@ -104,17 +99,13 @@ typedef struct lk_job {
     void *top_values;
     lk_placed out;
     lk_dtype out_dtype;
-    lk_merged_beams merged;
+    lk_extension *extensions;
+    int64_t extension_count;
 
     lk_column columns[LK_COLUMN_COUNT]; /* `on_host`: `data` is an offset */
     const char *uploaded;               /* NULL if the parcel is here */
     uint64_t parcel[LK_INLINE_PARCEL / 8];
 } lk_job;
-
-LK_INLINE bool lk_gives_probabilities(lk_operation operation) {
-    return operation != LK_OP_SAMPLE && operation != LK_OP_VERIFY && operation != LK_OP_ARGMAX &&
-           operation != LK_OP_TOP_K && operation != LK_OP_ADJUST && operation != LK_OP_FILTER;
-}
 
 /* A row has a slot for each block, padded to whole rounds of the threads. */
 #define LK_SLOT_SIZE 12

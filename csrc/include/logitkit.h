@@ -16,6 +16,7 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#pragma GCC visibility push(default)
 
 #define LK_MAX_VOCABULARY (1 << 24)
 #define LK_MAX_HISTORY (1 << 24)
@@ -31,13 +32,15 @@ typedef enum lk_status {
     LK_ROW_NAN,
     LK_ROW_INFINITE,
     LK_ROW_EMPTY,
-    LK_ROW_CHANGED /* something wrote to the row during the call */
+    LK_ROW_CHANGED, /* something wrote to the row during the call */
+    /* CUDA failed, and `error` has its message. No output is valid. */
+    LK_DEVICE_ERROR
 } lk_status;
 
 /* ---- Rows: what every kernel reads ---- */
 
 typedef enum lk_dtype { LK_FLOAT32, LK_FLOAT16, LK_BFLOAT16, LK_FLOAT64 } lk_dtype;
-/* The functions here take LK_CPU alone. The CUDA kernels are reached through Python. */
+/* Where the rows and results lie. LK_CUDA needs a launch context, which only Python makes. */
 typedef enum lk_device { LK_CPU, LK_CUDA } lk_device;
 
 /* Where each row of an array starts: at data + offsets[row] if there are offsets, or else at
@@ -140,6 +143,7 @@ uint64_t lk_fold_prompt(uint64_t seed, const uint32_t *tokens, size_t count);
 #define LK_ERROR_SIZE 160
 
 typedef struct lk_sampler lk_sampler;
+typedef struct lk_launch_context lk_launch_context;
 
 /* What all kernels take. After a failure, `error_row` (-1 if no row is to blame) and `error`
  * describe the first one. */
@@ -156,6 +160,7 @@ typedef struct lk_call {
     size_t scratch_size;
     int64_t error_row;
     char error[LK_ERROR_SIZE];
+    const lk_launch_context *launch; /* NULL on the CPU */
 } lk_call;
 
 /* Rows of float32 that follow one another, at weight 1. */
@@ -190,6 +195,9 @@ lk_status lk_logsumexp(lk_call *call, double *values);
 lk_status lk_entropy(lk_call *call, double *values);
 lk_status lk_log_softmax(lk_call *call, const lk_output *out);
 lk_status lk_top_logprobs(lk_call *call, int64_t k, int64_t *ids, double *values);
+/* lk_top_k or lk_top_logprobs, with values of float32 or float64. */
+lk_status lk_top_tokens(lk_call *call, int64_t k, int32_t as_logprobs, int64_t *ids, void *values,
+                        lk_dtype dtype);
 /* A token's log-probability and rank (from 1, or -1 if it is out), and the row's top logprobs. */
 typedef struct lk_report {
     double logprob;
@@ -199,6 +207,9 @@ typedef struct lk_report {
     double *values;
 } lk_report;
 lk_status lk_report_tokens(lk_call *call, const int64_t *targets, lk_report *reports);
+/* The same for all rows, into arrays of one entry a row, and of k. */
+lk_status lk_report_arrays(lk_call *call, const int64_t *targets, double *logprobs, int64_t *ranks,
+                           int64_t k, int64_t *ids, double *values);
 /* A row whose target is `ignore_index` is not read, and gives 0. */
 lk_status lk_nll(lk_call *call, const int64_t *targets, int64_t ignore_index, double *values);
 /* The log of the weighted sum of each buffer's softmax. No weight may be negative. */
@@ -324,6 +335,8 @@ typedef struct lk_history {
     const double *controls; /* mirostat's mu or adaptive-p's mean after each token; else NULL */
 } lk_history;
 lk_history lk_sampler_history(const lk_sampler *sampler);
+/* The first of its settings that has no CUDA kernel, or NULL. */
+const char *lk_sampler_missing_on_device(const lk_sampler *sampler);
 
 /* Draws a token for each of the call's samplers, which must all differ, and records it. `uniforms`
  * is NULL, or replaces the noise. `reports` is NULL, or gets the final distribution's reports. */
@@ -386,6 +399,7 @@ int64_t lk_usable_cores(void);
 lk_status lk_set_num_threads(int64_t count);
 int64_t lk_num_threads(void);
 
+#pragma GCC visibility pop
 #ifdef __cplusplus
 }
 #endif

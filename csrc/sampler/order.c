@@ -93,7 +93,7 @@ lk_status lk_plan_order(lk_plan *plan, char error[LK_ERROR_SIZE]) {
     return LK_OK;
 }
 
-const char *lk_missing_on_device(const lk_sampler *sampler) {
+const char *lk_sampler_missing_on_device(const lk_sampler *sampler) {
     const lk_plan *plan = sampler->plan;
     const lk_sampler_config *config = &plan->config;
     if (config->dynatemp_range > 0) return "dynatemp_range";

@@ -31,11 +31,13 @@ struct lk_sampler {
 /* lk_sampler_reserve must have made room. */
 void lk_sampler_record(lk_sampler *sampler, uint32_t token, double control);
 
-/* The first of its settings that has no CUDA kernel, or NULL. */
-const char *lk_missing_on_device(const lk_sampler *sampler);
-
 /* Mirostat's mu, or adaptive-p's mean. */
 double lk_sampler_control(const lk_sampler *sampler);
+
+static inline const lk_settings *lk_settings_of(const lk_call *call, int64_t row) {
+    if (call->samplers) return &call->samplers[row]->plan->config.settings;
+    return &call->settings[call->settings_count > 1 ? row : 0];
+}
 
 static inline size_t lk_sampler_step(const lk_sampler *sampler) {
     return sampler->tokens.count - sampler->prompt_length;

@@ -11,7 +11,7 @@ from support.device import put
 
 import logitkit as lk
 from logitkit import kernels
-from logitkit.kernels._native import set_launch_shape
+from logitkit.kernels._arrays import set_launch_shape
 
 SHAPES = itertools.cycle([(0, False), (1, False), (4, False), (16, False), (2, True)])
 MASK_IS_ON_DEVICE = itertools.cycle([True, False])

@@ -10,7 +10,7 @@ from support.isas import each_isa
 import logitkit as lk
 from logitkit import reference
 from logitkit.kernels import to_host
-from logitkit.kernels._native import set_launch_shape
+from logitkit.kernels._arrays import set_launch_shape
 
 pytestmark = pytest.mark.usefixtures("device")
 

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from support import slices, strategies
 from support.device import HAS_GPU, put
 
-from logitkit.kernels import on_device
 from logitkit.kernels.partial import combine
 
 fewer = settings(strategies.seeded, max_examples=strategies.seeded.max_examples // 3)
@@ -54,6 +53,5 @@ def test_top_p_at_its_edge(place):
 
 def test_a_target_outside_the_vocabulary_gives_nan():
     each = slices.sliced(np.zeros((3, 100), np.float32), [37], put, vocab_size=90)
-    losses = combine([one.reduce(targets=put([-1, 90, 89])) for one in each]).nll()
-    assert on_device(losses)
+    losses = combine([one.reduce(targets=put([-1, 90, 89])) for one in each]).nll("mark")
     np.testing.assert_allclose(losses.tolist(), [np.nan, np.nan, np.log(90)], atol=1e-5)

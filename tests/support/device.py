@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import logitkit as lk
-from logitkit.kernels import _native
+from logitkit.kernels import _arrays
 
 ROOT = Path(__file__).parents[2]
 HAS_GPU = torch.cuda.is_available()
@@ -48,13 +48,13 @@ def emulator():
 def kernels_device():
     """Under the emulator, every torch tensor counts as a device array meanwhile."""
     if not HAS_GPU:
-        _native.use_backend(emulator())
+        _arrays.use_backend(emulator())
     try:
         yield torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
     finally:
-        _native.set_launch_shape()
+        _arrays.set_launch_shape()
         if not HAS_GPU:
-            _native.use_backend(None)
+            _arrays.use_backend(None)
 
 
 def capturing():

@@ -9,7 +9,6 @@ from support.tolerance import allowed_winners, assert_close, survivor_counts
 
 import logitkit as lk
 from logitkit import reference
-from logitkit.kernels import to_host
 from logitkit.kernels.partial import Draw, Slice, combine
 from logitkit.kernels.partial.summary import BEST, ID, MASS, TEMPERATURE, Y
 from logitkit.reference import contract
@@ -24,7 +23,9 @@ def sliced(logits, edges, place=np.asarray, **adjustments):
 
 
 def drawn(slices, batch, errors="raise", **settings):
-    return Draw(batch, **settings).decide(lambda heat: [s.candidates(heat) for s in slices], errors)
+    return Draw(batch, **settings).decide(
+        lambda query: [s.candidates(query) for s in slices], errors
+    )
 
 
 @st.composite
@@ -50,21 +51,21 @@ def check_values(case, data, place):
     best = combine([each.reduce(k=1) for each in slices]).argmax("mark")
     if row is None:
         assert best == whole.argmax("mark") == -1
-        assert np.isnan(to_host(whole.nll("mark")))
+        assert np.isnan(whole.nll("mark"))
         return
     assert best == row.ranked[0]
-    ids, values = map(to_host, whole.top_logprobs(wide=logits.dtype == np.float64))
+    ids, values = whole.top_logprobs(wide=logits.dtype == np.float64)
     wanted = reference.top_logprobs(logits, k, **warm, **adjustments)
     np.testing.assert_array_equal(ids, wanted[0])
     assert_close(values, wanted[1], 1e-5, 1e-6)
-    summary, wanted = whole.on_host(), reference.top_k(logits, k, **adjustments)
-    np.testing.assert_array_equal(summary.listed(ID), wanted[0])
-    assert_close(summary.listed(Y), wanted[1], 1e-30, 1e-7)
-    top, temperature, mass = summary.table[[BEST, TEMPERATURE, MASS]]
+    wanted = reference.top_k(logits, k, **adjustments)
+    np.testing.assert_array_equal(whole.listed(ID), wanted[0])
+    assert_close(whole.listed(Y), wanted[1], 1e-30, 1e-7)
+    top, temperature, mass = whole.table[[BEST, TEMPERATURE, MASS]]
     wanted = reference.logsumexp(logits, **warm, **adjustments)
     assert_close(top / temperature + np.log(mass), wanted, 1e-5, 1e-6)
     wanted = reference.nll(logits, target, **warm, **adjustments)
-    assert_close(to_host(whole.nll()), wanted, 1e-5, 1e-6)
+    assert_close(whole.nll(), wanted, 1e-5, 1e-6)
 
 
 def check_draws(case, noise, data, place, steps):
@@ -104,7 +105,7 @@ def check_settings_by_row(place):
             np.testing.assert_array_equal(drawn(slices, (2, 3), **cuts, step=step), wanted)
         whole = combine([s.reduce(targets=place(targets), temperature=warm) for s in slices])
         wanted = lk.nll(logits, targets, temperature=warm, **chosen)
-        assert_close(to_host(whole.nll()), wanted, 2e-5, 0)
+        assert_close(whole.nll(), wanted, 2e-5, 0)
 
 
 def check_faults_differ_from_empty_slices(place):
@@ -122,7 +123,7 @@ def check_faults_differ_from_empty_slices(place):
         slices = sliced(logits, [100], place, **adjustments)
         assert combine([each.reduce(k=1) for each in slices]).argmax("mark").tolist() == best
         found = combine([each.reduce(targets=targets) for each in slices]).nll("mark")
-        assert_close(to_host(found), lk.nll(logits, targets, errors="mark", **adjustments), 1e-5, 0)
+        assert_close(found, lk.nll(logits, targets, errors="mark", **adjustments), 1e-5, 0)
 
 
 def check_top_p_at_its_edge(place):

@@ -1,8 +1,8 @@
 /* Reading a block of any row as keys or as float64. */
 #pragma once
 
+#include "cpu/row.h"
 #include "cpu/simd/simd.h"
-#include "vector.h"
 
 enum { VECTORS = LK_BLOCK / LANES, WIDE_VECTORS = 2 * VECTORS, ALL_LANES = (1 << LANES) - 1 };
 /* The float64 vectors that are summed at once: more would not fit in AVX2's registers. */

@@ -2,7 +2,12 @@
  * compiled once. They bound and sum, and never decide. */
 #pragma once
 
-#include "cpu/row.h"
+#include <stdbool.h>
+
+#include "contract/noise.h"
+#include "contract/rules.h"
+
+typedef struct lk_row lk_row;
 
 typedef struct lk_interval {
     double low, high;

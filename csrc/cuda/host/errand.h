@@ -1,7 +1,7 @@
 /* One request on its way to the device. After a failure, every step does nothing. */
 #pragma once
 
-#include "cpu/check.h"
+#include "common/complain.h"
 #include "cuda/launch.h"
 #include "sampler/array.h"
 
@@ -10,6 +10,7 @@ typedef LK_ARRAY(char) lk_parcel;
 typedef struct lk_errand {
     lk_call *call;
     const lk_request *request;
+    const lk_launch_context *context;
     lk_queue queue;
     lk_parcel parcel;
     lk_status status;
@@ -19,12 +20,12 @@ typedef struct lk_errand {
 static inline void lk_note(lk_errand *errand, const char *failure) {
     if (!failure) return;
     lk_complain(errand->call->error, "%s", failure);
-    errand->status = LK_ROW_CHANGED;
+    errand->status = LK_DEVICE_ERROR;
 }
 
 static inline void *lk_device_memory(lk_errand *errand, size_t size, int64_t sampler) {
     if (errand->status) return NULL;
-    void *memory = errand->request->allocate(errand->request->owner, size, sampler);
+    void *memory = errand->context->allocate(errand->context->owner, size, sampler);
     if (!memory) errand->status = LK_NO_MEMORY;
     return memory;
 }

@@ -41,9 +41,6 @@ static void describe_sources(lk_errand *errand, lk_job *job, lk_source *sources)
     if (job->source_count > 1)
         job->sources = pack(errand, sources, job->source_count, sizeof *sources);
     if (rows->plausibility > 0) job->judge = source_of(errand, rows->buffers, rows->count);
-    if (errand->request->draft_logits)
-        job->proposal = source_of(errand, errand->request->draft_logits,
-                                  rows->count / (job->draft_length + 1) * job->draft_length);
 }
 
 static void describe_mask(lk_errand *errand, lk_job *job) {
@@ -51,7 +48,7 @@ static void describe_mask(lk_errand *errand, lk_job *job) {
     job->mask_kind = mask->kind;
     job->mask_length = (int32_t)mask->length;
     if (mask->kind == LK_MASK_NONE) return;
-    if (!errand->request->mask_on_host) {
+    if (!errand->context->mask_on_host) {
         job->mask = place(errand, &mask->layout, job->count);
         return;
     }
@@ -64,8 +61,7 @@ static void describe_mask(lk_errand *errand, lk_job *job) {
                lk_row_start(&mask->layout, row), size);
 }
 
-static void describe_draws(lk_errand *errand, lk_job *job) {
-    const lk_draw *draws = errand->request->draws;
+static void describe_draws(lk_errand *errand, lk_job *job, const lk_draw *draws) {
     if (!draws) return;
     bool alike = true, counts_rows = true, one_sequence = true;
     for (int64_t row = 0; row < job->count; row++) {
@@ -80,16 +76,67 @@ static void describe_draws(lk_errand *errand, lk_job *job) {
         job->row_draws = pack(errand, draws, job->count, sizeof *draws);
 }
 
-static void describe_columns(lk_errand *errand, lk_job *job) {
-    int64_t drafted = job->count / (job->draft_length + 1) * job->draft_length;
-    for (int name = 0; name < LK_COLUMN_COUNT; name++) {
-        lk_column column = errand->request->columns[name];
-        if (column.on_host)
-            column.data = (void *)(uintptr_t)pack(
-                errand, column.data, job->operation == LK_OP_VERIFY ? drafted : job->count, 8);
-        job->columns[name] = column;
-        job->has_setting_columns |= column.bits && name < LK_COLUMN_seed;
-        job->has_draw_columns |= column.bits && name >= LK_COLUMN_seed && name <= LK_COLUMN_draw;
+/* Sends host values of 8 bytes, unless the caller has that column on the device. */
+static void send_column(lk_errand *errand, lk_job *job, lk_column_name name, uint8_t code,
+                        const void *values, int64_t count) {
+    if (!values || job->columns[name].bits) return;
+    lk_offset offset = pack(errand, values, count, 8);
+    job->columns[name] = (lk_column){(void *)(uintptr_t)offset, 8, code, 64, true};
+}
+
+static void describe_results(lk_job *job, const lk_results *results) {
+    job->k = (int32_t)results->k;
+    job->numbers = results->numbers;
+    job->ranks = results->ranks;
+    job->top_ids = results->top_ids;
+    job->top_values = results->top_values;
+    job->out_dtype = results->top_dtype;
+}
+
+static void describe_drafts(lk_errand *errand, lk_job *job, const lk_drafts *drafts) {
+    int64_t drafted = job->count / (drafts->length + 1) * drafts->length;
+    job->draft_length = (int32_t)drafts->length;
+    job->by_ratio = drafts->by_ratio;
+    send_column(errand, job, LK_COLUMN_target, LK_SIGNED, drafts->tokens, drafted);
+    if (drafts->logits) job->proposal = source_of(errand, drafts->logits, drafted);
+}
+
+static void describe_query(lk_errand *errand, lk_job *job, const lk_shard_query *query) {
+    job->k = (int32_t)query->k;
+    job->numbers = errand->request->table;
+    job->weighs = query->weigh;
+    job->exact_total = query->exactly;
+    job->ignore_index = query->ignore_index;
+    job->draws = query->draws;
+    describe_draws(errand, job, query->draws);
+    send_column(errand, job, LK_COLUMN_target, LK_SIGNED, query->targets, job->count);
+    if (query->limits) job->limits = pack(errand, query->limits, job->count, sizeof *query->limits);
+}
+
+static void describe_request(lk_errand *errand, lk_job *job) {
+    const lk_request *request = errand->request;
+    memcpy(job->columns, errand->context->columns, sizeof job->columns);
+    describe_results(job, &request->results);
+    describe_draws(errand, job, request->draws);
+    send_column(errand, job, LK_COLUMN_target, LK_SIGNED, request->targets, job->count);
+    if (request->operation == LK_OP_SAMPLER_SAMPLE) {
+        job->operation = LK_OP_SAMPLE;
+        job->draw.use_uniform = request->uniforms != NULL;
+        send_column(errand, job, LK_COLUMN_draw, LK_FLOATING, request->uniforms, job->count);
+        describe_results(job, &errand->context->reports);
+    } else if (request->operation == LK_OP_BEAM) {
+        send_column(errand, job, LK_COLUMN_score, LK_FLOATING, request->scores, job->count);
+    } else if (request->operation == LK_OP_VERIFY) {
+        describe_drafts(errand, job, request->drafts);
+    } else if (request->operation == LK_OP_SUMMARISE) {
+        describe_query(errand, job, request->query);
+    } else if (lk_writes_rows(request->operation)) {
+        job->out = place(errand, &request->output->layout, job->count);
+        job->out_dtype = request->output->dtype;
+    }
+    for (int name = 0; name <= LK_COLUMN_draw; name++) {
+        bool *has = name < LK_COLUMN_seed ? &job->has_setting_columns : &job->has_draw_columns;
+        *has |= job->columns[name].bits != 0;
     }
 }
 
@@ -112,7 +159,7 @@ static void describe_adjustments(lk_errand *errand, lk_job *job) {
     bool records = job->operation == LK_OP_SAMPLE || job->operation == LK_OP_VERIFY;
     for (int64_t i = 0; call->samplers && i < rows->count / positions; i++) {
         const lk_sampler *sampler = call->samplers[i * positions];
-        const lk_mirror *mirror = errand->request->mirrors[i];
+        const lk_mirror *mirror = errand->context->mirrors[i];
         lk_update_mirror(errand, sampler, i, records ? positions : 0);
         lk_offset offset = pack(errand, &mirror->memory, 1, 8);
         if (!i) job->samplers = offset;
@@ -127,7 +174,6 @@ void lk_describe_job(lk_errand *errand, lk_job *job, lk_source *sources) {
     const lk_call *call = errand->call;
     const lk_request *request = errand->request;
     const lk_rows *rows = &call->rows;
-    const lk_results *results = &request->results;
     int64_t blocks = (rows->first_id % LK_GROUP + rows->width + LK_BLOCK - 1) / LK_BLOCK;
     *job = (lk_job){
         .operation = request->operation,
@@ -136,26 +182,16 @@ void lk_describe_job(lk_errand *errand, lk_job *job, lk_source *sources) {
         .full_width = (int32_t)(rows->full_width ? rows->full_width : rows->first_id + rows->width),
         .vocab_size = (int32_t)rows->vocab_size,
         .settings = *call->settings,
-        .by_ratio = request->by_ratio,
-        .k = (int32_t)request->k,
-        .draft_length = (int32_t)request->draft_length,
         .count = rows->count,
         .ignore_index = request->ignore_index,
         .plausibility = rows->plausibility,
         .slots = (int32_t)((blocks + LK_THREADS - 1) / LK_THREADS * LK_THREADS),
-        .tokens = results->tokens,
-        .ranks = results->ranks,
-        .top_ids = results->top_ids,
-        .numbers = results->numbers,
-        .top_values = results->top_values,
-        .out = place(errand, &results->rows.layout, rows->count),
-        .out_dtype = results->rows.dtype};
+        .tokens = request->results.tokens};
     if (call->settings_count > 1)
         job->row_settings = pack(errand, call->settings, rows->count, sizeof(lk_settings));
     describe_sources(errand, job, sources);
     describe_mask(errand, job);
-    describe_draws(errand, job);
-    describe_columns(errand, job);
+    describe_request(errand, job);
     describe_adjustments(errand, job);
 
     const lk_parcel *parcel = &errand->parcel;

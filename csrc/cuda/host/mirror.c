@@ -75,13 +75,13 @@ static void create(lk_errand *errand, const lk_sampler *sampler, int64_t index, 
         lk_note(errand, lk_cuda_upload(errand->queue, memory, image.items, image.count));
     }
     if (!errand->status)
-        *errand->request->mirrors[index] =
+        *errand->context->mirrors[index] =
             (lk_mirror){memory, history, room_for(needed), (int64_t)count, 0, false};
     free(image.items);
 }
 
 static void grow(lk_errand *errand, int64_t index, int64_t needed) {
-    lk_mirror *mirror = errand->request->mirrors[index];
+    lk_mirror *mirror = errand->context->mirrors[index];
     char *memory = lk_device_memory(errand, size_with(mirror->history, room_for(needed)), index);
     if (!memory) return;
     lk_note(errand, lk_cuda_copy(errand->queue, memory, mirror->memory,
@@ -91,7 +91,7 @@ static void grow(lk_errand *errand, int64_t index, int64_t needed) {
 }
 
 void lk_update_mirror(lk_errand *errand, const lk_sampler *sampler, int64_t index, int64_t more) {
-    lk_mirror *mirror = errand->request->mirrors[index];
+    lk_mirror *mirror = errand->context->mirrors[index];
     int64_t count = (int64_t)sampler->tokens.count, needed = count + mirror->pending + more;
     if (errand->status) return;
     if (needed > LK_MAX_HISTORY)
@@ -136,7 +136,7 @@ lk_status lk_catch_up(lk_sampler *sampler, lk_mirror *mirror, int32_t device,
         failure = lk_cuda_download(device, tokens, history + 1 + mirror->agreed, 4 * (size_t)count);
     if (failure) {
         lk_complain(error, "%s", failure);
-        status = LK_ROW_CHANGED;
+        status = LK_DEVICE_ERROR;
     } else if (!status) {
         for (uint32_t i = 0; i < count; i++) lk_sampler_accept(sampler, tokens[i], NULL);
         mirror->agreed += count;

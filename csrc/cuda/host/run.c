@@ -1,4 +1,4 @@
-/* Checking a request, and the launches that answer it. */
+/* The launches that answer a request. */
 #include <inttypes.h>
 
 #include "errand.h"
@@ -17,23 +17,19 @@ static void set_shape(int32_t team, bool split) {
     forced_split = split;
 }
 
-static bool is_on_device(const lk_request *request, lk_column_name name) {
-    return request->columns[name].bits && !request->columns[name].on_host;
-}
-
-static bool is_random(const lk_call *call, const lk_request *request) {
+static bool is_random(const lk_call *call) {
     for (int64_t i = 0; i < call->settings_count; i++)
         if (call->settings[i].temperature > 0) return true;
-    return is_on_device(request, LK_COLUMN_temperature);
+    return lk_has_column(call, LK_COLUMN_temperature);
 }
 
 /* A graph replays its arguments as they were captured. */
 static lk_status check_replay(lk_errand *errand) {
     lk_call *call = errand->call;
     const lk_request *request = errand->request;
-    bool varies = is_on_device(request, LK_COLUMN_draw) ||
-                  (request->seeded && is_on_device(request, LK_COLUMN_step));
-    bool repeats = request->operation == LK_OP_SAMPLE && !varies && is_random(call, request);
+    bool varies = lk_has_column(call, LK_COLUMN_draw) ||
+                  (errand->context->seeded && lk_has_column(call, LK_COLUMN_step));
+    bool repeats = request->operation == LK_OP_SAMPLE && !varies && is_random(call);
     if (!(repeats || call->samplers) || !lk_cuda_is_capturing(errand->queue)) return LK_OK;
     if (call->samplers)
         return lk_refuse(call, -1,
@@ -44,29 +40,20 @@ static lk_status check_replay(lk_errand *errand) {
                      "step as a device array that changes between replays");
 }
 
-static lk_status check_request(lk_errand *errand) {
+/* What the CPU can do, and these kernels cannot. */
+static lk_status check_support(lk_errand *errand) {
     lk_call *call = errand->call;
     const lk_request *request = errand->request;
-    const lk_column *target = &request->columns[LK_COLUMN_target];
-    if (lk_check_call(call)) return LK_BAD_ARGUMENT;
+    const lk_results *results = &request->results;
+    lk_operation operation = request->operation;
+    if (operation == LK_OP_SAMPLE_LISTED || operation == LK_OP_COUNT_SURVIVORS ||
+        (operation == LK_OP_REPORT && request->reports) ||
+        (operation == LK_OP_SAMPLE && call->samplers) || (results->top_ids && !results->top_values))
+        return lk_refuse(call, -1, "this kernel takes logits in CPU memory");
     if (call->rows.count > INT32_MAX / LK_LARGEST_TEAM)
         return lk_refuse(call, -1, "a batch on a GPU has at most %d rows, got %" PRId64,
                          INT32_MAX / LK_LARGEST_TEAM, call->rows.count);
-    for (int64_t row = 0; request->draws && row < call->rows.count; row++)
-        if (request->draws[row].use_uniform &&
-            lk_check_uniform(call, row, request->draws[row].uniform))
-            return LK_BAD_ARGUMENT;
-    lk_operation operation = request->operation;
-    const int64_t *ignored = operation == LK_OP_NLL ? &request->ignore_index : NULL;
-    bool bad =
-        (target->on_host && (operation == LK_OP_VERIFY
-                                 ? lk_check_draft_tokens(call, target->data, request->draft_length)
-                                 : lk_check_targets(call, target->data, ignored))) ||
-        (operation == LK_OP_BEAM &&
-         lk_check_scores(call, request->columns[LK_COLUMN_score].data)) ||
-        (operation == LK_OP_MERGE_PROBS && lk_check_mixture(call)) ||
-        (lk_gives_probabilities(operation) && lk_check_warm(call));
-    return bad ? LK_BAD_ARGUMENT : check_replay(errand);
+    return check_replay(errand);
 }
 
 static void *for_each_row(lk_errand *errand, const lk_job *job, size_t size) {
@@ -175,7 +162,7 @@ static void merge_probs(lk_errand *errand, lk_job job, const lk_source *sources)
 
 static void verify(lk_errand *errand, lk_job *job) {
     int64_t sequences = job->count / (job->draft_length + 1);
-    if (errand->request->draft_logits) {
+    if (errand->request->drafts->logits) {
         lk_job drafts = *job;
         drafts.count = sequences * job->draft_length;
         drafts.samplers = 0;
@@ -188,11 +175,12 @@ static void verify(lk_errand *errand, lk_job *job) {
 }
 
 static void extend_beams(lk_errand *errand, lk_job *job) {
-    job->merged = (lk_merged_beams){job->tokens, job->ranks, job->numbers, job->top_values, job->k};
     job->unmasked = true;
-    job->tokens = job->ranks = NULL;
-    job->numbers = NULL;
+    job->out_dtype = LK_FLOAT64;
     if (job->k > job->width) job->k = job->width;
+    /* Only the first k are sure to be the best of all, unless each beam lists its whole row. */
+    job->extensions = errand->request->extensions;
+    job->extension_count = job->k * (job->k == job->width ? job->count : 1);
     job->top_ids = for_each_row(errand, job, 16 * (size_t)job->k);
     job->top_values = job->top_ids ? job->top_ids + job->count * job->k : NULL;
     decide(errand, job);
@@ -230,7 +218,7 @@ static void answer(lk_errand *errand, lk_source *sources) {
     bool records = job.samplers && (job.operation == LK_OP_SAMPLE || job.operation == LK_OP_VERIFY);
     int64_t positions = job.draft_length + 1;
     for (int64_t i = 0; records && !errand->status && i < job.count / positions; i++)
-        errand->request->mirrors[i]->pending += positions;
+        errand->context->mirrors[i]->pending += positions;
     switch (job.operation) {
     case LK_OP_ADJUST:
     case LK_OP_FILTER:
@@ -244,11 +232,12 @@ static void answer(lk_errand *errand, lk_source *sources) {
 }
 
 static lk_status run(lk_call *call, const lk_request *request) {
-    lk_errand errand = {call, request, {request->device, request->stream}, {0}, LK_OK};
+    const lk_launch_context *context = call->launch;
+    lk_errand errand = {call, request, context, {context->device, context->stream}, {0}, LK_OK};
     lk_source sources[LK_MAX_BUFFERS];
-    call->error_row = -1;
-    errand.status = check_request(&errand);
-    if (!errand.status && call->rows.count) answer(&errand, sources);
+    errand.status = check_support(&errand);
+    bool only_checking = lk_writes_rows(request->operation) && !request->output->layout.data;
+    if (!errand.status && call->rows.count && !only_checking) answer(&errand, sources);
     free(errand.parcel.items);
     return errand.status;
 }

@@ -34,10 +34,10 @@ OUTLINED bool extend_beam() {
 }
 
 /* A thread for each beam's extension finds its place among all. If a beam was refused, every score
- * is NaN and `beams` names the first such. */
+ * is NaN and every beam is the first such. */
 __global__ void __launch_bounds__(LK_THREADS) merge_beams(const __grid_constant__ lk_job given) {
     take_job(given);
-    const lk_merged_beams &out = job.merged;
+    const int64_t wanted = job.extension_count;
     const int64_t own = (int64_t)blockIdx.x * LK_THREADS + thread(), beam = own / job.k;
     const double *logprobs = (const double *)job.top_values;
     if (beam >= job.count) return;
@@ -47,13 +47,11 @@ __global__ void __launch_bounds__(LK_THREADS) merge_beams(const __grid_constant_
     int64_t place = 0;
     for (int64_t other = 0; other < job.count; other++) {
         if (isnan(logprobs[other * job.k])) {
-            if (own < out.count)
-                out.tokens[own] = -1, out.beams[own] = other,
-                out.scores[own] = out.logprobs[own] = NAN;
+            if (own < wanted) job.extensions[own] = {NAN, NAN, other, -1};
             return;
         }
         double so_far = column_real(LK_COLUMN_score, other);
-        for (int64_t i = other * job.k; i < (other + 1) * job.k && place < out.count; i++) {
+        for (int64_t i = other * job.k; i < (other + 1) * job.k && place < wanted; i++) {
             double rival = so_far + logprobs[i];
             uint64_t rival_token = (uint64_t)job.top_ids[i];
             if (rival < score) break;
@@ -61,9 +59,6 @@ __global__ void __launch_bounds__(LK_THREADS) merge_beams(const __grid_constant_
                      (other == beam && (rival_token != token ? rival_token < token : i < own));
         }
     }
-    if (place >= out.count) return;
-    out.tokens[place] = job.top_ids[own];
-    out.beams[place] = job.top_ids[own] < 0 ? -1 : beam;
-    out.scores[place] = score;
-    out.logprobs[place] = logprobs[own];
+    const int64_t id = job.top_ids[own];
+    if (place < wanted) job.extensions[place] = {score, logprobs[own], id < 0 ? -1 : beam, id};
 }

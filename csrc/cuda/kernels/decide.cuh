@@ -4,6 +4,7 @@
 
 #include "beam.cuh"
 #include "map.cuh"
+#include "shard.cuh"
 #include "shortcuts.cuh"
 #include "verify.cuh"
 
@@ -38,7 +39,9 @@ DEVICE bool answer_exactly() {
     const bool adjusts = job.sparse && job.operation != LK_OP_BEAM;
     if (adjusts) list_sparse();
     if (adjusts || (row.cap > 0 && row.mass_temperature)) scan_again(false);
-    if (!find_best() || row.best == -INFINITY) return false;
+    if (!find_best()) return false;
+    if (job.operation == LK_OP_SUMMARISE) return true; /* a shard may have no token left */
+    if (row.best == -INFINITY) return false;
     const Pool whole = {WHOLE_ROW, 0, row.settings.temperature, 1};
     switch (job.operation) {
     case LK_OP_SAMPLE:
@@ -57,11 +60,13 @@ DEVICE bool answer_exactly() {
 }
 
 OUTLINED void conclude() {
-    if (row.standing == PASSED_OVER) {
-        if (!thread() && job.operation == LK_OP_NLL) job.numbers[row.index] = 0;
-    } else if (row.standing == REFUSED || !answer_exactly()) {
+    const bool is_sound = row.standing == SOUND ? answer_exactly() : row.standing == PASSED_OVER;
+    if (job.operation == LK_OP_SUMMARISE)
+        write_shard_summary(is_sound);
+    else if (!is_sound)
         mark_refused();
-    }
+    else if (row.standing == PASSED_OVER && job.operation == LK_OP_NLL && !thread())
+        job.numbers[row.index] = 0;
 }
 
 /* Teams have a power of two of members. */

@@ -3,6 +3,8 @@
 
 #include "plan.cuh"
 
+constexpr int IGNORED = -2; /* a target */
+
 DEVICE void require(bool sound) {
     if (!sound) row.standing = REFUSED;
 }
@@ -98,6 +100,23 @@ DEVICE void read_draw(int64_t index) {
                  LK_USE_TOKEN};
 }
 
+/* Its target and its limit may be tokens of any shard. */
+OUTLINED void open_shard() {
+    read_draw(row.index);
+    if (job.limits) {
+        const lk_shard_token limit = unpack<lk_shard_token>(job.limits)[row.index];
+        row.limit_x = limit.x;
+        if (limit.id < 0) row.standing = PASSED_OVER;
+    }
+    if (!has_column(LK_COLUMN_target) || row.standing == PASSED_OVER) return;
+    lk_rows whole = {};
+    whole.vocab_size = job.vocab_size;
+    const int64_t target = column_integer(LK_COLUMN_target, row.index);
+    require(target >= 0 && target < lk_end_of_tokens(&whole, &row.settings, job.full_width));
+    row.target = target == job.ignore_index ? IGNORED : (int)target;
+    if (target == job.ignore_index) row.standing = PASSED_OVER;
+}
+
 OUTLINED void open_row(int64_t index) {
     row.standing = SOUND;
     row.index = index;
@@ -115,6 +134,7 @@ OUTLINED void open_row(int64_t index) {
     row.extras = (float *)(row.table + job.slots);
     if (job.operation == LK_OP_SAMPLE) read_draw(index);
     if (job.operation == LK_OP_NLL || job.operation == LK_OP_REPORT) read_target();
+    if (job.operation == LK_OP_SUMMARISE) open_shard();
     if (job.judged) read_plausibility();
 }
 

@@ -15,9 +15,24 @@ constexpr uint32_t TEMPERATURE_LAST =
 /* Outside this range, float32 cannot hold the reciprocal. */
 LK_INLINE bool is_moderate(double temperature) { return temperature > 1e-30 && temperature < 1e30; }
 
-/* The temperature at which the whole row will be summed; 0 if it will not. */
-LK_INLINE double temperature_of_sum(lk_operation operation, const Row &of) {
+/* That of a shard's masses. */
+LK_INLINE double shard_temperature(const Row &of) {
     const lk_settings &settings = of.settings;
+    return settings.temperature == 0 || (of.races && settings.temperature_last)
+               ? 1
+               : settings.temperature;
+}
+
+LK_INLINE bool shard_is_weighed(const lk_job &given, const Row &of) {
+    return given.weighs && (!given.draws || (of.races && of.settings.top_p < 1));
+}
+
+/* The temperature at which the whole row will be summed; 0 if it will not. */
+LK_INLINE double temperature_of_sum(const lk_job &given, const Row &of) {
+    const lk_settings &settings = of.settings;
+    const lk_operation operation = given.operation;
+    if (operation == LK_OP_SUMMARISE)
+        return shard_is_weighed(given, of) ? shard_temperature(of) : 0;
     if (operation != LK_OP_SAMPLE && operation != LK_OP_VERIFY && operation != LK_OP_FILTER)
         return lk_gives_probabilities(operation) ? settings.temperature : 0;
     if (settings.temperature == 0) return 0;
@@ -82,6 +97,7 @@ LK_INLINE Shortcut choose_shortcut(const lk_job &given, const Row &of, Plan &pla
     case LK_OP_TOP_LOGPROBS:
     case LK_OP_TOP_K:
         if (given.operation == LK_OP_TOP_LOGPROBS && !of.mass_temperature) return NO_SHORTCUT;
+        if (given.out_dtype != LK_FLOAT32) return NO_SHORTCUT;
         return given.k > 0 && given.k <= MOST_SHORTCUT_K ? BY_LIST : NO_SHORTCUT;
     default: return NO_SHORTCUT;
     }
@@ -112,10 +128,12 @@ LK_INLINE void plan_row(const lk_job &given, Row &of) {
     of.zero = of.residual_total = 0;
     of.unit = 1;
 
-    of.races = (given.operation == LK_OP_SAMPLE || given.operation == LK_OP_VERIFY) &&
-               settings.temperature > 0 && !given.draw.use_uniform;
-    if (lk_gives_probabilities(given.operation) && settings.temperature == 0) of.standing = REFUSED;
-    double temperature = of.standing ? 0 : temperature_of_sum(given.operation, of);
+    const bool samples = given.operation == LK_OP_SAMPLE || given.operation == LK_OP_VERIFY ||
+                         (given.draws && settings.top_k <= 0);
+    of.races = samples && settings.temperature > 0 && !given.draw.use_uniform;
+    const bool divides = lk_gives_probabilities(given.operation) || (given.weighs && !given.draws);
+    if (divides && settings.temperature == 0) of.standing = REFUSED;
+    double temperature = of.standing ? 0 : temperature_of_sum(given, of);
     bool summable = is_moderate(temperature) && !given.wide && !given.exact_total;
     of.mass_temperature = summable ? temperature : 0;
     of.mass_scale = summable ? LOG2E / temperature : 0;

@@ -31,9 +31,14 @@ DEVICE Scale scale_of(const Pool &pool) {
     return {row.best, pool.temperature, log(pool_mass(pool, false))};
 }
 
+/* It has room for the k best tokens. */
+DEVICE Token *top_list() {
+    return job.long_lists ? (Token *)(job.long_lists + row.index * job.list_stride) : list;
+}
+
 OUTLINED void write_top(Token last, Scale scale) {
     if (!job.k) return;
-    Token *tokens = job.long_lists ? (Token *)(job.long_lists + row.index * job.list_stride) : list;
+    Token *tokens = top_list();
     int count = list_first(job.k, last, tokens, max(job.k, LK_LIST));
     for (int i = thread(); i < count; i += LK_THREADS) put_top(i, tokens[i].id, scale(tokens[i].y));
     pad_top(count, count ? -INFINITY : NAN);

@@ -68,6 +68,7 @@ struct Row {
     bool races;
     double uniform;
     int target;
+    double limit_x; /* of a shard's limit, which may be a token of another shard */
     /* After a rejected draft token, the race is over max(p - q, 0): the survivors' weight, or 0. */
     double residual_total;
 

@@ -68,8 +68,6 @@ template <class Act> DEVICE void for_banned(Act act) {
     }
 }
 
-DEVICE bool is_in_row(int id) { return id >= row.begin && id < row.end; }
-
 OUTLINED void mark_sparse(int id) {
     if (is_in_row(id)) atomicOr(&sparse().bits[id / LK_BLOCK - row.first_block], 1ull << (id & 63));
 }

@@ -5,6 +5,8 @@
 
 DEVICE int first_own_id(int block) { return first_own_id(row.begin, block); }
 
+DEVICE bool is_in_row(int id) { return id >= row.begin && id < row.end; }
+
 DEVICE double read_item(const Line &line, int id) {
     if (line.dtype != LK_FLOAT64) return read_token(line, id);
     bool inside = id >= line.begin && id < line.end;
@@ -31,7 +33,7 @@ OUTLINED double x_at(int id) {
 }
 
 OUTLINED bool capped_tie_goes_to(int a, int b) {
-    double a_x = x_at(a), b_x = x_at(b);
+    double a_x = is_in_row(a) ? x_at(a) : row.limit_x, b_x = is_in_row(b) ? x_at(b) : row.limit_x;
     return a_x != b_x ? a_x > b_x : a < b;
 }
 
@@ -109,7 +111,7 @@ OUTLINED double unadjusted_y_at(int id) {
 }
 
 DEVICE double y_at(int id) {
-    if (id < row.begin || id >= row.end) return -INFINITY;
+    if (!is_in_row(id)) return -INFINITY;
     if (row.bare) return read_token(row.line, id);
     int place = row.has_sparse ? sparse_place(id) : -1;
     return place >= 0 ? sparse().y[place] : unadjusted_y_at(id);

@@ -98,9 +98,9 @@ class Call:
     def exchange(
         self, reduce: Callable[[], Partial], rows: NDArray[np.bool_] | None = None
     ) -> list[Partial]:
-        """Every rank's Partial, on the host. With `rows`, the others are not sent, and hold 0."""
+        """Every rank's Partial. With `rows`, the others are not sent, and hold 0."""
         try:
-            table = reduce().on_host().table
+            table = reduce().table
         except Exception as error:
             self.fail(error)
         parts = []

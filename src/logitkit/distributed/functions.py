@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 from logitkit.checks import Errors, check_choice, check_integer
 from logitkit.distributed.call import Call
-from logitkit.kernels.partial import Draw, Heat, Partial, Slice, combine
+from logitkit.kernels.partial import Draw, Partial, RoundQuery, Slice, combine
 from logitkit.kernels.partial.summary import ID
 
 _P = ParamSpec("_P")
@@ -80,9 +80,9 @@ def _sample(call: Call, shard: Slice, errors: Errors, **settings: Any) -> Any:
     top_k = draw.cuts["top_k"]
     top_k[top_k >= max(call.full_width, 2)] = 0
 
-    def gather(heat: Heat) -> list[Partial]:
-        rows = None if heat.limits is None else heat.limits[..., ID] >= 0
-        return call.exchange(lambda: shard.candidates(heat), rows)
+    def gather(query: RoundQuery) -> list[Partial]:
+        rows = None if query.limits is None else query.limits[..., ID] >= 0
+        return call.exchange(lambda: shard.candidates(query), rows)
 
     return draw.decide(gather, errors)
 

@@ -15,7 +15,7 @@ cdef extern from "logitkit.h" nogil:
         LK_OK
         LK_BAD_ARGUMENT
         LK_NO_MEMORY
-        LK_ROW_CHANGED
+        LK_DEVICE_ERROR
 
     ctypedef enum lk_device:
         LK_CUDA
@@ -159,6 +159,7 @@ cdef extern from "logitkit.h" nogil:
         size_t scratch_size
         int64_t error_row
         char *error
+        const void *launch
 
     ctypedef struct lk_output:
         lk_layout layout
@@ -172,8 +173,9 @@ cdef extern from "logitkit.h" nogil:
 
     lk_status lk_sample(lk_call *call, const lk_draw *draws, int64_t *tokens)
     lk_status lk_argmax(lk_call *call, int64_t *tokens)
-    lk_status lk_top_k(lk_call *call, int64_t k, int64_t *ids, double *values)
-    lk_status lk_top_logprobs(lk_call *call, int64_t k, int64_t *ids, double *values)
+    lk_status lk_top_tokens(
+        lk_call *call, int64_t k, bint as_logprobs, int64_t *ids, void *values, lk_dtype dtype
+    )
     lk_status lk_logsumexp(lk_call *call, double *values)
     lk_status lk_entropy(lk_call *call, double *values)
     lk_status lk_nll(lk_call *call, const int64_t *targets, int64_t ignore_index, double *values)
@@ -183,6 +185,10 @@ cdef extern from "logitkit.h" nogil:
     lk_status lk_merge_probs(lk_call *call, const lk_output *out)
 
     lk_status lk_report_tokens(lk_call *call, const int64_t *targets, lk_report *reports)
+    lk_status lk_report_arrays(
+        lk_call *call, const int64_t *targets, double *logprobs, int64_t *ranks, int64_t k,
+        int64_t *ids, double *values
+    )
 
     lk_status lk_summarise(lk_call *call, const lk_shard_query *query, double *table)
     lk_status lk_combine(
@@ -201,6 +207,7 @@ cdef extern from "logitkit.h" nogil:
     lk_status lk_sampler_accept(lk_sampler *sampler, uint32_t token, const double *control)
     lk_status lk_sampler_rewind(lk_sampler *sampler, size_t count)
     lk_history lk_sampler_history(const lk_sampler *sampler)
+    const char *lk_sampler_missing_on_device(const lk_sampler *sampler)
     int lk_sampler_kind(const lk_sampler *sampler)
     lk_status lk_sampler_count_leaders(lk_call *call, int64_t *counts)
     lk_status lk_sampler_sample(
@@ -233,7 +240,3 @@ cdef extern from *:
         SETTING_softcap
         SETTING_vocab_size
         SETTING_COUNT
-
-
-cdef extern from "contract/rules.h" nogil:
-    float lk_narrow(double value)

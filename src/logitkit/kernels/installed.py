@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from logitkit.kernels import _native
+from logitkit.kernels import _ops
 
 
 def _installed(*parts: str) -> str:
     # An editable install keeps these beside the extension, not beside this file.
-    return str(Path(_native.__file__).parent.parent.joinpath(*parts))
+    return str(Path(_ops.__file__).parent.parent.joinpath(*parts))
 
 
 def get_include() -> str:

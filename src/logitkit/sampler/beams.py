@@ -3,10 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from logitkit.kernels import best_extensions, on_device, to_host
-from logitkit.kernels.errors import refused_on_device
+from logitkit.kernels import best_extensions
 from logitkit.sampler.hints import hint
 from logitkit.sampler.sampler import Sampler
 from logitkit.sampler.settings import NAMES
@@ -43,11 +40,4 @@ def extend(
 ) -> list[Extension]:
     """The k best one-token extensions of all beams, best first, from one native call."""
     chains = [sampler._chain for sampler in samplers]
-    found = best_extensions(chains, logits, scores, k)
-    if not on_device(logits):
-        return [Extension(*each) for each in found]
-    totals, logprobs, beams, tokens = map(to_host, found)
-    if np.isnan(totals).any():
-        raise refused_on_device(int(beams[0]))
-    columns = (column[tokens >= 0].tolist() for column in (totals, logprobs, beams, tokens))
-    return [Extension(*each) for each in zip(*columns, strict=True)]
+    return [Extension(*each) for each in best_extensions(chains, logits, scores, k)]

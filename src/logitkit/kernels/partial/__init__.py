@@ -8,15 +8,14 @@
 | argmax | `reduce(k=1)` | `combine(parts).argmax()` |
 | nll | `reduce(targets=targets)` | `.nll()` |
 | top logprobs | `reduce(k=n, weigh=True)` | `.top_logprobs()` |
-| a draw | `candidates(heat)` | `Draw(batch, ...).decide(gather)` |
+| a draw | `candidates(query)` | `Draw(batch, ...).decide(gather)` |
 
 `combine` takes parts in any order, and its own results too, so tiles can be folded as they come.
-Results have the batch's shape. On the host they are NumPy's. On a device they stay there, nothing
-waits and a bad row gives -1 or NaN, except that a Draw reads its few numbers a row.
+Results are NumPy's, with the batch's shape. A slice on a GPU is reduced there, and waited for.
 """
 
 from logitkit.kernels.partial.draw import Draw
 from logitkit.kernels.partial.slices import Slice
-from logitkit.kernels.partial.summary import Heat, Partial, combine
+from logitkit.kernels.partial.summary import Partial, RoundQuery, combine
 
-__all__ = ["Draw", "Heat", "Partial", "Slice", "combine"]
+__all__ = ["Draw", "Partial", "RoundQuery", "Slice", "combine"]

@@ -13,20 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitkit.checks import Errors
-from logitkit.kernels import _native
+from logitkit.kernels import _shards, fresh_seed
 from logitkit.kernels.partial import summary
-from logitkit.kernels.partial.summary import ID, LIST, RANKED, Heat, Partial, Y, combine
+from logitkit.kernels.partial.summary import ID, LIST, RANKED, Partial, RoundQuery, Y, combine
 
 # Bounds the relative error of the ratio of two masses that were summed in float32.
 _DOUBT = 5e-5
 
 
-def _fetched(value: Any) -> Any:
-    return _native.to_host(value) if _native.on_device(value) else value
-
-
 class Draw:
-    """The settings of `sample`, for a batch of this shape."""
+    """The settings of `sample`, for a batch of this shape. They lie on the host."""
 
     def __init__(
         self,
@@ -48,12 +44,12 @@ class Draw:
             "min_p": min_p,
             "temperature_last": temperature_last,
         }
-        self.cuts = _native.read_settings(batch, {n: _fetched(v) for n, v in given.items()})
+        self.cuts = _shards.read_settings(batch, given)
         self.cuts["top_k"][(self.cuts["top_p"] == 0) | (self.cuts["temperature"] == 0)] = 1
-        self._noise = (_fetched(seed), _fetched(step), _fetched(sequence))
+        self._noise = (seed, step, sequence)
         self._batch = batch
         # The seed of rows that have none. Processes that share a draw must agree on it.
-        self.fresh_seed = _native.fresh_seed()
+        self.fresh_seed = fresh_seed()
 
     @property
     def raced(self) -> NDArray[np.bool_]:
@@ -66,9 +62,9 @@ class Draw:
         return seed is not None and not (_is_list(seed) and None in np.array(seed, object))
 
     def decide(
-        self, gather: Callable[[Heat], Sequence[Partial]], errors: Errors = "raise"
+        self, gather: Callable[[RoundQuery], Sequence[Partial]], errors: Errors = "raise"
     ) -> NDArray[np.int64]:
-        """The tokens, on the host. `gather` gives every slice's `candidates` for a heat.
+        """The tokens. `gather` gives every slice's `candidates` for a round.
 
         It is called once, unless a row has top-p or min-p without top-k.
         """
@@ -86,7 +82,7 @@ class Draw:
 
     def _test(
         self,
-        gather: Callable[[Heat], Sequence[Partial]],
+        gather: Callable[[RoundQuery], Sequence[Partial]],
         first: Partial,
         winners: NDArray[np.float64],
         pending: NDArray[np.bool_],
@@ -104,29 +100,31 @@ class Draw:
             pending = pending & ~(likely & surely_inside)
             if not pending.any():
                 return winners
-            heat = self._run(gather, np.where(pending[..., None], winners, -1), weigh=exactly)
+            whole = self._run(gather, np.where(pending[..., None], winners, -1), weigh=exactly)
             if exactly:
-                mass = np.where(pending, heat.table[..., summary.MASS], mass)
-            before, share = heat.table[..., summary.MASS_BEFORE], top_p * mass
+                mass = np.where(pending, whole.table[..., summary.MASS], mass)
+            before, share = whole.table[..., summary.MASS_BEFORE], top_p * mass
             too_close = (
                 pending & likely & (abs(before - share) < (0 if exactly else _DOUBT) * share)
             )
             inside = (before == 0) | (likely & ~too_close & (before < share))
             pending, exactly = pending & ~inside, bool(too_close.any())
             if (outside := pending & ~too_close).any():
-                runners_up = self._winners(heat, {"temperature": self.cuts["temperature"]})
+                runners_up = self._winners(whole, {"temperature": self.cuts["temperature"]})
                 winners = np.where(outside[..., None], runners_up, winners)
 
     def _run(
-        self, gather: Callable[[Heat], Sequence[Partial]], limits: Any, *, weigh: bool
+        self, gather: Callable[[RoundQuery], Sequence[Partial]], limits: Any, *, weigh: bool
     ) -> Partial:
-        heat = Heat(self.cuts, self._seeded_noise(), limits, weigh, weigh and limits is not None)
-        parts = [part.on_host() for part in gather(heat)]
+        query = RoundQuery(
+            self.cuts, self._seeded_noise(), limits, weigh, weigh and limits is not None
+        )
+        parts = gather(query)
         return combine(parts, sum(part.count for part in parts))
 
     def _winners(self, whole: Partial, cuts: dict[str, Any]) -> NDArray[np.float64]:
         """(id, y, x) for each row."""
-        columns = _native.sample_listed(
+        columns = _shards.sample_listed(
             whole.listed(Y), whole.listed(ID), cuts, self._seeded_noise()
         )
         lists = whole.table[..., LIST:].reshape(columns.size, whole.count, RANKED)

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from logitkit.kernels import _native
-from logitkit.kernels.partial.device import DeviceSlice
-from logitkit.kernels.partial.summary import Heat, Partial
+from logitkit.kernels._arrays import to_host
+from logitkit.kernels._rows import shard
+from logitkit.kernels._shards import summarise
+from logitkit.kernels.partial.summary import Partial, RoundQuery
 
 
 class Slice:
@@ -25,18 +26,13 @@ class Slice:
         mask: Any = None,
         vocab_size: Any = None,
     ) -> None:
-        self._rows = _native.shard(logits, first_id, full_width)
+        self._rows = shard(logits, first_id, full_width)
         self._adjustments = {
             "softcap": softcap,
             "logit_bias": logit_bias,
             "mask": mask,
             "vocab_size": vocab_size,
         }
-        self._device = (
-            DeviceSlice(self._rows, int(first_id), int(full_width), self._adjustments)
-            if _native.on_device(self._rows)
-            else None
-        )
 
     def reduce(
         self,
@@ -53,20 +49,15 @@ class Slice:
         bad row, until the combined result is read. The logits may be overwritten after this.
         """
         weigh = weigh or targets is not None
-        if self._device:
-            return self._device.reduce(k, weigh, targets, temperature, ignore_index)
         settings = {"temperature": temperature, **self._adjustments}
-        return Partial(_native.summarise(self._rows, k, weigh, settings, targets, ignore_index))
+        return Partial(to_host(summarise(self._rows, k, weigh, settings, targets, ignore_index)))
 
-    def candidates(self, heat: Heat) -> Partial:
+    def candidates(self, query: RoundQuery) -> Partial:
         """The slice's tokens that could win this round of a Draw."""
-        k = min(int(heat.cuts["top_k"].max(initial=1)), self._rows.shape[-1])
-        k = k if heat.limits is None else 1
-        if self._device:
-            return self._device.candidates(k, heat)
-        settings = {**heat.cuts, **self._adjustments}
-        return Partial(
-            _native.summarise(
-                self._rows, k, heat.weigh, settings, None, 0, heat.noise, heat.limits, heat.exactly
-            )
+        k = min(int(query.cuts["top_k"].max(initial=1)), self._rows.shape[-1])
+        k = k if query.limits is None else 1
+        settings = {**query.cuts, **self._adjustments}
+        table = summarise(
+            self._rows, k, query.weigh, settings, None, 0, query.noise, query.limits, query.exactly
         )
+        return Partial(to_host(table))

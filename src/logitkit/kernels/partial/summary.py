@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitkit.checks import Errors, check_choice
-from logitkit.kernels._native import combine_tables, on_device, to_host
-from logitkit.kernels.arrays import cast, library_of, stable_order, take
+from logitkit.kernels._shards import combine_tables
 from logitkit.kernels.errors import LogitsError
 
 MAX_VOCABULARY = 1 << 24
@@ -21,7 +20,7 @@ UNNAMED_FAULT = 2.0 * MAX_VOCABULARY
 _FLOAT32_LIMIT = float(np.finfo(np.float32).max)
 
 
-class Heat(NamedTuple):
+class RoundQuery(NamedTuple):
     """One round of a draw: what each slice is asked."""
 
     cuts: Mapping[str, NDArray[Any]]
@@ -44,7 +43,7 @@ def _cause(fault: float) -> str:
 class Partial:
     """A few float64 numbers for each row of some slices. Read results once all are combined."""
 
-    table: Any
+    table: NDArray[np.float64]
 
     @property
     def count(self) -> int:
@@ -55,16 +54,13 @@ class Partial:
         """The ID, Y or X of the listed tokens, best first."""
         return self.table[..., LIST + field :: RANKED]
 
-    def on_host(self) -> "Partial":
-        return Partial(to_host(self.table))
-
     def refused(self, errors: Errors = "mark") -> Any:
-        """Which rows have NaN, +inf or no token. On the host, the first may raise instead."""
+        """Which rows have NaN, +inf or no token. The first may raise instead."""
         check_choice("errors", errors, Errors)
         table = self.table
         is_read = table[..., TARGET] < math.inf
         bad = is_read & ((table[..., FAULT] < math.inf) | (table[..., BEST] == -math.inf))
-        if errors == "raise" and not on_device(table) and bad.any():
+        if errors == "raise" and bad.any():
             row = int(bad.argmax())
             raise LogitsError(row, _cause(table[..., FAULT].flat[row]))
         return bad
@@ -74,40 +70,25 @@ class Partial:
 
     @np.errstate(all="ignore")
     def top_logprobs(self, errors: Errors = "raise", *, wide: bool = False) -> tuple[Any, Any]:
-        return self._leaders(self._logprobs(self.listed(Y)), errors, wide)
+        refused = self.refused(errors)
+        values = np.where(refused[..., None], math.nan, self._logprobs(self.listed(Y)))
+        if not wide:
+            finite = values.clip(-_FLOAT32_LIMIT, _FLOAT32_LIMIT)
+            values = np.where(values == -math.inf, values, finite).astype(np.float32)
+        return self._ids(refused), values
 
     @np.errstate(all="ignore")
     def nll(self, errors: Errors = "raise") -> Any:
-        target, where = self.table[..., TARGET], library_of(self.table).where
+        target = self.table[..., TARGET]
         values = 0 - self._logprobs(target[..., None])[..., 0]
-        return where(target == math.inf, 0, where(self.refused(errors), math.nan, values))
+        return np.where(target == math.inf, 0, np.where(self.refused(errors), math.nan, values))
 
     def _logprobs(self, y: Any) -> Any:
         table = self.table[..., None, :]
-        log_mass = library_of(table).log(table[..., MASS])
-        return (y - table[..., BEST]) / table[..., TEMPERATURE] - log_mass
+        return (y - table[..., BEST]) / table[..., TEMPERATURE] - np.log(table[..., MASS])
 
     def _ids(self, refused: Any) -> Any:
-        return cast(library_of(self.table).where(refused[..., None], -1, self.listed(ID)), "int64")
-
-    def _leaders(self, values: Any, errors: Errors, wide: bool) -> tuple[Any, Any]:
-        refused, where = self.refused(errors), library_of(self.table).where
-        values = where(refused[..., None], math.nan, values)
-        if not wide:
-            finite = values.clip(-_FLOAT32_LIMIT, _FLOAT32_LIMIT)
-            values = cast(where(values == -math.inf, values, finite), "float32")
-        return self._ids(refused), values
-
-
-def _in_rank_order(tokens: Any, count: int) -> Any:
-    """The first of the lists of (id, y, x), by the contract: greatest y, greatest x, least id."""
-    ids, y, x = (tokens[..., field::RANKED] for field in (ID, Y, X))
-    order = stable_order(ids)
-    for keys in x, y:  # 0 - x is never -0.0, which a radix sort would tell from 0.0
-        order = take(order, stable_order(0 - take(keys, order)))
-    first = RANKED * order[..., :count]
-    columns = library_of(tokens).stack([first + ID, first + Y, first + X], -1)
-    return take(tokens, columns.reshape(*first.shape[:-1], RANKED * first.shape[-1]))
+        return np.where(refused[..., None], -1, self.listed(ID)).astype(np.int64)
 
 
 def combine(parts: Sequence[Partial], count: int | None = None) -> Partial:
@@ -116,21 +97,4 @@ def combine(parts: Sequence[Partial], count: int | None = None) -> Partial:
     It lists the best `count` of their tokens: by default, as many as the longest of their lists.
     """
     count = max(part.count for part in parts) if count is None else count
-    if on_device(parts[0].table):
-        return _combine_on_device(parts, count)
     return Partial(combine_tables([part.table for part in parts], count))
-
-
-def _combine_on_device(parts: Sequence[Partial], count: int) -> Partial:
-    library = library_of(parts[0].table)
-    each = library.stack([part.table[..., :LIST] for part in parts])
-    whole = library.amax(each, 0)  # right for BEST, TEMPERATURE and TARGET
-    whole[..., FAULT] = library.amin(each[..., FAULT], 0)
-    scales = library.exp((each[..., BEST] - whole[..., BEST]) / each[..., TEMPERATURE])
-    scales = library.where(each[..., BEST] > -math.inf, scales, 0)
-    masses = slice(MASS, MASS_BEFORE + 1)
-    whole[..., masses] = (each[..., masses] * scales[..., None]).sum(0)
-    if not count:
-        return Partial(whole)
-    tokens = library.concatenate([part.table[..., LIST:] for part in parts], axis=-1)
-    return Partial(library.concatenate([whole, _in_rank_order(tokens, count)], axis=-1))

@@ -1,0 +1,52 @@
+/* The operations that give a number a row, or its best tokens. */
+#include "cpu/mass.h"
+#include "cpu/report.h"
+#include "ops.h"
+
+lk_status lk_reduce_row(lk_row *row, const lk_request *request) {
+    double *out = &request->results.numbers[row->index], temperature = row->settings->temperature;
+    if (request->operation == LK_OP_NLL && request->targets[row->index] == request->ignore_index) {
+        *out = 0;
+        return LK_OK;
+    }
+    lk_status status = lk_row_read(row);
+    if (status != LK_OK) return status;
+    if (request->operation == LK_OP_ENTROPY) {
+        *out = lk_entropy_of(lk_reported_mass(row, temperature));
+    } else {
+        /* logsumexp is the nll of a logit of 0. */
+        double y = request->targets ? lk_row_y(row, (int32_t)request->targets[row->index]) : 0;
+        *out = log(lk_reported_total(row, temperature)) - lk_log_weight(y, row->best, temperature);
+    }
+    return LK_OK;
+}
+
+lk_status lk_top_row(lk_row *row, const lk_request *request) {
+    lk_status status = lk_row_read(row);
+    if (status != LK_OK) return status;
+    lk_pool pool = lk_pool_of(row);
+    bool as_logprobs = request->operation == LK_OP_TOP_LOGPROBS;
+    if (as_logprobs) pool.temperature = row->settings->temperature;
+    double log_total = as_logprobs ? log(lk_reported_total(row, pool.temperature)) : 0;
+    lk_top_list list = lk_top_list_of(&request->results, row->index);
+    return lk_write_top(&pool, as_logprobs ? &log_total : NULL, list) ? LK_OK : LK_ROW_CHANGED;
+}
+
+lk_status lk_report_row(lk_row *row, const lk_request *request) {
+    const lk_results *results = &request->results;
+    lk_top_list list = lk_top_list_of(results, row->index);
+    lk_report own = {.k = list.k, .ids = list.ids, .values = list.values};
+    lk_report *report = request->reports ? lk_wanted_report(request, row->index) : &own;
+    if (!report) return LK_OK;
+    lk_status status = lk_row_read(row);
+    if (status != LK_OK) return status;
+    lk_pool pool = lk_pool_of(row);
+    pool.temperature = row->settings->temperature;
+    int32_t id = (int32_t)request->targets[row->index];
+    if (!lk_write_report(&pool, (lk_token){lk_row_y(row, id), id, 0}, report))
+        return LK_ROW_CHANGED;
+    if (request->reports) return LK_OK;
+    results->numbers[row->index] = own.logprob;
+    results->ranks[row->index] = own.rank;
+    return LK_OK;
+}

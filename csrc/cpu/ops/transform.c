@@ -1,0 +1,65 @@
+/* The operations that give whole rows. */
+#include "cpu/cuts.h"
+#include "cpu/write.h"
+#include "ops.h"
+
+static bool only_checking(const lk_output *out) { return !out->layout.data; }
+
+lk_status lk_adjust_row(lk_row *row, const lk_request *request) {
+    const lk_output *out = request->output;
+    lk_row_open(row);
+    return only_checking(out) ? lk_row_scan(row) : lk_write_values(row, lk_line_of(row, out));
+}
+
+lk_status lk_filter_row(lk_row *row, const lk_request *request) {
+    const lk_output *out = request->output;
+    lk_status status = lk_row_read(row);
+    if (status != LK_OK || only_checking(out)) return status;
+    lk_pool pool = lk_pool_of(row);
+    lk_apply_cuts(&pool);
+    return lk_write_pool(row, &pool, lk_line_of(row, out));
+}
+
+lk_status lk_log_softmax_row(lk_row *row, const lk_request *request) {
+    const lk_output *out = request->output;
+    lk_status status = lk_row_read(row);
+    if (status == LK_OK && !only_checking(out))
+        lk_write_logprobs(row, row->settings->temperature, 0, lk_line_of(row, out));
+    return status;
+}
+
+static void add_logs(const lk_row *row, lk_line sums, lk_line terms) {
+    size_t count = (size_t)row->rows->width;
+    if (sums.dtype == LK_FLOAT32) {
+        row->vector->add_logs(sums.data, terms.data, count);
+        return;
+    }
+    double *sum = sums.data;
+    const double *term = terms.data;
+    for (size_t i = 0; i < count; i++) {
+        double high = lk_greater(sum[i], term[i]), low = lk_lesser(sum[i], term[i]);
+        sum[i] = low > -INFINITY ? high + log1p(exp(low - high)) : high;
+    }
+}
+
+/* Sums in the scratch, since the output may be a buffer that is still to be read. */
+lk_status lk_merge_probs_row(lk_row *row, const lk_request *request) {
+    const lk_output *out = request->output;
+    lk_line sums = {row->scratch.saved_y, out->dtype}, terms = {row->scratch.weights, out->dtype};
+    bool first = true;
+    for (int64_t i = 0; i < row->rows->buffer_count; i++) {
+        double weight = row->rows->buffers[i].weight;
+        if (weight == 0) continue;
+        lk_row_open_buffer(row, i);
+        lk_status status = lk_row_scan(row);
+        if (status != LK_OK) return status;
+        if (only_checking(out)) continue;
+        lk_write_logprobs(row, row->settings->temperature, log(weight), first ? sums : terms);
+        if (!first) add_logs(row, sums, terms);
+        first = false;
+    }
+    if (!first)
+        memcpy(lk_line_of(row, out).data, sums.data,
+               (size_t)(row->rows->width * lk_item_size(out->dtype)));
+    return LK_OK;
+}

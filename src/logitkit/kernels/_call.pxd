@@ -1,0 +1,60 @@
+cimport cython
+cimport numpy as cnp
+from cpython.pystate cimport PyThreadState
+from libc.stdint cimport int64_t
+
+from logitkit.kernels cimport _c as c
+from logitkit.kernels._launch cimport Launch
+from logitkit.kernels._rows cimport Rows
+
+
+cdef enum:
+    ARENA_WORDS = 16
+
+
+@cython.final
+cdef class Call:
+    cdef c.lk_call native
+    cdef c.lk_buffer buffer
+    cdef c.lk_settings settings
+    cdef c.lk_settings *row_settings
+    cdef cnp.ndarray logits  # the first buffer
+    cdef tuple arrays  # all buffers, if the logits are Rows
+    cdef object torch
+    cdef Launch launch  # None on the CPU
+    cdef list kept
+    cdef bint marking
+    cdef PyThreadState *paused
+    cdef int64_t arena[ARENA_WORDS]  # spares a call on one row any allocation
+    cdef size_t arena_used
+
+    cdef int keep(self, object owner) except -1
+    cdef void *allocate(self, size_t count, size_t size) except NULL
+    cdef int use_device(self, object library) except -1
+    cdef int describe(self, c.lk_buffer *buffer, cnp.ndarray array) except -1
+    cdef cnp.ndarray borrow(self, object logits, str name, c.lk_buffer *buffer)
+    cdef int borrow_rows(self, Rows rows) except -1
+    cdef bint borrow_column(self, int column, object values, str name, c.lk_setting_kind kind,
+                            tuple shape=*) except -1
+    cdef list per_row(self, object value, str name)
+    cdef int set(self, int place, object value) except -1
+    cdef int set_by_row(self, int place, object value) except -1
+    cdef int set_cuts(self, temperature, top_k, top_p, min_p, temperature_last) except -1
+    cdef int adjust(self, softcap, logit_bias, mask, vocab_size) except -1
+    cdef int check_bitmask(self, int64_t words, int64_t vocab_size) except -1
+    cdef int set_mask(self, object mask) except -1
+    cdef int set_biases(self, object logit_bias) except -1
+    cdef c.lk_draw *draws(self, seed, step, sequence, draw) except NULL
+    cdef int64_t *targets(self, object targets) except? NULL
+    cdef c.lk_call *start(self) except NULL
+    cdef int finish(self, c.lk_status status) except -1
+
+    cdef inline tuple batch_shape(self):
+        return (<object>self.logits).shape[:self.logits.ndim - 1]
+
+    cdef inline bint is_single(self) noexcept:
+        return self.logits.ndim == 1
+
+
+cdef Call open_call(object logits, object errors)
+cdef int raise_failure(c.lk_status status, const char *error) except -1

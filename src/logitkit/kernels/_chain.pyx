@@ -1,0 +1,564 @@
+"""The C sampler, and the kernels that take samplers. logitkit.sampler gives it its public face."""
+
+import numpy as np
+
+from logitkit.kernels._arrays import to_host
+from logitkit.kernels.errors import refused_on_device
+
+cimport cython
+cimport numpy as cnp
+from cpython.pythread cimport PyThread_get_thread_ident
+from libc.math cimport isnan
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy
+
+from logitkit.kernels cimport _c as c
+from logitkit.kernels cimport _cuda as cuda
+from logitkit.kernels._arrays cimport borrow_mask, require_backend, shape_of, zeroed
+from logitkit.kernels._call cimport Call, open_call, raise_failure
+from logitkit.kernels._launch cimport DeviceState
+from logitkit.kernels._results cimport (
+    deliver,
+    new_array,
+    new_reports,
+    new_scalar,
+    row_writer,
+    top_tokens,
+    write_rows,
+)
+from logitkit.kernels._settings cimport (
+    SETTING_NAMES,
+    bias_items,
+    ids_of,
+    integer,
+    real,
+    seed_of,
+    store_biases,
+    store_setting,
+    token_array,
+    whole_number,
+)
+
+cnp.import_array()
+
+STAGES = tuple([c.lk_stage_names[stage].decode() for stage in range(c.LK_STAGE_COUNT)])
+cdef tuple CHAIN_KINDS = ("greedy", "uncut", "plain", "leading", "other")
+
+
+@cython.final
+cdef class Config:
+    """An lk_sampler_config, and the memory that it points to."""
+
+    cdef c.lk_sampler_config native
+    cdef list kept
+
+    def __init__(self, dict settings):
+        self.native, self.kept = c.lk_default_sampler_config(), []
+        for place, name in enumerate(SETTING_NAMES):
+            store_setting(&self.native, place, settings.get(name))
+        self.native.penalty_exempt = self.ids(settings.get("penalty_exempt"), "penalty_exempt")
+        self.native.xtc_exempt = self.ids(settings.get("xtc_exempt"), "xtc_exempt")
+        self.native.end_tokens = self.ids(settings.get("end_tokens"), "end_tokens")
+        self.native.banned_sequences = self.phrases(settings, "banned_sequences")
+        self.native.dry_breakers = self.phrases(settings, "dry_breakers")
+        items = bias_items(settings.get("logit_bias"))
+        cdef c.lk_bias *biases = <c.lk_bias *>self.allocate(len(items), sizeof(c.lk_bias))
+        store_biases(biases, items)
+        self.native.biases, self.native.bias_count = biases, len(items)
+        if settings.get("order") is not None:
+            self.set_order(settings["order"])
+        if settings.get("mask") is not None:
+            self.set_mask(settings["mask"])
+
+    cdef void *allocate(self, size_t count, size_t size) except NULL:
+        self.kept.append(zeroed(count, size))
+        return cnp.PyArray_DATA(self.kept[len(self.kept) - 1])
+
+    cdef c.lk_ids ids(self, object tokens, str name) except *:
+        self.kept.append(token_array(() if tokens is None else tokens, name))
+        return ids_of(self.kept[len(self.kept) - 1])
+
+    cdef c.lk_phrases phrases(self, dict settings, str name) except *:
+        cdef list given = settings.get(name) or []
+        cdef c.lk_ids *phrases = <c.lk_ids *>self.allocate(len(given), sizeof(c.lk_ids))
+        for i in range(len(given)):
+            phrases[i] = self.ids(given[i], name)
+        return c.lk_phrases(phrases, len(given))
+
+    cdef int set_order(self, list names) except -1:
+        cdef c.lk_stage *order = <c.lk_stage *>self.allocate(len(names), sizeof(c.lk_stage))
+        for i in range(len(names)):
+            if names[i] not in STAGES:
+                raise ValueError(f"order must name some of {', '.join(STAGES)}, got {names[i]!r}")
+            order[i] = <c.lk_stage><int>STAGES.index(names[i])
+        self.native.order, self.native.order_count = order, len(names)
+        return 0
+
+    cdef int set_mask(self, object mask) except -1:
+        cdef cnp.ndarray array = borrow_mask(mask, &self.native.mask)
+        if cnp.PyArray_SIZE(array) != self.native.mask.length:
+            raise ValueError(f"a sampler's mask must have one row, got shape {shape_of(array)}")
+        self.kept.append(array)
+        self.native.mask.layout.data = cnp.PyArray_DATA(array)
+        return 0
+
+
+@cython.final
+cdef class Chain:
+    cdef c.lk_sampler *native
+    cdef bint busy
+    cdef int holds  # how many `with` blocks of one thread, the holder, are open
+    cdef unsigned long holder
+    cdef readonly uint64_t seed
+    cdef int64_t logprobs  # -1 if none are wanted
+    cdef bint final_logprobs
+    cdef c.lk_settings raw  # what still applies to the model's own distribution
+    cdef public int64_t bitmask_words  # of its own mask, to be checked against each row; or 0
+    cdef readonly str kind
+    cdef tuple last_report
+    cdef readonly str missing_on_device
+    cdef DeviceState device_state  # None until it draws on a device
+    cdef size_t claimed_at  # the tokens that it had when the current call began
+    cdef tuple unread  # a report that is still on the device: its arrays, and the row
+
+    def __init__(self, dict settings):
+        cdef Config config = Config(settings)
+        cdef char error[c.LK_ERROR_SIZE]
+        if self.native:
+            raise TypeError("a Chain is initialised once")
+        cdef c.lk_status status = c.lk_sampler_new(&config.native, &self.native, error)
+        if status != c.LK_OK:
+            raise MemoryError() if status == c.LK_NO_MEMORY else ValueError(error.decode())
+        self.kind = CHAIN_KINDS[c.lk_sampler_kind(self.native)]
+        self.logprobs, self.final_logprobs = config.native.logprobs, config.native.final_logprobs
+        cdef const char *missing = c.lk_sampler_missing_on_device(self.native)
+        self.missing_on_device = missing.decode() if missing else None
+        if config.native.mask.kind == c.LK_MASK_BITS:
+            self.bitmask_words = config.native.mask.length
+        self.raw = c.lk_default_settings()
+        self.raw.softcap = config.native.settings.softcap
+        self.raw.vocab_size = config.native.settings.vocab_size
+
+    def __dealloc__(self):
+        c.lk_sampler_free(self.native)
+
+    def __enter__(self):
+        """Keeps other threads out of a draw that takes several calls."""
+        self.unused()
+        self.holds, self.holder = self.holds + 1, PyThread_get_thread_ident()
+
+    def __exit__(self, *_):
+        self.holds -= 1
+
+    @property
+    def report(self):
+        if self.unread is not None:
+            self.last_report, self.unread = self.read_report(), None
+        return self.last_report
+
+    cdef inline c.lk_sampler *unused(self) except NULL:
+        """Draws release the GIL, so another thread could change the sampler under one."""
+        if self.busy or not self.native or (
+                self.holds and self.holder != <unsigned long>PyThread_get_thread_ident()):
+            raise RuntimeError("this Sampler is in use: by another thread, or twice in one batch")
+        return self.native
+
+    cdef inline c.lk_sampler *idle(self) except NULL:
+        """The sampler, with all that was drawn for it on a device."""
+        self.unused()
+        if self.device_state is not None and self.device_state.native.pending:
+            self.catch_up()
+        return self.native
+
+    cdef int catch_up(self) except -1:
+        cdef char error[c.LK_ERROR_SIZE]
+        cdef c.lk_status status
+        cdef const cuda.lk_backend *backend = require_backend()
+        cdef DeviceState state = self.device_state
+        self.busy = True
+        with nogil:
+            status = backend.catch_up(self.native, &state.native, state.device, error)
+        self.busy = False
+        raise_failure(status, error)
+        return 0 if status == c.LK_OK else self.changed(status)
+
+    cdef DeviceState state_on(self, int device):
+        if self.missing_on_device is not None:
+            raise NotImplementedError(
+                f"{self.missing_on_device} has no CUDA kernel: leave it out, or give this Sampler "
+                "logits in CPU memory"
+            )
+        if self.device_state is None or self.device_state.device != device:
+            self.idle()
+            self.device_state = DeviceState.__new__(DeviceState)
+            self.device_state.device = device
+        return self.device_state
+
+    cdef int changed(self, c.lk_status status) except -1:
+        raise_failure(status, NULL)
+        if status != c.LK_OK:
+            raise ValueError(f"the history is full: it holds {c.LK_MAX_HISTORY} tokens")
+        self.last_report = self.unread = None
+        return 0
+
+    def copy(self):
+        cdef Chain twin = Chain.__new__(Chain)
+        twin.native = c.lk_sampler_copy(self.idle())
+        if not twin.native:
+            raise MemoryError("no memory for a sampler's history")
+        twin.logprobs, twin.final_logprobs, twin.raw = self.logprobs, self.final_logprobs, self.raw
+        twin.kind, twin.missing_on_device = self.kind, self.missing_on_device
+        twin.seed, twin.bitmask_words = self.seed, self.bitmask_words
+        twin.last_report = self.report
+        return twin
+
+    def reset(self, seed, prompt):
+        cdef cnp.ndarray tokens = token_array(prompt, "prompt")
+        cdef uint64_t key = seed_of(seed)
+        self.changed(c.lk_sampler_reset(self.unused(), key, ids_of(tokens)))
+        self.seed, self.device_state = key, None
+
+    def accept(self, token, control=None):
+        cdef int64_t number = integer(token, "token", 0, c.LK_MAX_VOCABULARY - 1)
+        cdef double value = 0 if control is None else real(control, "control")
+        if value - value != 0:
+            raise ValueError(f"control must be finite, got {control}")
+        self.changed(c.lk_sampler_accept(self.idle(), number, NULL if control is None else &value))
+
+    def rewind(self, count):
+        count = whole_number(count, "the count of tokens to rewind")
+        cdef int64_t drawn = c.lk_sampler_history(self.idle()).tokens.count
+        count = integer(count, "the count of tokens to rewind", 0, drawn)
+        self.changed(c.lk_sampler_rewind(self.native, count))
+        cdef int64_t left = c.lk_sampler_history(self.native).prompt.count + drawn - count
+        if self.device_state is not None and left < self.device_state.native.agreed:
+            self.device_state.native.agreed, self.device_state.native.rewound = left, True
+
+    def history(self):
+        """(prompt, tokens, controls)"""
+        cdef c.lk_history history = c.lk_sampler_history(self.idle())
+        cdef cnp.npy_intp count = history.tokens.count
+        # Arrays first: making a list may run finalizers, and so other threads.
+        prompt, tokens = widened(history.prompt), widened(history.tokens)
+        if not history.controls:
+            return prompt, tokens, None
+        cdef cnp.ndarray controls = cnp.PyArray_EMPTY(1, &count, cnp.NPY_FLOAT64, 0)
+        memcpy(cnp.PyArray_DATA(controls), history.controls, count * sizeof(double))
+        return prompt, tokens, controls.tolist()
+
+    cdef Call open(self, logits, mask, logit_bias, errors, bint adjusted):
+        cdef Call call = open_call(logits, errors)
+        if call.native.rows.count != 1:
+            raise ValueError(
+                f"a Sampler draws from one row, got shape {shape_of(call.logits)}: "
+                "see logitkit.sample_batch"
+            )
+        self.fit(call)
+        call.adjust(None, logit_bias, mask, None)
+        call.native.adjusted, call.torch = adjusted, None
+        return call
+
+    cdef inline int fit(self, Call call) except -1:
+        """Checks its own bitmask, and lets the call check another against its vocab_size."""
+        if self.raw.vocab_size and not 0 < call.settings.vocab_size < self.raw.vocab_size:
+            call.settings.vocab_size = self.raw.vocab_size
+        return self.bitmask_words and call.check_bitmask(self.bitmask_words, self.raw.vocab_size)
+
+    def adjust(self, logits, mask, logit_bias):
+        """The row after the biases, bans and leading penalties."""
+        return self.write(self.open(logits, mask, logit_bias, "raise", False), c.lk_adjust)
+
+    def filter(self, logits, bint adjusted):
+        """That row, with -inf for the tokens that the cuts drop."""
+        return self.write(self.open(logits, None, None, "raise", adjusted), c.lk_filter_logits)
+
+    cdef object write(self, Call call, row_writer kernel):
+        cdef list chains = claim(call, [self])
+        try:
+            return write_rows(call, kernel, None).reshape(-1)
+        finally:
+            release(chains)
+
+    def top_ids(self, logits, k, logit_bias, bint adjusted):
+        """The best k of that row, or all its finite tokens."""
+        cdef Call call = self.open(logits, None, logit_bias, "raise", adjusted)
+        cdef list chains = claim(call, [self])
+        try:
+            ids = top_tokens(call, min(k, call.native.rows.width), False)[0]
+        finally:
+            release(chains)
+        return ids[ids >= 0]
+
+    def count_leaders(self, logits, mask, logit_bias, bint adjusted):
+        """How many tokens survive the leading cuts."""
+        cdef Call call = self.open(logits, mask, logit_bias, "raise", adjusted)
+        cdef int64_t count
+        cdef list chains = claim(call, [self])
+        try:
+            call.finish(c.lk_sampler_count_leaders(call.start(), &count))
+        finally:
+            release(chains)
+        return count
+
+    def sample(self, logits, mask, logit_bias, draw, errors, bint adjusted):
+        cdef Call call = self.open(logits, mask, logit_bias, errors, adjusted)
+        cdef double *uniform = NULL
+        if draw is not None:
+            uniform = &call.draws(None, None, None, draw).uniform
+        cdef int64_t *token
+        result = new_scalar(call, cnp.NPY_INT64, &token)
+        sample_into(call, [self], uniform, token)
+        return token[0] if result is None else result
+
+    cdef int keep_report(self, const c.lk_report *report, int64_t token) except -1:
+        cdef int64_t i, count = 0
+        if token >= 0:
+            while count < report.k and report.ids[count] >= 0:
+                count += 1
+            self.last_report = (
+                token, report.logprob, report.rank,
+                [report.ids[i] for i in range(count)], [report.values[i] for i in range(count)],
+            )
+        return 0
+
+    cdef object read_report(self):
+        """The report on a draw that was made on a device; None if its row was refused."""
+        arrays, row = self.unread
+        drawn = c.lk_sampler_history(self.idle()).tokens
+        logprob, rank, ids, values = [to_host(array[row]) for array in arrays]
+        if np.isnan(logprob):
+            return None
+        count = np.count_nonzero(ids[:self.logprobs] >= 0)
+        return (
+            drawn.ids[drawn.count - 1], float(logprob), int(rank),
+            ids[:count].tolist(), values[:count].tolist(),
+        )
+
+
+cdef cnp.ndarray widened(c.lk_ids tokens):
+    cdef cnp.npy_intp i, count = tokens.count
+    cdef cnp.ndarray array = cnp.PyArray_EMPTY(1, &count, cnp.NPY_INT64, 0)
+    for i in range(count):
+        (<int64_t *>cnp.PyArray_DATA(array))[i] = tokens.ids[i]
+    return array
+
+
+cdef Call open_batch(list chains, logits, errors):
+    cdef Call call = open_call(logits, errors)
+    if call.native.rows.count != len(chains):
+        raise ValueError(
+            f"logits must have one row per sampler ({len(chains)}), "
+            f"got shape {shape_of(call.logits)}"
+        )
+    fit_all(call, chains)
+    return call
+
+
+cdef int fit_all(Call call, list chains) except -1:
+    for chain in chains:
+        if chain is not None:
+            (<Chain?>chain).fit(call)
+    return 0
+
+
+cdef list claim(Call call, list chains):
+    """Gives each chain an equal share of the rows. `release` must follow, unless this raises."""
+    cdef Py_ssize_t row, i, count = len(chains), rows = call.native.rows.count
+    cdef c.lk_sampler **samplers = <c.lk_sampler **>call.allocate(rows, sizeof(void *))
+    cdef Chain chain
+    if call.launch is not None:
+        device = call.launch.context.device
+        call.launch.use_states([(<Chain?>each).state_on(device) for each in chains])
+    for i in range(count):
+        try:
+            chain = <Chain?>chains[i]
+            if call.launch is None:
+                chain.idle()
+            chain.claimed_at = c.lk_sampler_history(chain.unused()).tokens.count
+        except BaseException:
+            release(chains[:i])
+            raise
+        chain.busy = True
+        for row in range(i * (rows // count), (i + 1) * (rows // count)):
+            samplers[row] = chain.native
+    call.native.samplers = samplers
+    return chains
+
+
+cdef void release(list chains) noexcept:
+    for chain in chains:
+        (<Chain>chain).busy = False
+
+
+cdef void roll_back(list chains) noexcept:
+    """Forgets what a call that failed has recorded in the claimed chains."""
+    cdef Chain chain
+    for chain in chains:
+        c.lk_sampler_rewind(
+            chain.native, c.lk_sampler_history(chain.native).tokens.count - chain.claimed_at
+        )
+
+
+cdef int64_t most_logprobs(Call call, list chains) except -2:
+    """-1 if no chain wants a report."""
+    cdef int64_t most = -1
+    for chain in chains:
+        if chain is not None:
+            most = max(most, (<Chain?>chain).logprobs)
+    if most > call.native.rows.width:
+        raise ValueError(f"logprobs must be in [0, {call.native.rows.width}], got {most}")
+    return most
+
+
+cdef c.lk_report *host_reports(Call call, list chains, bint final) except NULL:
+    """Room for the chains that want this kind of report."""
+    cdef c.lk_report *reports = <c.lk_report *>call.allocate(len(chains), sizeof(c.lk_report))
+    cdef Chain chain
+    cdef int64_t row, k
+    for row, chain in enumerate(chains):
+        k = chain.logprobs if chain is not None and chain.final_logprobs == final else -1
+        reports[row].k = k
+        if k >= 0:
+            reports[row].ids = <int64_t *>call.allocate(2 * k, 8)
+            reports[row].values = <double *>(reports[row].ids + k)
+    return reports
+
+
+cdef int sample_into(Call call, list chains, const double *uniforms, int64_t *tokens) except -1:
+    cdef int64_t k = most_logprobs(call, chains)
+    cdef c.lk_report *reports = NULL
+    cdef Chain chain
+    cdef Py_ssize_t row
+    arrays = None
+    if k >= 0 and call.launch is not None:
+        arrays = new_reports(call, (len(chains),), k, &call.launch.context.reports)
+    elif k >= 0:
+        reports = host_reports(call, chains, True)
+    claim(call, chains)
+    try:
+        call.finish(c.lk_sampler_sample(call.start(), uniforms, tokens, reports))
+    except BaseException:
+        roll_back(chains)
+        raise
+    finally:
+        release(chains)
+    for row, chain in enumerate(chains):
+        chain.last_report = chain.unread = None
+        if arrays is not None and chain.logprobs >= 0:
+            chain.unread = (arrays, row)
+        elif reports and reports[row].k >= 0:
+            chain.keep_report(&reports[row], tokens[row])
+    return 0
+
+
+def sample_chains(list chains, logits, mask, errors):
+    """One draw for each chain, from its row. If it raises, no chain has changed."""
+    cdef Call call = open_batch(chains, logits, errors)
+    cdef int64_t *tokens
+    call.adjust(None, None, mask, None)
+    result = new_array(call, (len(chains),), cnp.NPY_INT64, &tokens)
+    sample_into(call, chains, NULL, tokens)
+    return deliver(call, result)
+
+
+def report_raw(list chains, logits):
+    """For the chains that want it, reports on their last token in the model's own distribution.
+
+    None stands for a row to pass over.
+    """
+    cdef Call call = open_batch(chains, logits, "mark")
+    cdef Py_ssize_t row, count = len(chains)
+    most_logprobs(call, chains)
+    cdef c.lk_report *reports = host_reports(call, chains, False)
+    cdef c.lk_settings *settings = <c.lk_settings *>call.allocate(count, sizeof(c.lk_settings))
+    cdef int64_t *targets = <int64_t *>call.allocate(count, sizeof(int64_t))
+    cdef Chain chain
+    for row in range(count):
+        settings[row] = c.lk_default_settings()
+        if chains[row] is not None:
+            chain = chains[row]
+            drawn = c.lk_sampler_history(chain.idle()).tokens
+            settings[row] = chain.raw
+            targets[row] = drawn.ids[drawn.count - 1] if drawn.count else 0
+    call.native.settings, call.native.settings_count = settings, count
+    call.finish(c.lk_report_tokens(call.start(), targets, reports))
+    for row in range(count):
+        if reports[row].k >= 0:
+            (<Chain>chains[row]).keep_report(&reports[row], targets[row])
+
+
+def verify_chains(list chains, logits, tokens, bint by_ratio, draft_logits):
+    """The tokens that each chain records, [chains, draft length + 1], padded with -1.
+
+    If it raises, no chain has changed.
+    """
+    cdef Call call = open_call(logits, "raise")
+    cdef Py_ssize_t count = len(chains)
+    fit_all(call, chains)
+    if tokens.ndim != 2 or len(tokens) != count:
+        raise ValueError(f"tokens must hold one draft per sampler, got shape {tuple(tokens.shape)}")
+    cdef int64_t length = tokens.shape[1]
+    if call.native.rows.count != count * (length + 1):
+        raise ValueError(
+            f"logits must have {length + 1} rows for each of {count} drafts of {length} tokens, "
+            f"got shape {shape_of(call.logits)}"
+        )
+    cdef c.lk_drafts drafts = c.lk_drafts(sizeof(c.lk_drafts), length, NULL, by_ratio, NULL)
+    if not call.borrow_column(cuda.LK_COLUMN_target, tokens, "tokens", c.LK_INTEGER,
+                              (count, length)):
+        tokens = np.array(tokens, np.int64, order="C")
+        drafts.tokens = <int64_t *>cnp.PyArray_DATA(tokens)
+    cdef c.lk_buffer proposal
+    cdef int64_t width = call.native.rows.width
+    if draft_logits is not None and length:
+        q = call.borrow(draft_logits, "draft_logits", &proposal)
+        if q.shape[q.ndim - 1] != width or cnp.PyArray_SIZE(q) != count * length * width:
+            raise ValueError(
+                f"draft_logits must have a row of {width} for each of {count} x {length} draft "
+                f"tokens, got shape {shape_of(q)}"
+            )
+        drafts.logits = &proposal
+    cdef int64_t *recorded
+    result = new_array(call, (count, length + 1), cnp.NPY_INT64, &recorded)
+    claim(call, chains)
+    try:
+        call.finish(c.lk_verify(call.start(), &drafts, recorded))
+    except BaseException:
+        roll_back(chains)
+        raise
+    finally:
+        release(chains)
+    for chain in chains:
+        (<Chain>chain).last_report = (<Chain>chain).unread = None
+    return result
+
+
+def best_extensions(list chains, logits, list scores, k):
+    """The k best (score, log-probability, beam, token) over all beams, or all that are finite.
+
+    Each beam has a row, a score so far, and a chain with its history. It waits for a device.
+    """
+    cdef Call call = open_batch(chains, logits, "raise")
+    cdef Py_ssize_t row, count = len(chains)
+    cdef int64_t wanted = integer(k, "k", 1, c.LK_MAX_VOCABULARY)
+    cdef int64_t each = min(wanted, call.native.rows.width)
+    if len(scores) != count:
+        raise ValueError(f"scores must have one value per beam ({count}), got {len(scores)}")
+    cdef cnp.ndarray so_far = np.array([real(score, "scores") for score in scores], np.float64)
+    cdef double *totals = <double *>cnp.PyArray_DATA(so_far)
+    cdef c.lk_extension *found
+    result = new_array(call, (count * each, sizeof(c.lk_extension) // 8), cnp.NPY_INT64, &found)
+    claim(call, chains)
+    try:
+        call.finish(c.lk_beam_step(call.start(), totals, each, found))
+    finally:
+        release(chains)
+    result = to_host(result)
+    found = <c.lk_extension *>cnp.PyArray_DATA(result)
+    if count and isnan(found.score):
+        raise refused_on_device(found.beam)
+    return [
+        (found[row].score, found[row].logprob, found[row].beam, found[row].token)
+        for row in range(min(wanted, count * each))
+        if found[row].token >= 0
+    ]
