@@ -47,11 +47,14 @@ typedef struct lk_scratch {
 
 /* Lays the arrays out from `start`, a multiple of 64, and returns their size in bytes. */
 static inline size_t lk_scratch_carve(lk_scratch *scratch, uintptr_t start, const lk_rows *rows) {
-    size_t buffers = (size_t)rows->buffer_count, used = 0;
-    size_t tokens = (size_t)(rows->first_id + rows->width) + 256, blocks = tokens / 64 + 128;
+    /* With counts that fill whole cache lines, the compiler folds the size into three products. */
+    size_t buffers = ((size_t)rows->buffer_count + 1) & ~(size_t)1, used = 0;
+    size_t tokens = ((size_t)(rows->first_id + rows->width) + 256 + 15) & ~(size_t)15;
+    size_t blocks = (tokens / 64 + 128 + 15) & ~(size_t)15;
+    _Static_assert(sizeof(lk_member) == 32, "two fill a cache line");
 #define LK_PLACE(type, name, entries)                                                              \
     scratch->name = (type *)(start + used);                                                        \
-    used += (entries * sizeof(type) + 63) & ~(size_t)63;
+    used += entries * sizeof(type);
     LK_SCRATCH_ARRAYS(LK_PLACE)
 #undef LK_PLACE
     return used;

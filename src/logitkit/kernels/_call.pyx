@@ -73,6 +73,11 @@ cdef class Call:
         self.native.rows.device, self.native.launch = c.LK_CUDA, &self.launch.context
         return 0
 
+    cdef int deliver_like(self, object array) except -1:
+        """Results for a torch tensor on the CPU are tensors too."""
+        self.torch = arrays.torch_if_tensor(array) if self.launch is None else None
+        return 0
+
     cdef cnp.ndarray borrow(self, object logits, str name, c.lk_buffer *buffer):
         """Logits that must lie on the call's device."""
         cdef cnp.ndarray view
@@ -115,13 +120,6 @@ cdef class Call:
     cdef list per_row(self, object value, str name):
         return None if is_plain(value) else one_per_row(value, name, self.batch_shape())
 
-    cdef int set(self, int place, object value) except -1:
-        if value is None:
-            return 0
-        if self.row_settings == NULL and is_plain(value):
-            return store_setting(&self.settings, place, value)
-        return self.set_by_row(place, value)
-
     cdef int set_by_row(self, int place, object value) except -1:
         cdef int64_t row, count = self.native.rows.count
         if self.borrow_column(place, value, SETTING_NAMES[place], c.lk_setting_infos[place].kind):
@@ -139,26 +137,6 @@ cdef class Call:
                 store_setting(&self.row_settings[row], place, of_row(value, values, row))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"row {row}: {error}") from None
-        return 0
-
-    cdef int set_cuts(self, temperature, top_k, top_p, min_p, temperature_last) except -1:
-        self.set(c.SETTING_temperature, temperature)
-        self.set(c.SETTING_top_k, top_k)
-        self.set(c.SETTING_top_p, top_p)
-        self.set(c.SETTING_min_p, min_p)
-        if temperature_last is not False:
-            self.set(c.SETTING_temperature_last, temperature_last)
-        return 0
-
-    cdef int adjust(self, softcap, logit_bias, mask, vocab_size) except -1:
-        self.set(c.SETTING_softcap, softcap)
-        self.set(c.SETTING_vocab_size, vocab_size)
-        if mask is not None:
-            self.set_mask(mask)
-            if self.native.rows.mask.kind == c.LK_MASK_BITS:
-                self.check_bitmask(self.native.rows.mask.length, least_vocab_size(&self.native))
-        if logit_bias is not None:
-            self.set_biases(logit_bias)
         return 0
 
     cdef int check_bitmask(self, int64_t words, int64_t vocab_size) except -1:
@@ -187,6 +165,8 @@ cdef class Call:
                 f"mask must have one row, or one per row of logits {shape_of(self.logits)}, "
                 f"got shape {shape_of(array)}"
             )
+        if self.native.rows.mask.kind == c.LK_MASK_BITS:
+            self.check_bitmask(self.native.rows.mask.length, least_vocab_size(&self.native))
         self.keep(array)
         return self.keep(lay_out(array, &self.native.rows.mask.layout))
 
@@ -355,11 +335,11 @@ cdef Call open_call(object logits, object errors):
     if type(logits) is Rows:
         call.borrow_rows(logits)
     else:
-        library = device_library(logits)
-        if library is None:
-            call.torch = arrays.torch_if_tensor(logits)
-        else:
-            call.use_device(library)
+        if not cnp.PyArray_CheckExact(logits):
+            library = device_library(logits)
+            if library is not None:
+                call.use_device(library)
+            call.deliver_like(logits)
         call.logits = call.borrow(logits, "logits", &call.buffer)
         rows.buffers, rows.buffer_count = &call.buffer, 1
     cdef int axis

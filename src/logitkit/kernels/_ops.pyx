@@ -5,7 +5,6 @@ from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t
 
 from logitkit.kernels cimport _c as c
 from logitkit.kernels cimport _cuda as cuda
-from logitkit.kernels._arrays cimport device_library, torch_if_tensor
 from logitkit.kernels._call cimport Call, open_call
 from logitkit.kernels._results cimport new_reports, new_values, top_tokens, write_rows
 from logitkit.kernels._rows cimport rows_to_merge
@@ -18,7 +17,7 @@ ctypedef c.lk_status (*reduction)(c.lk_call *, double *) noexcept nogil
 
 cdef inline Call open_tempered(logits, temperature, softcap, logit_bias, mask, vocab_size, errors):
     cdef Call call = open_call(logits, errors)
-    call.set(c.SETTING_temperature, temperature)
+    call.set_temperature(temperature)
     call.adjust(softcap, logit_bias, mask, vocab_size)
     return call
 
@@ -169,7 +168,6 @@ def merge(rows, weights=None, mode="logits", *, vocab_size=None, out=None, error
         raise ValueError(f'mode must be "logits" or "probs", got {mode!r}')
     first, merged = rows_to_merge(rows, weights, mode == "probs")
     cdef Call call = open_call(merged, errors)
-    if device_library(first) is None:
-        call.torch = torch_if_tensor(first)
+    call.deliver_like(first)
     call.adjust(None, None, None, vocab_size)
     return write_rows(call, c.lk_merge_probs if mode == "probs" else c.lk_adjust, out)
