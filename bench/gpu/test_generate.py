@@ -1,4 +1,4 @@
-"""Tokens per second on a random model of Qwen2.5-0.5B's shape, beside the host's `generate`."""
+"""Tokens per second on a random model of Qwen2.5-0.5B's shape, beside transformers' `generate`."""
 
 import copy
 from functools import partial
@@ -44,7 +44,7 @@ def contenders(model):
         results = lk.generate(engine, PROMPT, n=samples, max_tokens=steps, seed=0, **CUTS)
         return [each.tokens for each in results]
 
-    def hosts(prepare, samples, steps):
+    def with_transformers(prepare, samples, steps):
         given = {"max_new_tokens": steps, "num_return_sequences": samples, **CUTS}
         found = prepare(model).generate(ids, do_sample=True, **given)
         return found[:, len(PROMPT) :].tolist()
@@ -52,8 +52,8 @@ def contenders(model):
     return {
         "logitkit": partial(ours, pipelined),
         "unpipelined": partial(ours, unpipelined),
-        "attached": partial(hosts, lk.attach),
-        "stock": partial(hosts, lk.detach),
+        "attached": partial(with_transformers, lk.attach),
+        "stock": partial(with_transformers, lk.detach),
     }
 
 

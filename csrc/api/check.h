@@ -1,7 +1,7 @@
 /* Refusing the bad arguments of a call, on any device. */
 #pragma once
 
-#include "common/complain.h"
+#include "common/errors.h"
 #include "common/request.h"
 
 bool lk_shape_is_valid(const lk_rows *rows);

@@ -1,8 +1,8 @@
 /* The CUDA back end, a library of its own that the Python binding loads on first use.
  *
  * A call whose rows are on LK_CUDA has its buffers and results on the device, and a launch context.
- * Its work is queued on the context's stream, and only `catch_up` waits for it. A bad row gives -1
- * or NaN, and no status. */
+ * Its work is queued on the context's stream, and only `fetch_tokens` waits for it. A bad row gives
+ * -1 or NaN, and no status. */
 #pragma once
 
 #include "request.h"
@@ -32,25 +32,25 @@ typedef enum lk_column_name {
 } lk_column_name;
 
 /* A sampler's copy on the device. */
-typedef struct lk_mirror {
+typedef struct lk_device_state {
     char *memory;
     size_t history;  /* where the tokens' count lies in it */
     int64_t room;    /* for tokens */
-    int64_t agreed;  /* the tokens that both have */
+    int64_t synced;  /* the tokens that both have */
     int64_t pending; /* at most this many more were drawn on the device */
-    bool rewound;    /* the device has tokens past `agreed` that the host has dropped */
-} lk_mirror;
+    bool rewound;    /* the device has tokens past `synced` that the host has dropped */
+} lk_device_state;
 
 typedef struct lk_backend {
     int32_t device_type; /* DLPack's */
     /* The request has passed its checks. */
     lk_status (*run)(lk_call *call, const lk_request *request);
     /* Waits for the device, and records in the sampler what was drawn there. */
-    lk_status (*catch_up)(lk_sampler *sampler, lk_mirror *mirror, int32_t device,
-                          char error[LK_ERROR_SIZE]);
-    /* Results never depend on it, and tests show that. `team` thread blocks read each row, or as
-     * many as suit the batch if it is 0. `split` launches as on GPUs without clusters. */
-    void (*set_shape)(int32_t team, bool split);
+    lk_status (*fetch_tokens)(lk_sampler *sampler, lk_device_state *state, int32_t device,
+                              char error[LK_ERROR_SIZE]);
+    /* Results never depend on it, and tests show that. `cluster_size` thread blocks read each row,
+     * or as many as suit the batch if it is 0. `split` launches as on GPUs without clusters. */
+    void (*set_shape)(int32_t cluster_size, bool split);
 } lk_backend;
 
 struct lk_launch_context {
@@ -58,14 +58,14 @@ struct lk_launch_context {
     int32_t device;
     void *stream;
     /* Memory that is not used again before the stream has passed this call; NULL on failure. For a
-     * `sampler` other than -1, it lives on as that one's mirror. */
+     * `sampler` other than -1, it lives on as that one's device state. */
     void *(*allocate)(void *owner, size_t size, int64_t sampler);
     void *owner;
 
     /* Values on the device, which override the call's settings, draws and targets. */
     lk_column columns[LK_COLUMN_COUNT];
     bool seeded, mask_on_host;
-    lk_mirror *const *mirrors; /* one for each of the call's samplers */
+    lk_device_state *const *device_states; /* one for each of the call's samplers */
     /* lk_sampler_sample writes its reports here, since an lk_report lies in host memory. */
     lk_results reports;
 };

@@ -2,7 +2,7 @@
 
 #include <stdatomic.h>
 
-#include "common/complain.h"
+#include "common/errors.h"
 #include "common/float_mode.h"
 #include "ops/ops.h"
 #include "report.h"
@@ -47,7 +47,7 @@ typedef struct batch {
     const lk_vector *vector;
     uintptr_t scratch;
     size_t scratch_per_thread;
-    int64_t rows_per_turn;
+    int64_t rows_per_chunk;
     _Atomic int64_t next_row;
     failure *failures; /* each thread's first */
 } batch;
@@ -78,7 +78,7 @@ static void mark_refused(const lk_row *row, const lk_request *request) {
     else if (!lk_writes_rows(request->operation))
         lk_mark_results(request, row->index);
     else if (request->output->layout.data)
-        lk_fill(row, lk_line_of(row, request->output), row->begin, NAN);
+        lk_fill(row, lk_output_row_of(row, request->output), row->begin, NAN);
 }
 
 static void run_rows(batch *job, int thread, int64_t first, int64_t end) {
@@ -94,14 +94,14 @@ static void run_rows(batch *job, int thread, int64_t first, int64_t end) {
         lk_status status = ROW_FUNCTIONS[job->request->operation](&row, job->request);
         if (status == LK_OK) continue;
         if (job->failures[thread].status == LK_OK)
-            job->failures[thread] = (failure){row.index, status, lk_row_culprit(&row, status)};
+            job->failures[thread] = (failure){row.index, status, lk_row_bad_token(&row, status)};
         mark_refused(&row, job->request);
     }
 }
 
-static void take_turns(void *shared, int thread) {
+static void run_chunks(void *shared, int thread) {
     batch *job = shared;
-    int64_t count = job->call->rows.count, size = job->rows_per_turn;
+    int64_t count = job->call->rows.count, size = job->rows_per_chunk;
     lk_float_mode mode = lk_enter_float_mode();
     for (int64_t first; (first = atomic_fetch_add(&job->next_row, size)) < count;)
         run_rows(job, thread, first, first + size < count ? first + size : count);
@@ -138,8 +138,8 @@ lk_status lk_cpu_run(lk_call *call, const lk_request *request) {
     if (threads == 1) {
         run_rows(&job, 0, 0, rows->count);
     } else {
-        job.rows_per_turn = group * (1 + LOGITS_PER_THREAD / 4 / row_cost(rows) / group);
-        lk_parallel(threads, take_turns, &job);
+        job.rows_per_chunk = group * (1 + LOGITS_PER_THREAD / 4 / row_cost(rows) / group);
+        lk_parallel(threads, run_chunks, &job);
     }
     if (request->operation == LK_OP_BEAM && rows->count)
         lk_sort_extensions(request->extensions, (size_t)(rows->count * request->results.k));

@@ -4,64 +4,66 @@
 #include "sampler/sampler.h"
 #include "stages.h"
 
-static void apply_stage(lk_pool *pool, lk_stage stage) {
-    const lk_sampler *sampler = pool->row->sampler;
+static void apply_stage(lk_candidates *candidates, lk_stage stage) {
+    const lk_sampler *sampler = candidates->row->sampler;
     const lk_sampler_config *config = &sampler->plan->config;
     const lk_settings *settings = &config->settings;
     bool keeps = config->min_keep > 1 && (stage == LK_STAGE_min_p || !config->min_keep_min_p_only);
     size_t min_keep = keeps ? (size_t)config->min_keep : 1;
     switch (stage) {
     case LK_STAGE_penalties:
-    case LK_STAGE_dry: lk_penalise_pool(pool, stage); break;
+    case LK_STAGE_dry: lk_penalise_candidates(candidates, stage); break;
     case LK_STAGE_temperature:
-        lk_set_temperature(pool, config->dynatemp_range > 0
-                                     ? lk_dynamic_temperature(pool, settings->temperature,
-                                                              config->dynatemp_range,
-                                                              config->dynatemp_exponent)
-                                     : settings->temperature);
+        lk_set_temperature(candidates, config->dynatemp_range > 0
+                                           ? lk_dynamic_temperature(
+                                                 candidates, settings->temperature,
+                                                 config->dynatemp_range, config->dynatemp_exponent)
+                                           : settings->temperature);
         break;
-    case LK_STAGE_top_n_sigma: lk_cut_n_sigma(pool, config->top_n_sigma); break;
-    case LK_STAGE_top_h: lk_cut_top_h(pool, config->top_h); break;
-    case LK_STAGE_top_k: lk_pool_top_k(pool, (size_t)settings->top_k); break;
-    case LK_STAGE_top_p: lk_cut_top_p(pool, settings->top_p, min_keep); break;
-    case LK_STAGE_min_p: lk_cut_min_p(pool, settings->min_p, min_keep); break;
-    case LK_STAGE_typical_p: lk_cut_typical(pool, config->typical_p, min_keep); break;
-    case LK_STAGE_epsilon_cutoff: lk_cut_epsilon(pool, config->epsilon_cutoff, min_keep); break;
-    case LK_STAGE_eta_cutoff: lk_cut_eta(pool, config->eta_cutoff, min_keep); break;
+    case LK_STAGE_top_n_sigma: lk_cut_n_sigma(candidates, config->top_n_sigma); break;
+    case LK_STAGE_top_h: lk_cut_top_h(candidates, config->top_h); break;
+    case LK_STAGE_top_k: lk_candidates_top_k(candidates, (size_t)settings->top_k); break;
+    case LK_STAGE_top_p: lk_cut_top_p(candidates, settings->top_p, min_keep); break;
+    case LK_STAGE_min_p: lk_cut_min_p(candidates, settings->min_p, min_keep); break;
+    case LK_STAGE_typical_p: lk_cut_typical(candidates, config->typical_p, min_keep); break;
+    case LK_STAGE_epsilon_cutoff:
+        lk_cut_epsilon(candidates, config->epsilon_cutoff, min_keep);
+        break;
+    case LK_STAGE_eta_cutoff: lk_cut_eta(candidates, config->eta_cutoff, min_keep); break;
     case LK_STAGE_xtc: {
         lk_noise coin = lk_sampler_noise(sampler, LK_USE_XTC);
         if (lk_uniform(&coin) < config->xtc_probability)
-            lk_cut_xtc(pool, config->xtc_threshold, &sampler->plan->xtc_exempt, min_keep);
+            lk_cut_xtc(candidates, config->xtc_threshold, &sampler->plan->xtc_exempt, min_keep);
         break;
     }
     case LK_STAGE_COUNT: break;
     }
 }
 
-static void apply_stages(lk_pool *pool, int end) {
-    const lk_plan *plan = pool->row->sampler->plan;
-    for (int i = plan->early_count; i < end && !lk_pool_is_empty(pool); i++)
-        apply_stage(pool, plan->stages[i]);
+static void apply_stages(lk_candidates *candidates, int end) {
+    const lk_plan *plan = candidates->row->sampler->plan;
+    for (int i = plan->early_count; i < end && !lk_candidates_is_empty(candidates); i++)
+        apply_stage(candidates, plan->stages[i]);
 }
 
-void lk_apply_leading_cuts(lk_pool *pool) {
-    apply_stages(pool, pool->row->sampler->plan->leading_count);
+void lk_apply_leading_cuts(lk_candidates *candidates) {
+    apply_stages(candidates, candidates->row->sampler->plan->leading_count);
 }
 
-void lk_apply_settings(lk_pool *pool) {
-    const lk_settings *settings = pool->row->settings;
+void lk_apply_settings(lk_candidates *candidates) {
+    const lk_settings *settings = candidates->row->settings;
     if (!settings->temperature_last || settings->temperature == 0)
-        lk_set_temperature(pool, settings->temperature);
+        lk_set_temperature(candidates, settings->temperature);
     if (settings->temperature == 0) return;
-    if (settings->top_k > 0) lk_pool_top_k(pool, (size_t)settings->top_k);
-    lk_pool_top_p(pool, settings->top_p);
-    if (settings->min_p > 0) lk_cut_min_p(pool, settings->min_p, 1);
-    lk_set_temperature(pool, settings->temperature);
+    if (settings->top_k > 0) lk_candidates_top_k(candidates, (size_t)settings->top_k);
+    lk_candidates_top_p(candidates, settings->top_p);
+    if (settings->min_p > 0) lk_cut_min_p(candidates, settings->min_p, 1);
+    lk_set_temperature(candidates, settings->temperature);
 }
 
-void lk_apply_cuts(lk_pool *pool) {
-    if (pool->row->sampler)
-        apply_stages(pool, pool->row->sampler->plan->stage_count);
+void lk_apply_cuts(lk_candidates *candidates) {
+    if (candidates->row->sampler)
+        apply_stages(candidates, candidates->row->sampler->plan->stage_count);
     else
-        lk_apply_settings(pool);
+        lk_apply_settings(candidates);
 }

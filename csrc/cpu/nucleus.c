@@ -9,7 +9,8 @@ bool lk_nucleus_open(lk_nucleus *nucleus, const lk_row *row, double top_p, doubl
     return lk_fit_curve(row, temperature, &nucleus->curve);
 }
 
-static lk_verdict judge(lk_nucleus *nucleus, lk_interval before, double low, double high) {
+static lk_verdict compare_with_share(lk_nucleus *nucleus, lk_interval before, double low,
+                                     double high) {
     nucleus->total.low = lk_greater(low, nucleus->total.low);
     nucleus->total.high = lk_lesser(high, nucleus->total.high);
     if (before.high < nucleus->top_p * nucleus->total.low) return LK_INSIDE;
@@ -45,17 +46,17 @@ lk_verdict lk_nucleus_test(lk_nucleus *nucleus, lk_token token) {
     lk_interval before = {sparse_before + head.mass.sure - head.error,
                           sparse_before + head.mass.maybe - own + head.error};
     double low = sparse + head.mass.total - head.error, high = low + 2 * head.error;
-    lk_verdict verdict = judge(nucleus, before, low, INFINITY);
+    lk_verdict verdict = compare_with_share(nucleus, before, low, INFINITY);
     if (verdict != LK_TOO_CLOSE || nucleus->total_summed) return verdict;
 
     /* Each other block weighs from 1 to 64 times its maximum. */
     lk_interval maxima = lk_estimate_maxima(row, &nucleus->curve, query.from);
-    verdict = judge(nucleus, before, low + maxima.low, high + LK_BLOCK * maxima.high);
+    verdict = compare_with_share(nucleus, before, low + maxima.low, high + LK_BLOCK * maxima.high);
     if (verdict != LK_TOO_CLOSE) return verdict;
 
     query = (lk_mass_query){row->least_key, query.from, INFINITY, INFINITY, -1, false};
     lk_estimate tail = lk_estimate_dense(row, &nucleus->curve, &query);
     nucleus->total_summed = true;
-    return judge(nucleus, before, low + tail.mass.total - tail.error,
-                 high + tail.mass.total + tail.error);
+    return compare_with_share(nucleus, before, low + tail.mass.total - tail.error,
+                              high + tail.mass.total + tail.error);
 }

@@ -74,13 +74,14 @@ void lk_row_keep_only(lk_row *row, const int32_t *ids, size_t count) {
 
 /* False if the first buffer is a bad row. It is then left open alone, for the scan to refuse. */
 static bool open_plausible(lk_row *row) {
-    lk_pool plausible = {0};
+    lk_candidates plausible = {0};
     if (row->rows->plausibility > 0) {
         open_alone(row, 0);
         if (lk_row_scan(row) != LK_OK) return false;
-        plausible = lk_pool_of(row);
-        lk_pool_floor(&plausible, lk_least_with_weight(row->rows->plausibility, row->best, 1));
-        lk_pool_list(&plausible);
+        plausible = lk_candidates_of(row);
+        lk_candidates_floor(&plausible,
+                            lk_least_with_weight(row->rows->plausibility, row->best, 1));
+        lk_candidates_list(&plausible);
     }
     row->member_count = 0;
     for (int64_t i = 0; i < row->rows->buffer_count; i++) {

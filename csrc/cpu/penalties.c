@@ -2,11 +2,11 @@
 
 #include "sampler/sampler.h"
 
-/* The logits to penalise: the row's, or the survivors' if `pool` is set. */
+/* The logits to penalise: the row's, or the survivors' if `candidates` is set. */
 typedef struct target {
     lk_row *row;
-    const lk_pool *pool;
-    double scale; /* of offsets: the pool's y are still to be divided by its temperature */
+    const lk_candidates *candidates;
+    double scale; /* of offsets: the candidates' y are still to be divided by its temperature */
 } target;
 
 /* Each listed token's place, in scratch that is free between cuts. */
@@ -14,10 +14,10 @@ LK_INLINE int32_t *places_of(const lk_row *row) { return (int32_t *)row->scratch
 
 LK_INLINE double *logit_of(target where, uint32_t id) {
     lk_row *row = where.row;
-    if (!where.pool) return lk_row_adjust(row, id);
+    if (!where.candidates) return lk_row_adjust(row, id);
     if ((int32_t)id < row->begin || (int32_t)id >= row->end) return NULL;
     size_t place = (uint32_t)places_of(row)[id];
-    bool listed = place < where.pool->count && row->scratch.ids[place] == (int32_t)id;
+    bool listed = place < where.candidates->count && row->scratch.ids[place] == (int32_t)id;
     return listed ? &row->scratch.y[place] : NULL;
 }
 
@@ -26,8 +26,8 @@ LK_INLINE void apply_penalties(target where) {
     const lk_plan *plan = sampler->plan;
     const lk_penalties penalties = lk_plan_penalties(plan);
     const double zero = where.row->zero;
-    for (size_t i = 0; i < sampler->tally.seen.count; i++) {
-        lk_seen seen = sampler->tally.seen.items[i];
+    for (size_t i = 0; i < sampler->counts.seen.count; i++) {
+        lk_seen seen = sampler->counts.seen.items[i];
         double *y =
             lk_set_has(&plan->penalty_exempt, seen.token) ? NULL : logit_of(where, seen.token);
         if (y && *y != -INFINITY) *y = lk_penalised(*y, penalties, seen.counted, zero, where.scale);
@@ -50,7 +50,7 @@ static void dry_from_repeats(target where, int64_t longest) {
     const lk_sampler *sampler = where.row->sampler;
     const lk_repeats *repeats = &sampler->repeats;
     const lk_state *states = repeats->states.items;
-    for (int32_t state = lk_sampler_mark(sampler).dry_state, longer = -1;
+    for (int32_t state = lk_sampler_repeat_state(sampler).dry_state, longer = -1;
          states[state].length >= sampler->plan->config.dry_allowed_length;
          longer = state, state = states[state].link) {
         double penalty = NAN;
@@ -95,8 +95,8 @@ static void apply_dry(target where) {
     const lk_plan *plan = sampler->plan;
     int64_t end = (int64_t)sampler->tokens.count, window = plan->config.dry_window;
     int64_t start = window < 0 || window > end ? 0 : end - window;
-    lk_mark mark = lk_sampler_mark(sampler);
-    int64_t longest = end - (mark.breaker_start >= start ? mark.breaker_end : start);
+    lk_repeat_state repeat = lk_sampler_repeat_state(sampler);
+    int64_t longest = end - (repeat.breaker_start >= start ? repeat.breaker_end : start);
     if (longest > plan->dry_reach) longest = plan->dry_reach;
     if (longest < plan->config.dry_allowed_length) return;
     if (plan->tracks_repeats && start == 0)
@@ -115,22 +115,22 @@ LK_INLINE void penalise(target where, lk_stage stage) {
 static void apply_bans(lk_row *row) {
     const lk_sampler *sampler = row->sampler;
     const lk_plan *plan = sampler->plan;
-    const lk_phrase_book *book = &plan->banned;
+    const lk_phrase_table *table = &plan->banned;
     if ((int64_t)lk_sampler_step(sampler) < plan->config.min_tokens)
         for (size_t i = 0; i < plan->end_tokens.count; i++)
             lk_row_ban(row, plan->end_tokens.items[i]);
     if (!sampler->tokens.count) return;
     if (plan->config.no_repeat_ngram_size) {
-        LK_FOR_EDGES(edge, &sampler->repeats, lk_sampler_mark(sampler).ngram_state) {
+        LK_FOR_EDGES(edge, &sampler->repeats, lk_sampler_repeat_state(sampler).ngram_state) {
             lk_row_ban(row, lk_edge_token(&sampler->repeats, edge));
         }
     }
     uint32_t last = LK_LAST(sampler->tokens);
     size_t start = plan->config.ban_in_prompt ? 0 : sampler->prompt_length;
-    for (size_t i = lk_first_phrase(book, last); i < book->phrases.count; i++) {
-        lk_phrase phrase = book->phrases.items[i];
+    for (size_t i = lk_first_phrase(table, last); i < table->phrases.count; i++) {
+        lk_phrase phrase = table->phrases.items[i];
         if (phrase.key != last) break;
-        const uint32_t *ids = book->ids.items + phrase.start;
+        const uint32_t *ids = table->ids.items + phrase.start;
         if (lk_history_ends_with(sampler, start, ids, phrase.length - 1))
             lk_row_ban(row, ids[phrase.length - 1]);
     }
@@ -144,14 +144,14 @@ void lk_apply_history(lk_row *row) {
     apply_bans(row);
 }
 
-void lk_penalise_pool(lk_pool *pool, lk_stage stage) {
-    lk_row *row = pool->row;
-    lk_pool_list(pool);
-    for (size_t i = 0; i < pool->count; i++) places_of(row)[row->scratch.ids[i]] = (int32_t)i;
-    penalise((target){row, pool, pool->temperature}, stage);
+void lk_penalise_candidates(lk_candidates *candidates, lk_stage stage) {
+    lk_row *row = candidates->row;
+    lk_candidates_list(candidates);
+    for (size_t i = 0; i < candidates->count; i++) places_of(row)[row->scratch.ids[i]] = (int32_t)i;
+    penalise((target){row, candidates, candidates->temperature}, stage);
     /* Overflows can meet as inf - inf, which refuses the row: the floor would only drop it. */
-    for (size_t i = 0; i < pool->count; i++)
-        if (isnan(row->scratch.y[i])) pool->count = 0;
-    lk_pool_floor(pool, -DBL_MAX);
-    lk_pool_find_best(pool);
+    for (size_t i = 0; i < candidates->count; i++)
+        if (isnan(row->scratch.y[i])) candidates->count = 0;
+    lk_candidates_floor(candidates, -DBL_MAX);
+    lk_candidates_find_best(candidates);
 }

@@ -1,6 +1,6 @@
 #include "rank.h"
 
-enum { FEW = 12, BUCKETS = 512, MOST_LEVELS = 4 };
+enum { FEW = 12, BUCKETS = 512, MAX_LEVELS = 4 };
 
 /* Equal slices of the range of y, best first. The mapping is monotone, so buckets rank as their
  * tokens do. */
@@ -53,7 +53,7 @@ static void sort(const lk_row *row, lk_token *tokens, lk_token *spare, size_t co
     }
     size_t buckets = 3 * count < BUCKETS ? 3 * count : BUCKETS;
     slicing slices = slice_range(least, top, buckets);
-    if (count <= FEW || slices.scale == 0 || level == MOST_LEVELS) {
+    if (count <= FEW || slices.scale == 0 || level == MAX_LEVELS) {
         merge_sort(row, tokens, spare, count);
         return;
     }

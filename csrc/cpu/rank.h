@@ -7,18 +7,18 @@
 #define LK_NO_TOKEN ((lk_shard_token){-1, -INFINITY, 0})
 
 /* A token in the form that other shards can rank. */
-LK_INLINE lk_shard_token lk_portable(const lk_row *row, lk_token token) {
+LK_INLINE lk_shard_token lk_to_shard_token(const lk_row *row, lk_token token) {
     return (lk_shard_token){token.id, token.y, row->cap > 0 ? lk_row_x(row, token.id) : 0};
 }
 
-LK_INLINE bool lk_portable_before(lk_shard_token a, lk_shard_token b) {
+LK_INLINE bool lk_shard_token_before(lk_shard_token a, lk_shard_token b) {
     return a.y != b.y ? a.y > b.y : a.x != b.x ? a.x > b.x : a.id < b.id;
 }
 
 /* The limit may be a token of another shard. */
 LK_INLINE bool lk_ranks_before_limit(const lk_row *row, lk_token token, lk_shard_token limit) {
     return token.y != limit.y ? token.y > limit.y
-                              : lk_portable_before(lk_portable(row, token), limit);
+                              : lk_shard_token_before(lk_to_shard_token(row, token), limit);
 }
 
 /* Sorts the scratch's list (y and ids) into its `ranked` array. */

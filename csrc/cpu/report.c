@@ -35,33 +35,37 @@ void lk_mark_results(const lk_request *request, int64_t row) {
     report->rank = -1;
 }
 
-bool lk_write_top(lk_pool *pool, const double *log_total, lk_top_list out) {
+bool lk_write_top(lk_candidates *candidates, const double *log_total, lk_top_list out) {
     if (!out.k) return true;
-    size_t count = lk_pool_peek(pool, (size_t)out.k);
+    size_t count = lk_candidates_peek(candidates, (size_t)out.k);
     for (size_t i = 0; i < count; i++) {
-        lk_token token = pool->row->scratch.ranked[i];
-        if (log_total) token.y = lk_log_weight(token.y, pool->best, pool->temperature) - *log_total;
+        lk_token token = candidates->row->scratch.ranked[i];
+        if (log_total)
+            token.y =
+                lk_log_weight(token.y, candidates->best, candidates->temperature) - *log_total;
         put(out, (int64_t)i, token.id, token.y);
     }
     pad(out, (int64_t)count, -INFINITY);
     return count > 0;
 }
 
-static int64_t rank_of(lk_pool pool, lk_token token) {
-    const lk_scratch *scratch = &pool.row->scratch;
+static int64_t rank_of(lk_candidates candidates, lk_token token) {
+    const lk_scratch *scratch = &candidates.row->scratch;
     if (!(token.y > -INFINITY)) return -1;
-    if (!pool.listed) lk_pool_floor(&pool, token.y);
-    lk_pool_list(&pool);
+    if (!candidates.listed) lk_candidates_floor(&candidates, token.y);
+    lk_candidates_list(&candidates);
     int64_t rank = 1;
-    for (size_t i = 0; i < pool.count; i++)
-        rank += lk_ranks_before(pool.row, (lk_token){scratch->y[i], scratch->ids[i], 0}, token);
+    for (size_t i = 0; i < candidates.count; i++)
+        rank +=
+            lk_ranks_before(candidates.row, (lk_token){scratch->y[i], scratch->ids[i], 0}, token);
     return rank;
 }
 
-bool lk_write_report(lk_pool *pool, lk_token token, lk_report *out) {
-    double log_total = log(lk_pool_is_whole(pool) ? lk_reported_total(pool->row, pool->temperature)
-                                                  : lk_pool_mass(pool).total);
-    out->logprob = lk_log_weight(token.y, pool->best, pool->temperature) - log_total;
-    out->rank = rank_of(*pool, token);
-    return lk_write_top(pool, &log_total, list_in(out));
+bool lk_write_report(lk_candidates *candidates, lk_token token, lk_report *out) {
+    double log_total = log(lk_candidates_is_whole(candidates)
+                               ? lk_reported_total(candidates->row, candidates->temperature)
+                               : lk_candidates_mass(candidates).total);
+    out->logprob = lk_log_weight(token.y, candidates->best, candidates->temperature) - log_total;
+    out->rank = rank_of(*candidates, token);
+    return lk_write_top(candidates, &log_total, list_in(out));
 }

@@ -22,7 +22,7 @@ double lk_row_y(const lk_row *row, int32_t id) {
     return y ? *y : -INFINITY;
 }
 
-lk_status lk_row_judge(lk_row *row, float top_key) {
+lk_status lk_row_validate(lk_row *row, float top_key) {
     bool nan = isnan(top_key);
     double best = -INFINITY;
     for (size_t i = 0; i < row->sparse_count; i++) {
@@ -37,14 +37,14 @@ lk_status lk_row_judge(lk_row *row, float top_key) {
 }
 
 lk_status lk_row_scan(lk_row *row) {
-    lk_status status = lk_row_judge(row, row->vector->scan(row));
+    lk_status status = lk_row_validate(row, row->vector->scan(row));
     if (status != LK_OK || row->top_key < row->least_key) return status;
     double dense = row->exact_keys ? lk_capped(row->top_key, row->cap) : lk_row_best(row).y;
     row->best = lk_greater(dense, row->best);
     return isfinite(row->best) ? LK_OK : LK_ROW_CHANGED;
 }
 
-int32_t lk_row_culprit(const lk_row *row, lk_status status) {
+int32_t lk_row_bad_token(const lk_row *row, lk_status status) {
     if (status != LK_ROW_NAN && status != LK_ROW_INFINITE) return -1;
     for (int32_t id = row->begin; id < row->end; id++) {
         double y = lk_row_y(row, id);

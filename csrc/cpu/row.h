@@ -48,9 +48,9 @@ void lk_row_ban(lk_row *row, int64_t id);
 /* Stores each block's greatest key, and refuses a bad row. */
 lk_status lk_row_scan(lk_row *row);
 /* The refusal alone, for a kernel that has read the dense tokens itself. */
-lk_status lk_row_judge(lk_row *row, float top_key);
+lk_status lk_row_validate(lk_row *row, float top_key);
 /* A token to blame for LK_ROW_NAN or LK_ROW_INFINITE, or -1. */
-int32_t lk_row_culprit(const lk_row *row, lk_status status);
+int32_t lk_row_bad_token(const lk_row *row, lk_status status);
 
 /* A bit for each dense token of a block. */
 LK_INLINE uint64_t lk_row_dense_bits(const lk_row *row, int32_t block) {

@@ -5,130 +5,134 @@
 /* Top-h and mirostat 1 look at this many of the best tokens. */
 enum { HEAD = 100 };
 
-void lk_set_temperature(lk_pool *pool, double temperature) {
+void lk_set_temperature(lk_candidates *candidates, double temperature) {
     if (temperature > 0)
-        pool->temperature = temperature;
+        candidates->temperature = temperature;
     else
-        lk_pool_top_k(pool, 1);
+        lk_candidates_top_k(candidates, 1);
 }
 
-double lk_dynamic_temperature(lk_pool *pool, double middle, double range, double exponent) {
-    double count = lk_pool_moments(pool).count, low = lk_greater(middle - range, 0);
+double lk_dynamic_temperature(lk_candidates *candidates, double middle, double range,
+                              double exponent) {
+    double count = lk_candidates_moments(candidates).count, low = lk_greater(middle - range, 0);
     if (count < 2) return 1;
-    double evenness = lk_lesser(lk_entropy_of(lk_pool_mass(pool)) / log(count), 1);
+    double evenness = lk_lesser(lk_entropy_of(lk_candidates_mass(candidates)) / log(count), 1);
     return lk_lesser(low + (middle + range - low) * pow(evenness, exponent), DBL_MAX);
 }
 
-static void keep_from(lk_pool *pool, double floor, size_t min_keep) {
+static void keep_from(lk_candidates *candidates, double floor, size_t min_keep) {
     if (min_keep > 1) {
-        size_t count = lk_pool_peek(pool, min_keep);
+        size_t count = lk_candidates_peek(candidates, min_keep);
         if (count < min_keep) return;
-        if (pool->row->scratch.ranked[count - 1].y < floor) floor = INFINITY;
+        if (candidates->row->scratch.ranked[count - 1].y < floor) floor = INFINITY;
     }
-    if (floor > pool->best)
-        lk_pool_top_k(pool, min_keep);
+    if (floor > candidates->best)
+        lk_candidates_top_k(candidates, min_keep);
     else
-        lk_pool_floor(pool, floor);
+        lk_candidates_floor(candidates, floor);
 }
 
-void lk_cut_n_sigma(lk_pool *pool, double sigmas) {
-    lk_moments moments = lk_pool_moments(pool);
+void lk_cut_n_sigma(lk_candidates *candidates, double sigmas) {
+    lk_moments moments = lk_candidates_moments(candidates);
     double mean = moments.sum / moments.count;
     double variance = moments.squares / moments.count - mean * mean;
     if (isfinite(variance))
-        lk_pool_floor(pool, pool->best - sigmas * sqrt(lk_greater(variance, 0)));
+        lk_candidates_floor(candidates, candidates->best - sigmas * sqrt(lk_greater(variance, 0)));
 }
 
-LK_INLINE double log_weight_in(const lk_pool *pool, double y) {
-    return lk_log_weight(y, pool->best, pool->temperature);
+LK_INLINE double log_weight_in(const lk_candidates *candidates, double y) {
+    return lk_log_weight(y, candidates->best, candidates->temperature);
 }
 
-void lk_cut_top_h(lk_pool *pool, double share) {
-    lk_pool_top_k(pool, HEAD);
-    lk_pool_list(pool);
-    lk_mass mass = lk_pool_mass(pool);
-    const lk_scratch *scratch = &pool->row->scratch;
-    lk_rank_list(pool->row, pool->count);
+void lk_cut_top_h(lk_candidates *candidates, double share) {
+    lk_candidates_top_k(candidates, HEAD);
+    lk_candidates_list(candidates);
+    lk_mass mass = lk_candidates_mass(candidates);
+    const lk_scratch *scratch = &candidates->row->scratch;
+    lk_rank_list(candidates->row, candidates->count);
     double log_total = log(mass.total), through[HEAD + 1] = {0};
-    size_t count = pool->count < HEAD ? pool->count : HEAD, kept = 1;
+    size_t count = candidates->count < HEAD ? candidates->count : HEAD, kept = 1;
     for (size_t i = 0; i < count; i++) {
         double p = scratch->weights[scratch->ranked[i].index] / mass.total;
-        double surprise = log_total - log_weight_in(pool, scratch->ranked[i].y);
+        double surprise = log_total - log_weight_in(candidates, scratch->ranked[i].y);
         through[i + 1] = through[i] + (p > 0 ? p * surprise : 0);
     }
     while (kept < count && through[kept + 1] <= share * through[count]) kept++;
-    lk_pool_top_k(pool, kept);
+    lk_candidates_top_k(candidates, kept);
 }
 
-/* Whether this weight is at least a share of the pool's. */
-static bool holds_share(lk_pool *pool, double weight, double share) {
-    if (lk_pool_is_whole(pool)) {
-        lk_estimate whole = lk_row_mass(pool->row, pool->temperature, 1e-3);
+/* Whether this weight is at least a share of the candidates'. */
+static bool holds_share(lk_candidates *candidates, double weight, double share) {
+    if (lk_candidates_is_whole(candidates)) {
+        lk_estimate whole = lk_row_mass(candidates->row, candidates->temperature, 1e-3);
         if (fabs(weight - share * whole.mass.total) > whole.error)
             return weight > share * whole.mass.total;
     }
-    return weight >= share * lk_pool_mass(pool).total;
+    return weight >= share * lk_candidates_mass(candidates).total;
 }
 
-void lk_cut_top_p(lk_pool *pool, double share, size_t min_keep) {
+void lk_cut_top_p(lk_candidates *candidates, double share, size_t min_keep) {
     if (min_keep > 1) {
-        size_t count = lk_pool_peek(pool, min_keep - 1);
+        size_t count = lk_candidates_peek(candidates, min_keep - 1);
         double head = 0;
         for (size_t i = 0; i < count; i++)
-            head += exp(log_weight_in(pool, pool->row->scratch.ranked[i].y));
-        if (count < min_keep - 1 || holds_share(pool, head, share)) {
-            lk_pool_top_k(pool, min_keep);
+            head += exp(log_weight_in(candidates, candidates->row->scratch.ranked[i].y));
+        if (count < min_keep - 1 || holds_share(candidates, head, share)) {
+            lk_candidates_top_k(candidates, min_keep);
             return;
         }
     }
-    lk_pool_top_p(pool, share);
+    lk_candidates_top_p(candidates, share);
 }
 
-static double least_with_weight(const lk_pool *pool, double weight) {
-    return lk_least_with_weight(weight, pool->best, pool->temperature);
+static double least_with_weight(const lk_candidates *candidates, double weight) {
+    return lk_least_with_weight(weight, candidates->best, candidates->temperature);
 }
 
-void lk_cut_min_p(lk_pool *pool, double share, size_t min_keep) {
-    keep_from(pool, least_with_weight(pool, share), min_keep);
+void lk_cut_min_p(lk_candidates *candidates, double share, size_t min_keep) {
+    keep_from(candidates, least_with_weight(candidates, share), min_keep);
 }
 
 /* The least y with probability `cutoff`, or with eta's lower one. */
-static double least_with_probability(lk_pool *pool, double cutoff, bool eta) {
+static double least_with_probability(lk_candidates *candidates, double cutoff, bool eta) {
     /* Covers the float32 total and entropy. */
-    const double doubt = 3e-4;
-    /* Under so low a cutoff, some token nearly always lies within the doubt. */
-    for (bool exact = !lk_pool_is_whole(pool) || cutoff < 1e-6;; exact = true) {
-        lk_mass mass = exact ? lk_pool_mass(pool) : lk_reported_mass(pool->row, pool->temperature);
+    const double margin = 3e-4;
+    /* Under so low a cutoff, some token nearly always lies within the margin. */
+    for (bool exact = !lk_candidates_is_whole(candidates) || cutoff < 1e-6;; exact = true) {
+        lk_mass mass = exact ? lk_candidates_mass(candidates)
+                             : lk_reported_mass(candidates->row, candidates->temperature);
         double weight =
             mass.total *
             (eta ? lk_lesser(cutoff, sqrt(cutoff) * exp(-lk_entropy_of(mass))) : cutoff);
-        if (exact) return least_with_weight(pool, weight);
+        if (exact) return least_with_weight(candidates, weight);
         /* If no token lies where the floor may be, any floor there will do. */
-        lk_pool trial = *pool;
-        double high = least_with_weight(pool, weight * (1 + doubt));
-        lk_pool_floor(&trial, least_with_weight(pool, weight * (1 - doubt)));
-        lk_pool_list(&trial);
-        if (pool->row->vector->range(pool->row->scratch.y, trial.count).low >= high) return high;
+        lk_candidates trial = *candidates;
+        double high = least_with_weight(candidates, weight * (1 + margin));
+        lk_candidates_floor(&trial, least_with_weight(candidates, weight * (1 - margin)));
+        lk_candidates_list(&trial);
+        if (candidates->row->vector->range(candidates->row->scratch.y, trial.count).low >= high)
+            return high;
     }
 }
 
-void lk_cut_epsilon(lk_pool *pool, double epsilon, size_t min_keep) {
-    keep_from(pool, least_with_probability(pool, epsilon, false), min_keep);
+void lk_cut_epsilon(lk_candidates *candidates, double epsilon, size_t min_keep) {
+    keep_from(candidates, least_with_probability(candidates, epsilon, false), min_keep);
 }
 
-void lk_cut_eta(lk_pool *pool, double eta, size_t min_keep) {
-    keep_from(pool, least_with_probability(pool, eta, true), min_keep);
+void lk_cut_eta(lk_candidates *candidates, double eta, size_t min_keep) {
+    keep_from(candidates, least_with_probability(candidates, eta, true), min_keep);
 }
 
-void lk_cut_xtc(lk_pool *pool, double threshold, const lk_id_set *exempt, size_t min_keep) {
-    lk_row *row = pool->row;
-    if (!lk_pool_is_whole(pool)) lk_pool_list(pool);
-    double floor = least_with_probability(pool, threshold, false), *y = row->scratch.y;
+void lk_cut_xtc(lk_candidates *candidates, double threshold, const lk_id_set *exempt,
+                size_t min_keep) {
+    lk_row *row = candidates->row;
+    if (!lk_candidates_is_whole(candidates)) lk_candidates_list(candidates);
+    double floor = least_with_probability(candidates, threshold, false), *y = row->scratch.y;
     const int32_t *ids = row->scratch.ids;
-    double survivors = min_keep > 1 ? lk_pool_moments(pool).count : INFINITY;
-    lk_pool likely = *pool;
-    if (!likely.listed) lk_pool_floor(&likely, floor);
-    lk_pool_list(&likely);
+    double survivors = min_keep > 1 ? lk_candidates_moments(candidates).count : INFINITY;
+    lk_candidates likely = *candidates;
+    if (!likely.listed) lk_candidates_floor(&likely, floor);
+    lk_candidates_list(&likely);
 
     lk_token last = {INFINITY, -1, -1};
     size_t over = 0;
@@ -140,97 +144,98 @@ void lk_cut_xtc(lk_pool *pool, double threshold, const lk_id_set *exempt, size_t
     for (size_t i = 0; i < likely.count; i++) {
         if (y[i] < floor || ids[i] == last.id || lk_set_has(exempt, (uint32_t)ids[i])) continue;
         y[i] = -INFINITY;
-        if (!pool->listed) lk_row_ban(row, ids[i]);
+        if (!candidates->listed) lk_row_ban(row, ids[i]);
     }
-    if (pool->listed) {
-        lk_pool_floor(pool, -DBL_MAX);
-        lk_pool_find_best(pool);
+    if (candidates->listed) {
+        lk_candidates_floor(candidates, -DBL_MAX);
+        lk_candidates_find_best(candidates);
     } else { /* one more scan costs far less than listing the row */
-        pool->listed = lk_row_scan(row) != LK_OK;
-        pool->best = row->best;
+        candidates->listed = lk_row_scan(row) != LK_OK;
+        candidates->best = row->best;
     }
 }
 
 /* Lists the tokens whose log weight is near enough to `centre` to hold `wanted`, and all above. */
-static void list_typical(lk_pool *pool, double centre, double wanted, size_t min_keep) {
+static void list_typical(lk_candidates *candidates, double centre, double wanted, size_t min_keep) {
     static const double reaches[] = {2, 4, 6, 9, 13};
-    const lk_scratch *scratch = &pool->row->scratch;
+    const lk_scratch *scratch = &candidates->row->scratch;
     for (size_t step = 0; step < sizeof reaches / sizeof *reaches; step++) {
-        lk_pool trial = *pool;
-        lk_pool_floor(&trial, pool->best + (centre - reaches[step] - 0.1) * pool->temperature);
-        lk_pool_list(&trial);
-        lk_pool_mass(&trial);
+        lk_candidates trial = *candidates;
+        lk_candidates_floor(&trial, candidates->best +
+                                        (centre - reaches[step] - 0.1) * candidates->temperature);
+        lk_candidates_list(&trial);
+        lk_candidates_mass(&trial);
         double held = 0;
         size_t count = 0;
         for (size_t i = 0; i < trial.count; i++) {
-            bool near = fabs(log_weight_in(pool, scratch->y[i]) - centre) <= reaches[step];
+            bool near = fabs(log_weight_in(candidates, scratch->y[i]) - centre) <= reaches[step];
             held += near ? scratch->weights[i] : 0;
             count += near;
         }
         if (held > wanted * (1 + 1e-9) && count >= min_keep) {
-            *pool = trial;
+            *candidates = trial;
             return;
         }
     }
-    lk_pool_list(pool);
-    lk_pool_mass(pool);
+    lk_candidates_list(candidates);
+    lk_candidates_mass(candidates);
 }
 
-void lk_cut_typical(lk_pool *pool, double share, size_t min_keep) {
-    lk_mass mass = lk_pool_mass(pool);
+void lk_cut_typical(lk_candidates *candidates, double share, size_t min_keep) {
+    lk_mass mass = lk_candidates_mass(candidates);
     double centre = -mass.moment / mass.total, wanted = share * mass.total;
-    if (!pool->listed) list_typical(pool, centre, wanted, min_keep);
-    if (pool->count <= min_keep) return;
+    if (!candidates->listed) list_typical(candidates, centre, wanted, min_keep);
+    if (candidates->count <= min_keep) return;
 
     /* For a while the list is ranked by nearness to the centre. */
-    const lk_row *row = pool->row;
+    const lk_row *row = candidates->row;
     double *y = row->scratch.y, *saved = row->scratch.saved_y;
     int32_t *ids = row->scratch.ids;
-    for (size_t i = 0; i < pool->count; i++) {
+    for (size_t i = 0; i < candidates->count; i++) {
         saved[i] = y[i];
-        y[i] = lk_greater(-fabs(log_weight_in(pool, y[i]) - centre), -DBL_MAX);
+        y[i] = lk_greater(-fabs(log_weight_in(candidates, y[i]) - centre), -DBL_MAX);
     }
-    lk_token last = lk_find_crossing(row, pool->count, row->scratch.weights, wanted).token;
+    lk_token last = lk_find_crossing(row, candidates->count, row->scratch.weights, wanted).token;
     if (min_keep > 1) {
-        lk_token least = lk_find_crossing(row, pool->count, NULL, (double)min_keep).token;
+        lk_token least = lk_find_crossing(row, candidates->count, NULL, (double)min_keep).token;
         if (lk_ranks_before(row, last, least)) last = least;
     }
     size_t count = 0;
-    for (size_t i = 0; i < pool->count; i++) {
+    for (size_t i = 0; i < candidates->count; i++) {
         lk_token token = {y[i], ids[i], 0};
         y[count] = saved[i];
         ids[count] = token.id;
         count += !lk_ranks_before(row, last, token);
     }
-    pool->count = count;
-    lk_pool_find_best(pool);
+    candidates->count = count;
+    lk_candidates_find_best(candidates);
 }
 
-void lk_cut_mirostat_1(lk_pool *pool, double mu) {
-    size_t count = lk_pool_peek(pool, HEAD);
-    const lk_token *ranked = pool->row->scratch.ranked;
+void lk_cut_mirostat_1(lk_candidates *candidates, double mu) {
+    size_t count = lk_candidates_peek(candidates, HEAD);
+    const lk_token *ranked = candidates->row->scratch.ranked;
     double products = 0, squares = 0;
     for (size_t i = 0; i + 1 < count; i++) {
         double step = log((double)(i + 2) / (double)(i + 1));
-        products += step * ((ranked[i].y - ranked[i + 1].y) / pool->temperature);
+        products += step * ((ranked[i].y - ranked[i + 1].y) / candidates->temperature);
         squares += step * step;
     }
     /* The exponent of a Zipf law through the head, and the k that gives it the surprise mu. */
     double zipf = products / squares, excess = zipf - 1;
-    double k = pow(excess * exp2(mu) / (1 - pow(pool->row->end, -excess)), 1 / zipf);
-    if (k < LK_MAX_VOCABULARY) lk_pool_top_k(pool, k > 1 ? (size_t)k : 1);
+    double k = pow(excess * exp2(mu) / (1 - pow(candidates->row->end, -excess)), 1 / zipf);
+    if (k < LK_MAX_VOCABULARY) lk_candidates_top_k(candidates, k > 1 ? (size_t)k : 1);
 }
 
-void lk_favour_probability(lk_pool *pool, double total, double target) {
-    lk_scratch *scratch = &pool->row->scratch;
+void lk_apply_adaptive_p(lk_candidates *candidates, double total, double target) {
+    lk_scratch *scratch = &candidates->row->scratch;
     double *restrict y = scratch->saved_y;
     const double *restrict weights = scratch->weights;
     scratch->saved_y = scratch->y;
     scratch->y = y;
-    for (size_t i = 0, count = pool->count; i < count; i++) {
+    for (size_t i = 0, count = candidates->count; i < count; i++) {
         double distance = (weights[i] * (1 / total) - target) * (1 / 0.3);
         y[i] = 5 - 10 * distance * distance / (1 + fabs(distance));
     }
-    pool->temperature = 1;
-    lk_pool_find_best(pool);
+    candidates->temperature = 1;
+    lk_candidates_find_best(candidates);
 }

@@ -11,9 +11,9 @@
 
 typedef struct thread_pool {
     pthread_mutex_t lock;
-    pthread_cond_t seats_open, all_done;
+    pthread_cond_t slots_open, all_done;
     bool in_use;
-    int started, next_seat, seats;
+    int started, next_slot, slots;
     _Atomic int working;
     void (*work)(void *, int);
     void *job;
@@ -21,7 +21,7 @@ typedef struct thread_pool {
 
 #define EMPTY_POOL                                                                                 \
     {.lock = PTHREAD_MUTEX_INITIALIZER,                                                            \
-     .seats_open = PTHREAD_COND_INITIALIZER,                                                       \
+     .slots_open = PTHREAD_COND_INITIALIZER,                                                       \
      .all_done = PTHREAD_COND_INITIALIZER}
 
 static thread_pool pool = EMPTY_POOL;
@@ -34,11 +34,11 @@ static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_threads); }
 static void *serve(void *unused) {
     pthread_mutex_lock(&pool.lock);
     for (;;) {
-        while (pool.next_seat >= pool.seats) pthread_cond_wait(&pool.seats_open, &pool.lock);
-        int seat = pool.next_seat++;
+        while (pool.next_slot >= pool.slots) pthread_cond_wait(&pool.slots_open, &pool.lock);
+        int slot = pool.next_slot++;
         pool.working++;
         pthread_mutex_unlock(&pool.lock);
-        pool.work(pool.job, seat);
+        pool.work(pool.job, slot);
         pthread_mutex_lock(&pool.lock);
         if (--pool.working == 0) pthread_cond_signal(&pool.all_done);
     }
@@ -67,18 +67,18 @@ void lk_parallel(int threads, void (*work)(void *, int), void *job) {
         pool.in_use = true;
         pool.work = work;
         pool.job = job;
-        pool.next_seat = 1;
-        pool.seats = threads;
+        pool.next_slot = 1;
+        pool.slots = threads;
     }
     pthread_mutex_unlock(&pool.lock);
-    for (int seat = 1; !alone && seat < threads; seat++) pthread_cond_signal(&pool.seats_open);
+    for (int slot = 1; !alone && slot < threads; slot++) pthread_cond_signal(&pool.slots_open);
     work(job, 0);
     if (alone) return;
 
     /* The others are on their last row, which is sooner waited out than slept through. */
-    for (int turn = 0; turn < 100 && pool.working; turn++) sched_yield();
+    for (int spin = 0; spin < 100 && pool.working; spin++) sched_yield();
     pthread_mutex_lock(&pool.lock);
-    pool.seats = 0;
+    pool.slots = 0;
     while (pool.working) pthread_cond_wait(&pool.all_done, &pool.lock);
     pool.in_use = false;
     pthread_mutex_unlock(&pool.lock);

@@ -7,25 +7,25 @@
 #include "contract/rules.h"
 
 #define LK_THREADS 512
-#define LK_LARGEST_TEAM 16
+#define LK_MAX_CLUSTER_SIZE 16
 /* The tokens of the blocks that share a Philox call. */
 #define LK_GROUP (4 * LK_BLOCK)
 /* Tokens that a thread block lists in shared memory. */
 #define LK_LIST 1024
-/* A parcel up to this size travels with the kernel's arguments. */
-#define LK_INLINE_PARCEL 512
+/* A staging buffer up to this size travels with the kernel's arguments. */
+#define LK_INLINE_STAGING 512
 
-/* Host data for one call is packed into a parcel, and found by its offset there. 0 is none. */
+/* Host data for one call is packed into a staging buffer, and found by its offset. 0 is none. */
 typedef uint32_t lk_offset;
 
-typedef struct lk_placed {
-    char *data; /* NULL if it is in the parcel */
+typedef struct lk_job_array {
+    char *data; /* NULL if it is in the staging buffer */
     int64_t stride;
     lk_offset packed, offsets;
-} lk_placed;
+} lk_job_array;
 
 typedef struct lk_source {
-    lk_placed rows;
+    lk_job_array rows;
     int64_t token_stride;
     double weight;
     lk_dtype dtype;
@@ -45,11 +45,11 @@ typedef struct lk_summary {
 } lk_summary;
 
 typedef struct lk_span {
-    uint32_t start, count; /* in bytes from the mirror's start, and in items */
+    uint32_t start, count; /* in bytes from the device state's start, and in items */
 } lk_span;
 
-/* The start of a sampler's mirror. */
-typedef struct lk_mirrored {
+/* The start of a sampler's device state. */
+typedef struct lk_device_sampler {
     lk_settings settings;
     lk_penalties penalties;
     uint64_t seed;
@@ -60,14 +60,14 @@ typedef struct lk_mirrored {
     lk_mask_kind mask_kind;
     lk_span mask, biases, exempt, end_tokens, phrases, phrase_ids;
     uint32_t history; /* where the count of tokens lies, and then the tokens */
-} lk_mirrored;
+} lk_device_sampler;
 
 typedef enum lk_phase { LK_PHASE_BOTH, LK_PHASE_SCAN, LK_PHASE_DECIDE } lk_phase;
 
 typedef struct lk_job {
     lk_operation operation;
     lk_phase phase;
-    int32_t team;
+    int32_t cluster_size;
     int32_t first_id, width, full_width, vocab_size;
     int32_t source_count;
     lk_source source; /* the first */
@@ -81,12 +81,12 @@ typedef struct lk_job {
     int32_t bias_count, k, draft_length;
     lk_mask_kind mask_kind;
     int32_t mask_length;
-    lk_placed mask;
+    lk_job_array mask;
     int64_t count, ignore_index;
     double plausibility, shift;
-    lk_source judge; /* of plausibility */
+    lk_source plausibility_source; /* the first, whatever its weight */
     lk_source proposal;
-    const lk_summary *judged, *proposed;
+    const lk_summary *plausibility_tops, *proposed;
     lk_summary *summaries;
 
     /* Each row's share of the scratch; a stride of 0 if it has none. */
@@ -97,14 +97,14 @@ typedef struct lk_job {
     int64_t *tokens, *ranks, *top_ids;
     double *numbers;
     void *top_values;
-    lk_placed out;
+    lk_job_array out;
     lk_dtype out_dtype;
     lk_extension *extensions;
     int64_t extension_count;
 
     lk_column columns[LK_COLUMN_COUNT]; /* `on_host`: `data` is an offset */
-    const char *uploaded;               /* NULL if the parcel is here */
-    uint64_t parcel[LK_INLINE_PARCEL / 8];
+    const char *uploaded;               /* NULL if the staging buffer is here */
+    uint64_t staging[LK_INLINE_STAGING / 8];
 } lk_job;
 
 /* A row has a slot for each block, padded to whole rounds of the threads. */

@@ -7,7 +7,7 @@
 extern "C" {
 #endif
 
-/* The most shared memory that a row's table takes. Two thread blocks then share a processor. */
+/* The most shared memory that a row's table takes. Two thread blocks then share an SM. */
 #define LK_SHARED_TABLE (10 * LK_THREADS * LK_SLOT_SIZE)
 
 typedef struct lk_queue {
@@ -25,8 +25,8 @@ typedef enum lk_cuda_kernel {
 
 extern const int32_t lk_cuda_device_type;
 
-/* `largest_team` is 1 on a GPU without clusters. */
-const char *lk_cuda_abilities(int32_t device, int32_t *processors, int32_t *largest_team);
+/* `max_cluster_size` is 1 on a GPU without clusters. */
+const char *lk_cuda_properties(int32_t device, int32_t *sm_count, int32_t *max_cluster_size);
 const char *lk_cuda_launch(lk_queue queue, lk_cuda_kernel kernel, const lk_job *job,
                            int64_t blocks);
 /* Whether LK_ADJUST_ROWS alone does the job. */

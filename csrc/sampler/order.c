@@ -1,5 +1,5 @@
 /* Which stages run, and in what order. */
-#include "common/complain.h"
+#include "common/errors.h"
 #include "sampler.h"
 
 static bool is_on(const lk_plan *plan, lk_stage stage) {
@@ -44,19 +44,19 @@ static lk_status list_stages(lk_plan *plan, char *error) {
     for (size_t i = 0; config->order && i < config->order_count; i++) {
         lk_stage stage = config->order[i];
         if ((unsigned)stage >= LK_STAGE_COUNT)
-            return lk_complain(error, "order has an unknown stage");
-        if (named[stage]) return lk_complain(error, "order names %s twice", lk_stage_names[stage]);
+            return lk_set_error(error, "order has an unknown stage");
+        if (named[stage]) return lk_set_error(error, "order names %s twice", lk_stage_names[stage]);
         named[stage] = true;
     }
     if (config->order && last &&
         (!config->order_count || config->order[config->order_count - 1] != LK_STAGE_temperature))
-        return lk_complain(error,
-                           "temperature_last is set, but order does not end with temperature");
+        return lk_set_error(error,
+                            "temperature_last is set, but order does not end with temperature");
     for (lk_stage stage = 0; stage < LK_STAGE_COUNT; stage++) {
         if (named[stage] || (last && stage == LK_STAGE_temperature)) continue;
         if (config->order && is_on(plan, stage) && !is_penalty(stage))
-            return lk_complain(error, "%s is on, but order does not name it",
-                               lk_stage_names[stage]);
+            return lk_set_error(error, "%s is on, but order does not name it",
+                                lk_stage_names[stage]);
         add_if_on(plan, stage);
     }
     for (size_t i = 0; config->order && i < config->order_count; i++)
@@ -86,7 +86,7 @@ lk_status lk_plan_order(lk_plan *plan, char error[LK_ERROR_SIZE]) {
     for (; at < plan->stage_count && may_lead(plan, plan->stages[at]); at++)
         cuts += plan->stages[at] != LK_STAGE_temperature;
     plan->leading_count = at;
-    bool plain = at == plan->stage_count && !plan->has_control && !plan->config.final_logprobs;
+    bool plain = at == plan->stage_count && !plan->has_mu && !plan->config.final_logprobs;
     plan->kind = greedy  ? LK_CHAIN_GREEDY
                  : plain ? (cuts ? LK_CHAIN_PLAIN : LK_CHAIN_UNCUT)
                          : (cuts ? LK_CHAIN_LEADING : LK_CHAIN_OTHER);
@@ -104,5 +104,5 @@ const char *lk_sampler_missing_on_device(const lk_sampler *sampler) {
         if (config->min_keep > 1 && (stage == LK_STAGE_top_p || stage == LK_STAGE_min_p))
             return "min_keep";
     }
-    return config->mirostat ? "mirostat" : plan->has_control ? "adaptive_target" : NULL;
+    return config->mirostat ? "mirostat" : plan->has_mu ? "adaptive_target" : NULL;
 }

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "common/complain.h"
+#include "common/errors.h"
 
 /* llama.cpp stops DRY's exponent where a float would overflow. */
 #define DRY_LOG_LIMIT 88.7228391
@@ -11,11 +11,11 @@
 #define SHORT_WINDOW 512
 
 static lk_status note_ids(lk_plan *plan, lk_ids list, const char *name, char *error) {
-    if (list.count && !list.ids) return lk_complain(error, "%s is NULL", name);
+    if (list.count && !list.ids) return lk_set_error(error, "%s is NULL", name);
     for (size_t i = 0; i < list.count; i++) {
         if (list.ids[i] >= LK_MAX_VOCABULARY)
-            return lk_complain(error, "%s ids must be in [0, %d), got %" PRIu32, name,
-                               LK_MAX_VOCABULARY, list.ids[i]);
+            return lk_set_error(error, "%s ids must be in [0, %d), got %" PRIu32, name,
+                                LK_MAX_VOCABULARY, list.ids[i]);
         if (list.ids[i] <= plan->greatest_id) continue;
         plan->greatest_id = list.ids[i];
         plan->greatest_id_setting = name;
@@ -24,12 +24,12 @@ static lk_status note_ids(lk_plan *plan, lk_ids list, const char *name, char *er
 }
 
 static lk_status note_phrases(lk_plan *plan, lk_phrases list, const char *name, char *error) {
-    if (list.count && !list.phrases) return lk_complain(error, "%s is NULL", name);
+    if (list.count && !list.phrases) return lk_set_error(error, "%s is NULL", name);
     size_t total = 0;
     for (size_t i = 0; i < list.count; i++) {
-        if (!list.phrases[i].count) return lk_complain(error, "%s[%zu] is empty", name, i);
+        if (!list.phrases[i].count) return lk_set_error(error, "%s[%zu] is empty", name, i);
         if ((total += list.phrases[i].count) > LK_MAX_HISTORY)
-            return lk_complain(error, "%s must hold at most %d tokens", name, LK_MAX_HISTORY);
+            return lk_set_error(error, "%s must hold at most %d tokens", name, LK_MAX_HISTORY);
         if (note_ids(plan, list.phrases[i], name, error)) return LK_BAD_ARGUMENT;
     }
     return LK_OK;
@@ -42,14 +42,14 @@ static lk_status check_config(lk_plan *plan, char *error) {
 #define LK_CHECK(...) LK_CHECK_SETTING(config, error, __VA_ARGS__)
     LK_SAMPLER_SETTINGS(LK_CHECK)
     if (config->mirostat && config->adaptive_target >= 0)
-        return lk_complain(error, "mirostat and adaptive_target both make the draw: choose one");
+        return lk_set_error(error, "mirostat and adaptive_target both make the draw: choose one");
     if (config->min_tokens && !config->end_tokens.count)
-        return lk_complain(error, "min_tokens needs end_tokens, the ids to hold back");
+        return lk_set_error(error, "min_tokens needs end_tokens, the ids to hold back");
     if (config->final_logprobs && config->logprobs < 0)
-        return lk_complain(error, "final_logprobs needs logprobs");
+        return lk_set_error(error, "final_logprobs needs logprobs");
     if (mask->kind != LK_MASK_NONE &&
         (!mask->layout.data || mask->length < 1 || mask->length > LK_MAX_VOCABULARY))
-        return lk_complain(error, "mask must have 1 to %d entries", LK_MAX_VOCABULARY);
+        return lk_set_error(error, "mask must have 1 to %d entries", LK_MAX_VOCABULARY);
     if (lk_check_biases(config->biases, (int64_t)config->bias_count, LK_MAX_VOCABULARY, error))
         return LK_BAD_ARGUMENT;
     for (size_t i = 0; i < config->bias_count; i++)
@@ -79,13 +79,13 @@ static bool add_bias(lk_plan *plan, lk_bias bias) {
     return true;
 }
 
-static bool add_phrase(lk_phrase_book *book, lk_ids phrase, size_t key_place) {
-    if (!LK_RESERVE(book->phrases, book->phrases.count + 1) ||
-        !LK_RESERVE(book->ids, book->ids.count + phrase.count))
+static bool add_phrase(lk_phrase_table *table, lk_ids phrase, size_t key_place) {
+    if (!LK_RESERVE(table->phrases, table->phrases.count + 1) ||
+        !LK_RESERVE(table->ids, table->ids.count + phrase.count))
         return false;
-    LK_PUSH(book->phrases) =
-        (lk_phrase){phrase.ids[key_place], (uint32_t)book->ids.count, (uint32_t)phrase.count};
-    for (size_t i = 0; i < phrase.count; i++) LK_PUSH(book->ids) = phrase.ids[i];
+    LK_PUSH(table->phrases) =
+        (lk_phrase){phrase.ids[key_place], (uint32_t)table->ids.count, (uint32_t)phrase.count};
+    for (size_t i = 0; i < phrase.count; i++) LK_PUSH(table->ids) = phrase.ids[i];
     return true;
 }
 
@@ -95,16 +95,16 @@ static int by_key(const void *a, const void *b) {
                                    : (left->start > right->start) - (left->start < right->start);
 }
 
-static void sort_book(lk_phrase_book *book) {
-    if (book->phrases.count)
-        qsort(book->phrases.items, book->phrases.count, sizeof(lk_phrase), by_key);
+static void sort_table(lk_phrase_table *table) {
+    if (table->phrases.count)
+        qsort(table->phrases.items, table->phrases.count, sizeof(lk_phrase), by_key);
 }
 
-size_t lk_first_phrase(const lk_phrase_book *book, uint32_t key) {
-    size_t low = 0, high = book->phrases.count;
+size_t lk_first_phrase(const lk_phrase_table *table, uint32_t key) {
+    size_t low = 0, high = table->phrases.count;
     while (low < high) {
         size_t middle = (low + high) / 2;
-        if (book->phrases.items[middle].key < key)
+        if (table->phrases.items[middle].key < key)
             low = middle + 1;
         else
             high = middle;
@@ -130,8 +130,8 @@ static bool copy_lists(lk_plan *plan) {
         ok = add_phrase(&plan->breakers, phrase, phrase.count - 1) &&
              (phrase.count > 1 || add_to_set(&plan->dry_exempt, phrase));
     }
-    sort_book(&plan->banned);
-    sort_book(&plan->breakers);
+    sort_table(&plan->banned);
+    sort_table(&plan->breakers);
     if (!ok || config->mask.kind == LK_MASK_NONE) return ok;
     size_t size = (size_t)config->mask.length * (config->mask.kind == LK_MASK_BITS ? 4 : 1);
     if (!LK_RESERVE(plan->mask, size)) return false;
@@ -149,14 +149,14 @@ static void find_what_is_on(lk_plan *plan) {
     plan->tracks_repeats =
         config->no_repeat_ngram_size ||
         (plan->has_dry && (config->dry_window < 0 || config->dry_window > SHORT_WINDOW));
-    plan->has_control = config->mirostat || config->adaptive_target >= 0;
+    plan->has_mu = config->mirostat || config->adaptive_target >= 0;
     double exponent = config->dry_base > 1 ? DRY_LOG_LIMIT / log(config->dry_base) : 0;
     plan->dry_reach = config->dry_allowed_length + (int64_t)fmin(exponent, LK_MAX_HISTORY);
 }
 
 lk_status lk_plan_new(const lk_sampler_config *config, lk_plan **out, char error[LK_ERROR_SIZE]) {
     if (!config || config->size != sizeof *config)
-        return lk_complain(error, "config.size is not its sizeof: use lk_default_sampler_config");
+        return lk_set_error(error, "config.size is not its sizeof: use lk_default_sampler_config");
     lk_plan *plan = calloc(1, sizeof *plan);
     if (!plan) return LK_NO_MEMORY;
     plan->users = 1;

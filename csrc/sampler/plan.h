@@ -18,13 +18,13 @@ typedef struct lk_phrase {
     uint32_t start, length;
 } lk_phrase;
 
-typedef struct lk_phrase_book {
+typedef struct lk_phrase_table {
     LK_ARRAY(lk_phrase) phrases; /* by key */
     LK_ARRAY(uint32_t) ids;
-} lk_phrase_book;
+} lk_phrase_table;
 
 /* The first phrase whose key is not under `key`. */
-size_t lk_first_phrase(const lk_phrase_book *book, uint32_t key);
+size_t lk_first_phrase(const lk_phrase_table *table, uint32_t key);
 
 typedef struct lk_plan {
     _Atomic size_t users;
@@ -33,7 +33,7 @@ typedef struct lk_plan {
     lk_stage stages[LK_STAGE_COUNT];
     int stage_count, early_count, leading_count;
     lk_chain_kind kind;
-    bool has_penalties, has_dry, tracks_repeats, has_control;
+    bool has_penalties, has_dry, tracks_repeats, has_mu;
     int64_t dry_reach;   /* longer repeats cost no more */
     int64_t greatest_id; /* of those that must exist in the row; -1 if none */
     const char *greatest_id_setting;
@@ -42,7 +42,7 @@ typedef struct lk_plan {
     LK_ARRAY(char) mask;
     LK_ARRAY(uint32_t) end_tokens;
     lk_id_set penalty_exempt, xtc_exempt, dry_exempt;
-    lk_phrase_book banned, breakers;
+    lk_phrase_table banned, breakers;
 } lk_plan;
 
 lk_status lk_plan_new(const lk_sampler_config *config, lk_plan **plan, char error[LK_ERROR_SIZE]);

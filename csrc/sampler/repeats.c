@@ -4,7 +4,7 @@
 bool lk_repeats_reserve(lk_repeats *repeats, size_t tokens) {
     size_t edges = 3 * tokens + 1;
     if (!LK_RESERVE(repeats->states, 2 * tokens + 1) || !LK_RESERVE(repeats->edges, edges) ||
-        !lk_index_reserve(&repeats->index, edges) || !LK_RESERVE(repeats->growths, tokens))
+        !lk_index_reserve(&repeats->index, edges) || !LK_RESERVE(repeats->undos, tokens))
         return false;
     if (!repeats->states.count) LK_PUSH(repeats->states) = (lk_state){0, -1, -1};
     return true;
@@ -36,9 +36,9 @@ static void redirect(lk_repeats *repeats, int32_t state, uint32_t token, int32_t
 
 void lk_repeats_append(lk_repeats *repeats, uint32_t token) {
     lk_state *states = repeats->states.items;
-    int32_t state = repeats->growths.count ? LK_LAST(repeats->growths).whole : 0;
+    int32_t state = repeats->undos.count ? LK_LAST(repeats->undos).whole : 0;
     int32_t whole = add_state(repeats, states[state].length + 1, 0);
-    lk_growth growth = {(int32_t)repeats->edges.count, whole, -1, -1};
+    lk_undo undo = {(int32_t)repeats->edges.count, whole, -1, -1};
     for (; state >= 0 && lk_edge_from(repeats, state, token) < 0; state = states[state].link)
         add_edge(repeats, state, token, whole);
     if (state >= 0) {
@@ -52,25 +52,25 @@ void lk_repeats_append(lk_repeats *repeats, uint32_t token) {
             }
             redirect(repeats, state, token, next, part);
             states[next].link = states[whole].link = part;
-            growth.split = next;
-            growth.split_from = state;
+            undo.split = next;
+            undo.split_from = state;
         }
     }
-    LK_PUSH(repeats->growths) = growth;
+    LK_PUSH(repeats->undos) = undo;
 }
 
 void lk_repeats_drop_last(lk_repeats *repeats, uint32_t token) {
     lk_state *states = repeats->states.items;
-    lk_growth growth = repeats->growths.items[--repeats->growths.count];
-    if (growth.split >= 0) {
-        int32_t part = growth.whole + 1;
-        states[growth.split].link = states[part].link;
-        redirect(repeats, growth.split_from, token, part, growth.split);
+    lk_undo undo = repeats->undos.items[--repeats->undos.count];
+    if (undo.split >= 0) {
+        int32_t part = undo.whole + 1;
+        states[undo.split].link = states[part].link;
+        redirect(repeats, undo.split_from, token, part, undo.split);
     }
-    while (repeats->edges.count > (size_t)growth.edges_before)
+    while (repeats->edges.count > (size_t)undo.edges_before)
         states[lk_index_pop(&repeats->index).first].first_edge =
             repeats->edges.items[--repeats->edges.count].sibling;
-    repeats->states.count = (size_t)growth.whole;
+    repeats->states.count = (size_t)undo.whole;
 }
 
 static int32_t shorten(const lk_state *states, int32_t state, int64_t length) {

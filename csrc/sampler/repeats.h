@@ -18,22 +18,22 @@ typedef struct lk_edge {
 } lk_edge;
 
 /* What appending one token did. */
-typedef struct lk_growth {
+typedef struct lk_undo {
     int32_t edges_before;
     int32_t whole;             /* the state of the whole history since */
     int32_t split, split_from; /* the state that was split, or -1, and the state that led to it */
-} lk_growth;
+} lk_undo;
 
 typedef struct lk_repeats {
     LK_ARRAY(lk_state) states; /* 0 is the empty run */
     LK_ARRAY(lk_edge) edges;
     lk_index index;
-    LK_ARRAY(lk_growth) growths;
+    LK_ARRAY(lk_undo) undos;
 } lk_repeats;
 
 #define LK_REPEATS_ARRAYS(X, repeats)                                                              \
     X(repeats.states)                                                                              \
-    X(repeats.edges) X(repeats.index.entries) X(repeats.index.buckets) X(repeats.growths)
+    X(repeats.edges) X(repeats.index.entries) X(repeats.index.buckets) X(repeats.undos)
 
 bool lk_repeats_reserve(lk_repeats *repeats, size_t tokens);
 void lk_repeats_append(lk_repeats *repeats, uint32_t token);

@@ -1,12 +1,13 @@
 #include "sampler.h"
 
-#include "common/complain.h"
+#include "common/errors.h"
 #include "common/float_mode.h"
 
 #define LK_SAMPLER_ARRAYS(X)                                                                       \
-    X(tokens) X(controls) X(marks) LK_TALLY_ARRAYS(X, tally) LK_REPEATS_ARRAYS(X, repeats)
+    X(tokens)                                                                                      \
+    X(mus) X(repeat_states) LK_TOKEN_COUNTS_ARRAYS(X, counts) LK_REPEATS_ARRAYS(X, repeats)
 
-static bool has_marks(const lk_plan *plan) { return plan->has_dry || plan->tracks_repeats; }
+static bool has_repeat_states(const lk_plan *plan) { return plan->has_dry || plan->tracks_repeats; }
 
 static void free_history(lk_sampler *sampler) {
 #define LK_FREE(array) free(sampler->array.items);
@@ -44,24 +45,23 @@ lk_sampler *lk_sampler_copy(const lk_sampler *sampler) {
     copy->text_seed = sampler->text_seed;
     copy->prompt_length = sampler->prompt_length;
 #define LK_COPIED(array) &&LK_COPY(copy->array, sampler->array)
-    /* Rewinding brings tokens back into the tally, so it needs room for all that it knows. */
-    if (LK_RESERVE(copy->tally.seen, sampler->tally.places.count) LK_SAMPLER_ARRAYS(LK_COPIED))
+    /* Rewinding brings tokens back into the window, so the counts need room for all that they know.
+     */
+    if (LK_RESERVE(copy->counts.seen, sampler->counts.places.count) LK_SAMPLER_ARRAYS(LK_COPIED))
         return copy;
     lk_sampler_free(copy);
     return NULL;
 }
 
-/* A prompt counts only in `more`: it has no controls, and few of its tokens are new to the tally.
- */
+/* A prompt counts only in `more`: it has no mu, and few of its tokens are new to the counts. */
 static lk_status reserve(lk_sampler *sampler, size_t more, size_t more_drawn) {
     const lk_plan *plan = sampler->plan;
     if (more > LK_MAX_HISTORY - sampler->tokens.count) return LK_BAD_ARGUMENT;
     size_t count = sampler->tokens.count + more;
     bool ok = LK_RESERVE(sampler->tokens, count) &&
-              (!plan->has_control ||
-               LK_RESERVE(sampler->controls, sampler->controls.count + more_drawn)) &&
-              (!has_marks(plan) || LK_RESERVE(sampler->marks, count)) &&
-              (!plan->has_penalties || lk_tally_reserve(&sampler->tally, more_drawn)) &&
+              (!plan->has_mu || LK_RESERVE(sampler->mus, sampler->mus.count + more_drawn)) &&
+              (!has_repeat_states(plan) || LK_RESERVE(sampler->repeat_states, count)) &&
+              (!plan->has_penalties || lk_token_counts_reserve(&sampler->counts, more_drawn)) &&
               (!plan->tracks_repeats || lk_repeats_reserve(&sampler->repeats, count));
     return ok ? LK_OK : LK_NO_MEMORY;
 }
@@ -77,31 +77,31 @@ static void slide_window(lk_sampler *sampler, int change) {
     int64_t places[] = {last, config->penalty_window < 0 ? -1 : last - config->penalty_window};
     for (int i = 0; i < 2; i++, change = -change)
         if (places[i] >= (config->penalize_prompt ? 0 : prompt))
-            lk_tally_change(&sampler->tally, sampler->tokens.items[places[i]], change,
-                            places[i] >= prompt || !config->prompt_repetition_only);
+            lk_token_counts_change(&sampler->counts, sampler->tokens.items[places[i]], change,
+                                   places[i] >= prompt || !config->prompt_repetition_only);
 }
 
-static lk_mark next_mark(const lk_sampler *sampler, uint32_t token) {
+static lk_repeat_state next_repeat_state(const lk_sampler *sampler, uint32_t token) {
     const lk_plan *plan = sampler->plan;
     const lk_repeats *repeats = &sampler->repeats;
-    lk_mark mark = lk_sampler_mark(sampler);
+    lk_repeat_state repeat = lk_sampler_repeat_state(sampler);
     if (plan->tracks_repeats && plan->has_dry)
-        mark.dry_state = lk_repeats_follow(repeats, mark.dry_state, token, plan->dry_reach);
+        repeat.dry_state = lk_repeats_follow(repeats, repeat.dry_state, token, plan->dry_reach);
     if (plan->config.no_repeat_ngram_size)
-        mark.ngram_state = lk_repeats_follow(repeats, mark.ngram_state, token,
-                                             plan->config.no_repeat_ngram_size - 1);
-    const lk_phrase_book *book = &plan->breakers;
+        repeat.ngram_state = lk_repeats_follow(repeats, repeat.ngram_state, token,
+                                               plan->config.no_repeat_ngram_size - 1);
+    const lk_phrase_table *table = &plan->breakers;
     int32_t end = (int32_t)sampler->tokens.count;
-    for (size_t i = lk_first_phrase(book, token); i < book->phrases.count; i++) {
-        lk_phrase phrase = book->phrases.items[i];
+    for (size_t i = lk_first_phrase(table, token); i < table->phrases.count; i++) {
+        lk_phrase phrase = table->phrases.items[i];
         if (phrase.key != token) break;
-        if (end - (int32_t)phrase.length >= mark.breaker_start &&
-            lk_history_ends_with(sampler, 0, book->ids.items + phrase.start, phrase.length)) {
-            mark.breaker_start = end - (int32_t)phrase.length;
-            mark.breaker_end = end;
+        if (end - (int32_t)phrase.length >= repeat.breaker_start &&
+            lk_history_ends_with(sampler, 0, table->ids.items + phrase.start, phrase.length)) {
+            repeat.breaker_start = end - (int32_t)phrase.length;
+            repeat.breaker_end = end;
         }
     }
-    return mark;
+    return repeat;
 }
 
 static void append(lk_sampler *sampler, uint32_t token) {
@@ -109,29 +109,27 @@ static void append(lk_sampler *sampler, uint32_t token) {
     LK_PUSH(sampler->tokens) = token;
     if (plan->has_penalties) slide_window(sampler, 1);
     if (plan->tracks_repeats) lk_repeats_append(&sampler->repeats, token);
-    if (has_marks(plan)) {
-        lk_mark mark = next_mark(sampler, token);
-        LK_PUSH(sampler->marks) = mark;
+    if (has_repeat_states(plan)) {
+        lk_repeat_state repeat = next_repeat_state(sampler, token);
+        LK_PUSH(sampler->repeat_states) = repeat;
     }
 }
 
-void lk_sampler_record(lk_sampler *sampler, uint32_t token, double control) {
+void lk_sampler_record(lk_sampler *sampler, uint32_t token, double mu) {
     append(sampler, token);
-    if (sampler->plan->has_control) LK_PUSH(sampler->controls) = control;
+    if (sampler->plan->has_mu) LK_PUSH(sampler->mus) = mu;
 }
 
-double lk_sampler_control(const lk_sampler *sampler) {
+double lk_sampler_mu(const lk_sampler *sampler) {
     const lk_sampler_config *config = &sampler->plan->config;
-    if (sampler->controls.count) return LK_LAST(sampler->controls);
+    if (sampler->mus.count) return LK_LAST(sampler->mus);
     return config->mirostat ? 2 * config->mirostat_tau : config->adaptive_target;
 }
 
-lk_status lk_sampler_accept(lk_sampler *sampler, uint32_t token, const double *control) {
-    if (!sampler || token >= LK_MAX_VOCABULARY || (control && !isfinite(*control)))
-        return LK_BAD_ARGUMENT;
+lk_status lk_sampler_accept(lk_sampler *sampler, uint32_t token, const double *mu) {
+    if (!sampler || token >= LK_MAX_VOCABULARY || (mu && !isfinite(*mu))) return LK_BAD_ARGUMENT;
     lk_status status = lk_sampler_reserve(sampler, 1);
-    if (status == LK_OK)
-        lk_sampler_record(sampler, token, control ? *control : lk_sampler_control(sampler));
+    if (status == LK_OK) lk_sampler_record(sampler, token, mu ? *mu : lk_sampler_mu(sampler));
     return status;
 }
 
@@ -141,8 +139,8 @@ lk_status lk_sampler_rewind(lk_sampler *sampler, size_t count) {
     for (; count; count--, sampler->tokens.count--) {
         if (plan->has_penalties) slide_window(sampler, -1);
         if (plan->tracks_repeats) lk_repeats_drop_last(&sampler->repeats, LK_LAST(sampler->tokens));
-        sampler->marks.count -= has_marks(plan);
-        sampler->controls.count -= plan->has_control;
+        sampler->repeat_states.count -= has_repeat_states(plan);
+        sampler->mus.count -= plan->has_mu;
     }
     return LK_OK;
 }
@@ -171,7 +169,7 @@ lk_history lk_sampler_history(const lk_sampler *sampler) {
     const uint32_t *tokens = sampler->tokens.items;
     return (lk_history){{tokens, sampler->prompt_length},
                         {tokens ? tokens + sampler->prompt_length : NULL, lk_sampler_step(sampler)},
-                        sampler->controls.items};
+                        sampler->mus.items};
 }
 
 lk_chain_kind lk_sampler_kind(const lk_sampler *sampler) { return sampler->plan->kind; }

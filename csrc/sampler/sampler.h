@@ -4,22 +4,22 @@
 #include "contract/noise.h"
 #include "plan.h"
 #include "repeats.h"
-#include "tally.h"
+#include "token_counts.h"
 
 /* What DRY and the n-gram ban need to know after each token. */
-typedef struct lk_mark {
+typedef struct lk_repeat_state {
     int32_t dry_state, ngram_state;     /* of the endings that they look at */
     int32_t breaker_start, breaker_end; /* of the breaker that starts last; -1 if none */
-} lk_mark;
+} lk_repeat_state;
 
 struct lk_sampler {
     lk_plan *plan;
     uint64_t text_seed; /* with the prompt folded in */
     size_t prompt_length;
     LK_ARRAY(uint32_t) tokens; /* the prompt too */
-    LK_ARRAY(double) controls; /* after each token past the prompt */
-    LK_ARRAY(lk_mark) marks;
-    lk_tally tally;
+    LK_ARRAY(double) mus;      /* after each token past the prompt */
+    LK_ARRAY(lk_repeat_state) repeat_states;
+    lk_token_counts counts;
     lk_repeats repeats;
     int64_t last_row; /* in the last call that made room; believed only if that row points back */
     /* For lk_sampler_next. They are no part of the history, and are not copied. */
@@ -29,10 +29,10 @@ struct lk_sampler {
 };
 
 /* lk_sampler_reserve must have made room. */
-void lk_sampler_record(lk_sampler *sampler, uint32_t token, double control);
+void lk_sampler_record(lk_sampler *sampler, uint32_t token, double mu);
 
-/* Mirostat's mu, or adaptive-p's mean. */
-double lk_sampler_control(const lk_sampler *sampler);
+/* Mirostat's mu. Adaptive-p's mean takes its place, here and wherever the name appears. */
+double lk_sampler_mu(const lk_sampler *sampler);
 
 static inline const lk_settings *lk_settings_of(const lk_call *call, int64_t row) {
     if (call->samplers) return &call->samplers[row]->plan->config.settings;
@@ -48,8 +48,9 @@ static inline lk_noise lk_sampler_noise(const lk_sampler *sampler, lk_noise_use 
                       (uint32_t)sampler->plan->config.sequence, use};
 }
 
-static inline lk_mark lk_sampler_mark(const lk_sampler *sampler) {
-    return sampler->marks.count ? LK_LAST(sampler->marks) : (lk_mark){0, 0, -1, -1};
+static inline lk_repeat_state lk_sampler_repeat_state(const lk_sampler *sampler) {
+    return sampler->repeat_states.count ? LK_LAST(sampler->repeat_states)
+                                        : (lk_repeat_state){0, 0, -1, -1};
 }
 
 /* Whether the history, from `start` on, ends with these tokens. */

@@ -8,7 +8,7 @@
 #include "check.h"
 #include "cpu/threads.h"
 
-enum { CALLERS = 6, ROUNDS = 12, ROWS = 120, WIDTH = 700, BAD_ROW = 77, SEATS = 5 };
+enum { CALLERS = 6, ROUNDS = 12, ROWS = 120, WIDTH = 700, BAD_ROW = 77, SLOTS = 5 };
 static float logits[ROWS][WIDTH];
 static lk_sampler *parent;
 
@@ -57,22 +57,22 @@ static void *keep_calling(void *seed) {
 
 typedef struct meeting {
     atomic_int arrived;
-    int visits[SEATS]; /* not atomic: the pool must order these before it returns */
+    int visits[SLOTS]; /* not atomic: the pool must order these before it returns */
 } meeting;
 
-/* No seat is left until all are taken, so each must have a thread of its own. */
-static void meet(void *job, int seat) {
+/* No slot is left until all are taken, so each must have a thread of its own. */
+static void meet(void *job, int slot) {
     meeting *all = job;
     all->arrived++;
-    for (time_t start = time(NULL); all->arrived < SEATS; sched_yield())
+    for (time_t start = time(NULL); all->arrived < SLOTS; sched_yield())
         CHECK(time(NULL) < start + 60);
-    all->visits[seat]++;
+    all->visits[slot]++;
 }
 
 static void check_that_work_spreads(void) {
     meeting all = {0};
-    lk_parallel(SEATS, meet, &all);
-    for (int seat = 0; seat < SEATS; seat++) CHECK(all.visits[seat] == 1);
+    lk_parallel(SLOTS, meet, &all);
+    for (int slot = 0; slot < SLOTS; slot++) CHECK(all.visits[slot] == 1);
 }
 
 int main(void) {
@@ -92,9 +92,9 @@ int main(void) {
     CHECK(!lk_set_num_threads(4));
     for (int i = 0; i < CALLERS; i++)
         CHECK(!pthread_create(&callers[i], NULL, keep_calling, &seeds[i]));
-    for (int turn = 0; callers_left; turn++) {
-        CHECK(!lk_set_num_threads(turn % 7));
-        const char *isa = lk_supported_isa((size_t)turn % 2);
+    for (int spin = 0; callers_left; spin++) {
+        CHECK(!lk_set_num_threads(spin % 7));
+        const char *isa = lk_supported_isa((size_t)spin % 2);
         CHECK(!lk_set_isa(isa));
         nanosleep(&(struct timespec){0, 200000}, NULL);
     }

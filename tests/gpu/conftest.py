@@ -1,8 +1,5 @@
 import pytest
-from support.device import HAS_GPU, kernels_device
-
-# The emulator has no streams, graphs or CuPy.
-collect_ignore = [] if HAS_GPU else ["test_hardware.py"]
+from support.device import kernels_device
 
 
 @pytest.fixture

@@ -1,15 +1,18 @@
 """Streams, graphs and CuPy, which only a GPU has."""
 
-import cupy
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support.device import put
+from support.device import HAS_GPU, put
 from support.manual import ROOT, run_examples
 
 import logitkit as lk
 from logitkit.kernels import to_host
+
+pytestmark = pytest.mark.skipif(not HAS_GPU, reason="the emulator has no streams, graphs or CuPy")
+if HAS_GPU:
+    import cupy
 
 LOGITS = np.random.default_rng(0).gumbel(size=(40, 20_000)).astype(np.float32)
 LONG_WAIT = 10**9  # cycles

@@ -61,7 +61,7 @@ def test_tokens_equal_the_cpus(kind, dtype):
 
 @pytest.mark.parametrize("chain", CHAINS[1:6], ids=str)
 def test_many_draws_equal_the_cpus(chain):
-    """Enough, on a GPU, to reach the races and cuts that float32 cannot settle."""
+    """Enough, on a GPU, to reach the draws and cuts that float32 cannot settle."""
     count = 200_000 if HAS_GPU else 150
     logits = rows_of("real", 49_152)[5, :4000] / 2
     wanted = lk.sample(np.broadcast_to(logits, (count, 4000)), seed=9, step=2, **chain)

@@ -11,7 +11,6 @@ from support.heads import BATCH, FEATURES, TOKENS, exact_arrays
 
 import logitkit as lk
 from logitkit import kernels
-from logitkit.kernels.head import report_targets
 
 WEIGHT, BIAS, HIDDEN, TARGETS = exact_arrays()
 LOGITS = HIDDEN @ WEIGHT.T + BIAS
@@ -50,7 +49,7 @@ def test_every_position_has_the_kernels_result(form, softcap):
         assert_same_lists(head.top_logprobs(hidden, n), lk.top_logprobs(LOGITS, n, softcap=softcap))
     noise = {"top_p": 0.9, "seed": 3, "step": 1}
     assert_array_equal(head.sample(hidden, **noise), lk.sample(LOGITS, softcap=softcap, **noise))
-    found = report_targets(head, hidden, TARGETS, 3)
+    found = head.report_targets(hidden, TARGETS, 3)
     expected = kernels.report_tokens(LOGITS, TARGETS, 3, softcap=softcap)
     assert_same_lists(found[1::-1], expected[1::-1])
     assert_same_lists(found[2:], expected[2:])

@@ -44,9 +44,9 @@ def check_values(case, data, place):
     logits, edges, adjustments, row = case
     k = data.draw(st.integers(1, min(len(logits), 70)))
     target = data.draw(st.integers(0, adjustments.get("vocab_size", len(logits)) - 1))
-    warm = {"temperature": data.draw(strategies.warm_temperatures)}
+    tempered = {"temperature": data.draw(strategies.warm_temperatures)}
     slices = data.draw(st.permutations(sliced(logits, edges, place, **adjustments)))
-    parts = [each.reduce(k=k, targets=target, **warm) for each in slices]
+    parts = [each.reduce(k=k, targets=target, **tempered) for each in slices]
     whole = combine([parts[0], combine(parts[1:])] if edges else parts)
     best = combine([each.reduce(k=1) for each in slices]).argmax("mark")
     if row is None:
@@ -55,16 +55,16 @@ def check_values(case, data, place):
         return
     assert best == row.ranked[0]
     ids, values = whole.top_logprobs(wide=logits.dtype == np.float64)
-    wanted = reference.top_logprobs(logits, k, **warm, **adjustments)
+    wanted = reference.top_logprobs(logits, k, **tempered, **adjustments)
     np.testing.assert_array_equal(ids, wanted[0])
     assert_close(values, wanted[1], 1e-5, 1e-6)
     wanted = reference.top_k(logits, k, **adjustments)
     np.testing.assert_array_equal(whole.listed(ID), wanted[0])
     assert_close(whole.listed(Y), wanted[1], 1e-30, 1e-7)
     top, temperature, mass = whole.table[[BEST, TEMPERATURE, MASS]]
-    wanted = reference.logsumexp(logits, **warm, **adjustments)
+    wanted = reference.logsumexp(logits, **tempered, **adjustments)
     assert_close(top / temperature + np.log(mass), wanted, 1e-5, 1e-6)
-    wanted = reference.nll(logits, target, **warm, **adjustments)
+    wanted = reference.nll(logits, target, **tempered, **adjustments)
     assert_close(whole.nll(), wanted, 1e-5, 1e-6)
 
 
@@ -97,14 +97,14 @@ def check_settings_by_row(place):
         "temperature_last": [[False, True, True], [False, False, True]],
         "seed": [[1, 2, 3], [4, 5, 2**64 - 1]],
     }
-    targets, warm = np.array([[499, -100, 130], [0, 131, 2]]), [[1, 2, 3], [0.5, None, 1]]
+    targets, tempered = np.array([[499, -100, 130], [0, 131, 2]]), [[1, 2, 3], [0.5, None, 1]]
     for chosen in adjustments, {"softcap": adjustments["softcap"]}:
         slices = sliced(logits, [130, 131], place, **chosen)
         for step in range(4):
             wanted = lk.sample(logits, **cuts, **chosen, step=step)
             np.testing.assert_array_equal(drawn(slices, (2, 3), **cuts, step=step), wanted)
-        whole = combine([s.reduce(targets=place(targets), temperature=warm) for s in slices])
-        wanted = lk.nll(logits, targets, temperature=warm, **chosen)
+        whole = combine([s.reduce(targets=place(targets), temperature=tempered) for s in slices])
+        wanted = lk.nll(logits, targets, temperature=tempered, **chosen)
         assert_close(whole.nll(), wanted, 2e-5, 0)
 
 

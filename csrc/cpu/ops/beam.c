@@ -15,25 +15,26 @@ lk_status lk_beam_row(lk_row *row, const lk_request *request) {
     lk_row_open_unadjusted(row);
     lk_status status = lk_row_scan(row);
     if (status != LK_OK) return status;
-    lk_pool pool = lk_pool_of(row);
-    lk_apply_settings(&pool);
-    bool uncut = lk_pool_is_whole(&pool);
-    if (!uncut) lk_pool_list(&pool);
-    double temperature = pool.temperature;
-    double log_total = log(uncut ? lk_reported_total(row, temperature) : lk_pool_mass(&pool).total);
-    if (lk_pool_is_empty(&pool)) return LK_ROW_CHANGED;
+    lk_candidates candidates = lk_candidates_of(row);
+    lk_apply_settings(&candidates);
+    bool uncut = lk_candidates_is_whole(&candidates);
+    if (!uncut) lk_candidates_list(&candidates);
+    double temperature = candidates.temperature;
+    double log_total =
+        log(uncut ? lk_reported_total(row, temperature) : lk_candidates_mass(&candidates).total);
+    if (lk_candidates_is_empty(&candidates)) return LK_ROW_CHANGED;
 
     /* Log-probabilities are y on another scale, so adjusting them needs no row written. */
-    double best = pool.best;
+    double best = candidates.best;
     row->zero = best + temperature * log_total;
     row->unit = temperature;
-    if (!uncut) lk_row_keep_only(row, row->scratch.ids, pool.count);
+    if (!uncut) lk_row_keep_only(row, row->scratch.ids, candidates.count);
     lk_row_apply_adjustments(row);
     if (row->live) status = lk_row_scan(row);
     if (status != LK_OK && status != LK_ROW_EMPTY) return status;
 
-    pool = lk_pool_of(row);
-    size_t count = status == LK_OK ? lk_pool_peek(&pool, (size_t)k) : 0;
+    candidates = lk_candidates_of(row);
+    size_t count = status == LK_OK ? lk_candidates_peek(&candidates, (size_t)k) : 0;
     for (size_t i = 0; i < count; i++) {
         lk_token token = row->scratch.ranked[i];
         double logprob = lk_log_weight(token.y, best, temperature) - log_total;

@@ -24,12 +24,13 @@ lk_status lk_reduce_row(lk_row *row, const lk_request *request) {
 lk_status lk_top_row(lk_row *row, const lk_request *request) {
     lk_status status = lk_row_read(row);
     if (status != LK_OK) return status;
-    lk_pool pool = lk_pool_of(row);
+    lk_candidates candidates = lk_candidates_of(row);
     bool as_logprobs = request->operation == LK_OP_TOP_LOGPROBS;
-    if (as_logprobs) pool.temperature = row->settings->temperature;
-    double log_total = as_logprobs ? log(lk_reported_total(row, pool.temperature)) : 0;
+    if (as_logprobs) candidates.temperature = row->settings->temperature;
+    double log_total = as_logprobs ? log(lk_reported_total(row, candidates.temperature)) : 0;
     lk_top_list list = lk_top_list_of(&request->results, row->index);
-    return lk_write_top(&pool, as_logprobs ? &log_total : NULL, list) ? LK_OK : LK_ROW_CHANGED;
+    return lk_write_top(&candidates, as_logprobs ? &log_total : NULL, list) ? LK_OK
+                                                                            : LK_ROW_CHANGED;
 }
 
 lk_status lk_report_row(lk_row *row, const lk_request *request) {
@@ -40,10 +41,10 @@ lk_status lk_report_row(lk_row *row, const lk_request *request) {
     if (!report) return LK_OK;
     lk_status status = lk_row_read(row);
     if (status != LK_OK) return status;
-    lk_pool pool = lk_pool_of(row);
-    pool.temperature = row->settings->temperature;
+    lk_candidates candidates = lk_candidates_of(row);
+    candidates.temperature = row->settings->temperature;
     int32_t id = (int32_t)request->targets[row->index];
-    if (!lk_write_report(&pool, (lk_token){lk_row_y(row, id), id, 0}, report))
+    if (!lk_write_report(&candidates, (lk_token){lk_row_y(row, id), id, 0}, report))
         return LK_ROW_CHANGED;
     if (request->reports) return LK_OK;
     results->numbers[row->index] = own.logprob;

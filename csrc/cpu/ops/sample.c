@@ -1,8 +1,8 @@
 /* The operations that give one token, or one count, a row. */
 #include "cpu/cuts.h"
-#include "cpu/race.h"
+#include "cpu/gumbel.h"
 #include "cpu/report.h"
-#include "cpu/turn.h"
+#include "cpu/step.h"
 #include "ops.h"
 #include "sampler/sampler.h"
 
@@ -15,11 +15,12 @@ lk_status lk_sample_row(lk_row *row, const lk_request *request) {
     const lk_draw *draw = &request->draws[row->index];
     lk_status status = lk_row_read(row);
     if (status != LK_OK) return status;
-    lk_pool pool = lk_pool_of(row);
-    lk_apply_cuts(&pool);
-    if (draw->use_uniform) return put_token(row, request, lk_pool_quantile(pool, draw->uniform).id);
+    lk_candidates candidates = lk_candidates_of(row);
+    lk_apply_cuts(&candidates);
+    if (draw->use_uniform)
+        return put_token(row, request, lk_candidates_quantile(candidates, draw->uniform).id);
     lk_noise noise = {draw->seed, draw->step, draw->sequence, LK_USE_TOKEN};
-    return put_token(row, request, lk_race(pool, &noise).id);
+    return put_token(row, request, lk_gumbel_max(candidates, &noise).id);
 }
 
 lk_status lk_argmax_row(lk_row *row, const lk_request *request) {
@@ -29,26 +30,27 @@ lk_status lk_argmax_row(lk_row *row, const lk_request *request) {
 
 lk_status lk_sampler_sample_row(lk_row *row, const lk_request *request) {
     lk_report *report = lk_wanted_report(request, row->index);
-    lk_turn turn;
-    lk_status status = lk_begin_turn(row, &turn);
+    lk_step step;
+    lk_status status = lk_begin_step(row, &step);
     if (status != LK_OK) return status;
-    if (report && !lk_pool_is_whole(&turn.pool)) lk_pool_list(&turn.pool);
+    if (report && !lk_candidates_is_whole(&step.candidates)) lk_candidates_list(&step.candidates);
 
     lk_noise noise = lk_sampler_noise(row->sampler, LK_USE_TOKEN);
-    lk_token winner = request->uniforms ? lk_pool_quantile(turn.pool, request->uniforms[row->index])
-                                        : lk_race(turn.pool, &noise);
+    lk_token winner = request->uniforms
+                          ? lk_candidates_quantile(step.candidates, request->uniforms[row->index])
+                          : lk_gumbel_max(step.candidates, &noise);
     if (winner.id < 0) return LK_ROW_CHANGED;
-    double control = lk_control_after(&turn, winner);
-    if (report && !lk_write_report(&turn.pool, winner, report)) return LK_ROW_CHANGED;
-    lk_sampler_record(row->sampler, (uint32_t)winner.id, control);
+    double mu = lk_mu_after(&step, winner);
+    if (report && !lk_write_report(&step.candidates, winner, report)) return LK_ROW_CHANGED;
+    lk_sampler_record(row->sampler, (uint32_t)winner.id, mu);
     return put_token(row, request, winner.id);
 }
 
 lk_status lk_count_survivors_row(lk_row *row, const lk_request *request) {
     lk_status status = lk_row_read(row);
     if (status != LK_OK) return status;
-    lk_pool pool = lk_pool_of(row);
-    lk_apply_leading_cuts(&pool);
-    lk_pool_list(&pool);
-    return put_token(row, request, pool.count ? (int32_t)pool.count : -1);
+    lk_candidates candidates = lk_candidates_of(row);
+    lk_apply_leading_cuts(&candidates);
+    lk_candidates_list(&candidates);
+    return put_token(row, request, candidates.count ? (int32_t)candidates.count : -1);
 }

@@ -1,8 +1,8 @@
 /* The operations on slices of the vocabulary. */
 #include "common/float_mode.h"
 #include "cpu/cuts.h"
+#include "cpu/gumbel.h"
 #include "cpu/mass.h"
-#include "cpu/race.h"
 #include "cpu/stages.h"
 #include "ops.h"
 
@@ -25,45 +25,46 @@ static void clear(lk_shard_summary *summary, int64_t k, double temperature) {
 
 static bool list_best(lk_row *row, int64_t k, lk_shard_token *list) {
     if (!k) return true;
-    lk_pool pool = lk_pool_of(row);
-    size_t count = lk_pool_peek(&pool, (size_t)k);
-    for (size_t i = 0; i < count; i++) list[i] = lk_portable(row, row->scratch.ranked[i]);
+    lk_candidates candidates = lk_candidates_of(row);
+    size_t count = lk_candidates_peek(&candidates, (size_t)k);
+    for (size_t i = 0; i < count; i++) list[i] = lk_to_shard_token(row, row->scratch.ranked[i]);
     return count > 0;
 }
 
-static double exact_mass_before(lk_pool pool, lk_shard_token limit) {
-    const lk_scratch *scratch = &pool.row->scratch;
-    lk_pool_floor(&pool, limit.y);
-    lk_pool_list(&pool);
-    for (size_t i = 0; i < pool.count; i++)
-        if (!lk_ranks_before_limit(pool.row, (lk_token){scratch->y[i], scratch->ids[i], 0}, limit))
+static double exact_mass_before(lk_candidates candidates, lk_shard_token limit) {
+    const lk_scratch *scratch = &candidates.row->scratch;
+    lk_candidates_floor(&candidates, limit.y);
+    lk_candidates_list(&candidates);
+    for (size_t i = 0; i < candidates.count; i++)
+        if (!lk_ranks_before_limit(candidates.row, (lk_token){scratch->y[i], scratch->ids[i], 0},
+                                   limit))
             scratch->y[i] = -INFINITY;
-    return lk_pool_mass(&pool).total;
+    return lk_candidates_mass(&candidates).total;
 }
 
 /* In float32, if dense tokens rank against the limit by their keys and the error is small. */
-static double mass_before(lk_pool pool, lk_shard_token limit) {
-    const lk_row *row = pool.row;
+static double mass_before(lk_candidates candidates, lk_shard_token limit) {
+    const lk_row *row = candidates.row;
     const double x = row->cap > 0 ? limit.x : limit.y;
     const float key = lk_narrow(x);
     lk_curve curve;
     if (!row->exact_keys || key != x || key < row->least_key || lk_capped(x, row->cap) != limit.y ||
-        !lk_fit_curve(row, pool.temperature, &curve))
-        return exact_mass_before(pool, limit);
+        !lk_fit_curve(row, candidates.temperature, &curve))
+        return exact_mass_before(candidates, limit);
     const int32_t last = (int32_t)limit.id;
     lk_estimate dense = lk_estimate_dense(
         row, &curve, &(lk_mass_query){key, INFINITY, lk_next_key(key), key, last >> 6, false});
     double before = dense.mass.sure;
     for (int32_t id = last & -LK_BLOCK; id < last; id++)
         if (lk_row_is_dense(row, id) && lk_row_x(row, id) == x)
-            before += exp(lk_log_weight(limit.y, row->best, pool.temperature));
-    lk_weigh_sparse(row, pool.temperature);
+            before += exp(lk_log_weight(limit.y, row->best, candidates.temperature));
+    lk_weigh_sparse(row, candidates.temperature);
     const lk_scratch *scratch = &row->scratch;
     for (size_t i = 0; i < row->sparse_count; i++)
         if (lk_ranks_before_limit(row, (lk_token){scratch->sparse_y[i], scratch->sparse_ids[i], 0},
                                   limit))
             before += scratch->sparse_weights[i];
-    return dense.error <= 2e-5 * before ? before : exact_mass_before(pool, limit);
+    return dense.error <= 2e-5 * before ? before : exact_mass_before(candidates, limit);
 }
 
 static void weigh(const lk_row *row, bool exactly, lk_shard_summary *out) {
@@ -76,24 +77,24 @@ static bool list_candidates(lk_row *row, const lk_shard_query *query, lk_shard_s
     int64_t k = settings->temperature == 0 ? 1 : settings->top_k;
     if (k > 0) return list_best(row, k < query->k ? k : query->k, list_of(out));
 
-    lk_pool pool = lk_pool_of(row);
+    lk_candidates candidates = lk_candidates_of(row);
     if (settings->temperature_last) out->temperature = 1;
-    pool.temperature = out->temperature;
+    candidates.temperature = out->temperature;
     if (query->weigh && settings->top_p < 1) weigh(row, query->exactly, out);
     lk_shard_token limit = query->limits ? query->limits[row->index] : LK_NO_TOKEN;
     if (query->limits) {
         lk_token best = lk_row_best(row);
         if (best.id < 0 || !lk_ranks_before_limit(row, best, limit)) return best.id >= 0;
-        out->mass_before = (query->exactly ? exact_mass_before : mass_before)(pool, limit);
-        lk_pool_floor(&pool, limit.y);
+        out->mass_before = (query->exactly ? exact_mass_before : mass_before)(candidates, limit);
+        lk_candidates_floor(&candidates, limit.y);
     }
     /* The whole row's best is no less than the shard's, so this cuts none of its survivors. */
-    if (settings->min_p > 0) lk_cut_min_p(&pool, settings->min_p, 1);
-    pool.temperature = settings->temperature;
+    if (settings->min_p > 0) lk_cut_min_p(&candidates, settings->min_p, 1);
+    candidates.temperature = settings->temperature;
     const lk_draw *draw = &query->draws[row->index];
-    lk_token winner = lk_race_before(
-        pool, &(lk_noise){draw->seed, draw->step, draw->sequence, LK_USE_TOKEN}, limit);
-    if (winner.id >= 0) *list_of(out) = lk_portable(row, winner);
+    lk_token winner = lk_gumbel_max_before(
+        candidates, &(lk_noise){draw->seed, draw->step, draw->sequence, LK_USE_TOKEN}, limit);
+    if (winner.id >= 0) *list_of(out) = lk_to_shard_token(row, winner);
     return winner.id >= 0;
 }
 
@@ -113,10 +114,10 @@ static void summarise(lk_row *row, const lk_shard_query *query, int64_t shift,
         for (int64_t i = 0; i < query->k && list[i].id >= 0; i++) list[i].id += (double)shift;
         if (listed) return;
     }
-    int32_t culprit = lk_row_culprit(row, status);
-    out->fault = culprit < 0
+    int32_t bad_token = lk_row_bad_token(row, status);
+    out->fault = bad_token < 0
                      ? 2.0 * LK_MAX_VOCABULARY
-                     : (double)(culprit + shift + (status != LK_ROW_NAN) * LK_MAX_VOCABULARY);
+                     : (double)(bad_token + shift + (status != LK_ROW_NAN) * LK_MAX_VOCABULARY);
 }
 
 lk_status lk_summarise_row(lk_row *row, const lk_request *request) {
@@ -148,10 +149,10 @@ static void merge_lists(lk_shard_token *into, int64_t k, const lk_shard_token *f
                         int64_t count) {
     int64_t kept = 0, taken = 0;
     while (kept + taken < k && taken < count)
-        ++*(lk_portable_before(from[taken], into[kept]) ? &taken : &kept);
+        ++*(lk_shard_token_before(from[taken], into[kept]) ? &taken : &kept);
     for (kept = k - taken; taken;) {
         int64_t place = kept + taken - 1;
-        bool last_is_kept = kept && !lk_portable_before(into[kept - 1], from[taken - 1]);
+        bool last_is_kept = kept && !lk_shard_token_before(into[kept - 1], from[taken - 1]);
         into[place] = last_is_kept ? into[--kept] : from[--taken];
     }
 }
@@ -191,16 +192,16 @@ lk_status lk_combine(const lk_shard_table *parts, size_t part_count, int64_t row
 lk_status lk_sample_listed_row(lk_row *row, const lk_request *request) {
     lk_status status = lk_row_read(row);
     if (status != LK_OK) return status;
-    lk_pool pool = lk_pool_of(row);
-    lk_apply_settings(&pool);
-    lk_pool_list(&pool);
+    lk_candidates candidates = lk_candidates_of(row);
+    lk_apply_settings(&candidates);
+    lk_candidates_list(&candidates);
     const lk_draw *draw = &request->draws[row->index];
     const lk_noise noise = {draw->seed, draw->step, draw->sequence, LK_USE_TOKEN};
     const int64_t *ids = request->targets + row->index * row->rows->width;
     double lead = -INFINITY;
-    for (size_t i = 0; i < pool.count; i++) {
+    for (size_t i = 0; i < candidates.count; i++) {
         int32_t column = row->scratch.ids[i];
-        double score = lk_score(row->scratch.y[i], pool.best, pool.temperature,
+        double score = lk_score(row->scratch.y[i], candidates.best, candidates.temperature,
                                 lk_exponential(&noise, (uint32_t)ids[column]));
         if (score > lead) {
             lead = score;

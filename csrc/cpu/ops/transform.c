@@ -8,27 +8,27 @@ static bool only_checking(const lk_output *out) { return !out->layout.data; }
 lk_status lk_adjust_row(lk_row *row, const lk_request *request) {
     const lk_output *out = request->output;
     lk_row_open(row);
-    return only_checking(out) ? lk_row_scan(row) : lk_write_values(row, lk_line_of(row, out));
+    return only_checking(out) ? lk_row_scan(row) : lk_write_values(row, lk_output_row_of(row, out));
 }
 
 lk_status lk_filter_row(lk_row *row, const lk_request *request) {
     const lk_output *out = request->output;
     lk_status status = lk_row_read(row);
     if (status != LK_OK || only_checking(out)) return status;
-    lk_pool pool = lk_pool_of(row);
-    lk_apply_cuts(&pool);
-    return lk_write_pool(row, &pool, lk_line_of(row, out));
+    lk_candidates candidates = lk_candidates_of(row);
+    lk_apply_cuts(&candidates);
+    return lk_write_candidates(row, &candidates, lk_output_row_of(row, out));
 }
 
 lk_status lk_log_softmax_row(lk_row *row, const lk_request *request) {
     const lk_output *out = request->output;
     lk_status status = lk_row_read(row);
     if (status == LK_OK && !only_checking(out))
-        lk_write_logprobs(row, row->settings->temperature, 0, lk_line_of(row, out));
+        lk_write_logprobs(row, row->settings->temperature, 0, lk_output_row_of(row, out));
     return status;
 }
 
-static void add_logs(const lk_row *row, lk_line sums, lk_line terms) {
+static void add_logs(const lk_row *row, lk_output_row sums, lk_output_row terms) {
     size_t count = (size_t)row->rows->width;
     if (sums.dtype == LK_FLOAT32) {
         row->vector->add_logs(sums.data, terms.data, count);
@@ -45,7 +45,8 @@ static void add_logs(const lk_row *row, lk_line sums, lk_line terms) {
 /* Sums in the scratch, since the output may be a buffer that is still to be read. */
 lk_status lk_merge_probs_row(lk_row *row, const lk_request *request) {
     const lk_output *out = request->output;
-    lk_line sums = {row->scratch.saved_y, out->dtype}, terms = {row->scratch.weights, out->dtype};
+    lk_output_row sums = {row->scratch.saved_y, out->dtype},
+                  terms = {row->scratch.weights, out->dtype};
     bool first = true;
     for (int64_t i = 0; i < row->rows->buffer_count; i++) {
         double weight = row->rows->buffers[i].weight;
@@ -59,7 +60,7 @@ lk_status lk_merge_probs_row(lk_row *row, const lk_request *request) {
         first = false;
     }
     if (!first)
-        memcpy(lk_line_of(row, out).data, sums.data,
+        memcpy(lk_output_row_of(row, out).data, sums.data,
                (size_t)(row->rows->width * lk_item_size(out->dtype)));
     return LK_OK;
 }

@@ -1,7 +1,7 @@
 /* Verifying speculative drafts. */
+#include "cpu/gumbel.h"
 #include "cpu/mass.h"
-#include "cpu/race.h"
-#include "cpu/turn.h"
+#include "cpu/step.h"
 #include "ops.h"
 #include "sampler/sampler.h"
 
@@ -42,51 +42,52 @@ static lk_status read_proposal(const lk_row *target, const lk_buffer *logits, in
     return LK_OK;
 }
 
-static lk_token listed_token(const lk_pool *pool, int32_t id) {
-    const lk_scratch *scratch = &pool->row->scratch;
-    for (size_t i = 0; i < pool->count; i++)
+static lk_token listed_token(const lk_candidates *candidates, int32_t id) {
+    const lk_scratch *scratch = &candidates->row->scratch;
+    for (size_t i = 0; i < candidates->count; i++)
         if (scratch->ids[i] == id) return (lk_token){scratch->y[i], id, (int32_t)i};
     return (lk_token){-INFINITY, id, -1};
 }
 
-/* Races max(p - q, 0). The list keeps its place, and is as it was afterwards. */
-static int32_t draw_residual(lk_pool pool, const proposal *q, int32_t rejected,
+/* Draws from max(p - q, 0). The list keeps its place, and is as it was afterwards. */
+static int32_t draw_residual(lk_candidates candidates, const proposal *q, int32_t rejected,
                              const lk_noise *noise) {
-    lk_scratch *scratch = &pool.row->scratch;
+    lk_scratch *scratch = &candidates.row->scratch;
     double *y = scratch->y, *residual = (double *)scratch->ranked,
-           total = lk_pool_mass(&pool).total;
+           total = lk_candidates_mass(&candidates).total;
     if (q) {
-        for (size_t i = 0; i < pool.count; i++) residual[i] = lk_row_x(&q->row, scratch->ids[i]);
-        pool.row->vector->weigh(residual, pool.count, (lk_weighing){q->row.best, 1, -INFINITY},
-                                residual);
+        for (size_t i = 0; i < candidates.count; i++)
+            residual[i] = lk_row_x(&q->row, scratch->ids[i]);
+        candidates.row->vector->weigh(residual, candidates.count,
+                                      (lk_weighing){q->row.best, 1, -INFINITY}, residual);
     }
-    for (size_t i = 0; i < pool.count; i++) {
+    for (size_t i = 0; i < candidates.count; i++) {
         double proposed = q ? residual[i] / q->total : scratch->ids[i] == rejected;
         double left = scratch->weights[i] / total - proposed;
         residual[i] = left > 0 ? log(left) : -INFINITY;
     }
-    lk_pool rest = pool;
+    lk_candidates rest = candidates;
     scratch->y = residual;
     rest.temperature = 1;
-    lk_pool_find_best(&rest);
-    int32_t id = lk_race(rest, noise).id;
+    lk_candidates_find_best(&rest);
+    int32_t id = lk_gumbel_max(rest, noise).id;
     scratch->y = y;
-    return id >= 0 ? id : lk_race(pool, noise).id; /* p is q but for rounding */
+    return id >= 0 ? id : lk_gumbel_max(candidates, noise).id; /* p is q but for rounding */
 }
 
-static lk_token by_ratio(lk_pool *pool, const proposal *q, int32_t id) {
-    const lk_sampler *sampler = pool->row->sampler;
-    if (!lk_pool_is_whole(pool)) lk_pool_list(pool);
-    lk_token token =
-        pool->listed ? listed_token(pool, id) : (lk_token){lk_row_y(pool->row, id), id, 0};
-    double p =
-        exp(lk_log_weight(token.y, pool->best, pool->temperature)) / lk_pool_mass(pool).total;
+static lk_token by_ratio(lk_candidates *candidates, const proposal *q, int32_t id) {
+    const lk_sampler *sampler = candidates->row->sampler;
+    if (!lk_candidates_is_whole(candidates)) lk_candidates_list(candidates);
+    lk_token token = candidates->listed ? listed_token(candidates, id)
+                                        : (lk_token){lk_row_y(candidates->row, id), id, 0};
+    double p = exp(lk_log_weight(token.y, candidates->best, candidates->temperature)) /
+               lk_candidates_mass(candidates).total;
     double proposed = q ? exp(lk_row_x(&q->row, id) - q->row.best) / q->total : 1;
     lk_noise test = lk_sampler_noise(sampler, LK_USE_RATIO),
              redraw = lk_sampler_noise(sampler, LK_USE_RESIDUAL);
     if (lk_uniform(&test) * proposed < p) return token;
-    lk_pool_list(pool);
-    return listed_token(pool, draw_residual(*pool, q, id, &redraw));
+    lk_candidates_list(candidates);
+    return listed_token(candidates, draw_residual(*candidates, q, id, &redraw));
 }
 
 static bool is_end(const lk_plan *plan, int64_t token) {
@@ -108,16 +109,16 @@ lk_status lk_verify_row(lk_row *row, const lk_request *request) {
     }
     proposal q;
     bool has_q = drafts->logits && at.token >= 0;
-    lk_turn turn;
+    lk_step step;
     lk_status status = has_q ? read_proposal(row, drafts->logits, at.draft_row, &q) : LK_OK;
-    if (status == LK_OK) status = lk_begin_turn(row, &turn);
+    if (status == LK_OK) status = lk_begin_step(row, &step);
     if (status != LK_OK) return status;
     lk_noise noise = lk_sampler_noise(row->sampler, drafts->by_ratio ? LK_USE_BONUS : LK_USE_TOKEN);
     lk_token token = drafts->by_ratio && at.token >= 0
-                         ? by_ratio(&turn.pool, has_q ? &q : NULL, (int32_t)at.token)
-                         : lk_race(turn.pool, &noise);
+                         ? by_ratio(&step.candidates, has_q ? &q : NULL, (int32_t)at.token)
+                         : lk_gumbel_max(step.candidates, &noise);
     if (token.id < 0) return LK_ROW_CHANGED;
-    lk_sampler_record(row->sampler, (uint32_t)token.id, lk_control_after(&turn, token));
+    lk_sampler_record(row->sampler, (uint32_t)token.id, lk_mu_after(&step, token));
     tokens[row->index] = token.id;
     return LK_OK;
 }

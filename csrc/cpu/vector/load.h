@@ -175,11 +175,11 @@ LK_INLINE int32_t sum_blocks_as(const lk_row *row, int32_t first, int32_t count,
     int64_t column = first * LK_BLOCK - row->begin;
     ROLLED for (int32_t done = 0; done < count; done++, column += LK_BLOCK) {
         if (maxima_only && live && live[first + done] != UINT64_MAX) return done;
-        vd sum[PIECE], most[2], doubt;
+        vd sum[PIECE], most[2], margin;
         vf v[VECTORS], total;
         UNROLL for (int at = 0; at < WIDE_VECTORS; at += PIECE) {
             sum_piece(members, member_count, column + WIDE_LANES * at, sum);
-            doubt = at ? doubt + doubt_of(sum) : doubt_of(sum);
+            margin = at ? margin + doubt_of(sum) : doubt_of(sum);
             UNROLL for (int i = 0; i < PIECE; i++) {
                 most[i % 2] = at + i < 2 ? sum[i] : d_max(most[i % 2], sum[i]);
                 if (i % 2) continue;
@@ -189,7 +189,7 @@ LK_INLINE int32_t sum_blocks_as(const lk_row *row, int32_t first, int32_t count,
         }
         if (maxima_only) {
             vf top = v_narrow(most[0], most[1]);
-            if (!is_finite(top + (vf)doubt)) return done;
+            if (!is_finite(top + (vf)margin)) return done;
             v_store(keys + done * LANES, top);
         } else {
             if (!is_finite(total)) return done;

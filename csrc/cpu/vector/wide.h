@@ -70,6 +70,6 @@ static float wide_map(const lk_row *row, const lk_affine *by, lk_dtype dtype, vo
         if (nans[lane]) return NAN;
         greatest = lk_greater(top[lane], greatest);
     }
-    /* Only the kind of value matters to the judge: a finite y need not be a valid key. */
+    /* Only the kind of value matters to lk_row_validate: a finite y need not be a valid key. */
     return isfinite(greatest) ? 0 : (float)greatest;
 }

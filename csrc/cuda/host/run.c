@@ -1,19 +1,19 @@
 /* The launches that answer a request. */
 #include <inttypes.h>
 
-#include "errand.h"
 #include "sampler/sampler.h"
+#include "task.h"
 
-/* With fewer blocks each, members spend longer meeting than reading. */
-#define LEAST_SHARE 64
+/* With fewer blocks of tokens each, thread blocks spend longer synchronising than reading. */
+#define MIN_SHARE 64
 /* Without clusters, a second launch pays only from this many blocks a row. */
-#define LEAST_SPLIT 512
+#define MIN_SPLIT 512
 
-static int32_t forced_team;
+static int32_t forced_cluster_size;
 static bool forced_split;
 
-static void set_shape(int32_t team, bool split) {
-    forced_team = team;
+static void set_shape(int32_t cluster_size, bool split) {
+    forced_cluster_size = cluster_size;
     forced_split = split;
 }
 
@@ -24,13 +24,13 @@ static bool is_random(const lk_call *call) {
 }
 
 /* A graph replays its arguments as they were captured. */
-static lk_status check_replay(lk_errand *errand) {
-    lk_call *call = errand->call;
-    const lk_request *request = errand->request;
+static lk_status check_replay(lk_task *task) {
+    lk_call *call = task->call;
+    const lk_request *request = task->request;
     bool varies = lk_has_column(call, LK_COLUMN_draw) ||
-                  (errand->context->seeded && lk_has_column(call, LK_COLUMN_step));
+                  (task->context->seeded && lk_has_column(call, LK_COLUMN_step));
     bool repeats = request->operation == LK_OP_SAMPLE && !varies && is_random(call);
-    if (!(repeats || call->samplers) || !lk_cuda_is_capturing(errand->queue)) return LK_OK;
+    if (!(repeats || call->samplers) || !lk_cuda_is_capturing(task->queue)) return LK_OK;
     if (call->samplers)
         return lk_refuse(call, -1,
                          "a Sampler cannot be captured in a CUDA graph, since its history grows: "
@@ -41,71 +41,72 @@ static lk_status check_replay(lk_errand *errand) {
 }
 
 /* What the CPU can do, and these kernels cannot. */
-static lk_status check_support(lk_errand *errand) {
-    lk_call *call = errand->call;
-    const lk_request *request = errand->request;
+static lk_status check_support(lk_task *task) {
+    lk_call *call = task->call;
+    const lk_request *request = task->request;
     const lk_results *results = &request->results;
     lk_operation operation = request->operation;
     if (operation == LK_OP_SAMPLE_LISTED || operation == LK_OP_COUNT_SURVIVORS ||
         (operation == LK_OP_REPORT && request->reports) ||
         (operation == LK_OP_SAMPLE && call->samplers) || (results->top_ids && !results->top_values))
         return lk_refuse(call, -1, "this kernel takes logits in CPU memory");
-    if (call->rows.count > INT32_MAX / LK_LARGEST_TEAM)
+    if (call->rows.count > INT32_MAX / LK_MAX_CLUSTER_SIZE)
         return lk_refuse(call, -1, "a batch on a GPU has at most %d rows, got %" PRId64,
-                         INT32_MAX / LK_LARGEST_TEAM, call->rows.count);
-    return check_replay(errand);
+                         INT32_MAX / LK_MAX_CLUSTER_SIZE, call->rows.count);
+    return check_replay(task);
 }
 
-static void *for_each_row(lk_errand *errand, const lk_job *job, size_t size) {
-    return lk_device_memory(errand, (size_t)job->count * size, -1);
+static void *for_each_row(lk_task *task, const lk_job *job, size_t size) {
+    return lk_device_memory(task, (size_t)job->count * size, -1);
 }
 
-static void launch(lk_errand *errand, lk_cuda_kernel kernel, const lk_job *job, int64_t blocks) {
-    if (!errand->status) lk_note(errand, lk_cuda_launch(errand->queue, kernel, job, blocks));
+static void launch(lk_task *task, lk_cuda_kernel kernel, const lk_job *job, int64_t blocks) {
+    if (!task->status) lk_check_cuda(task, lk_cuda_launch(task->queue, kernel, job, blocks));
 }
 
 static int64_t covering(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 typedef struct shape {
-    int32_t team;
+    int32_t cluster_size;
     bool split;
 } shape;
 
-/* All teams should run at once. Those of over two cannot fill the GPU, since each has to lie within
- * one group of its processors. */
-static bool pays(int32_t team, const lk_job *job, int32_t processors, bool split) {
+/* All clusters should run at once. Those of over two cannot fill the GPU, since each has to lie
+ * within one GPC. */
+static bool pays(int32_t cluster_size, const lk_job *job, int32_t sm_count, bool split) {
     int32_t blocks = job->width / LK_BLOCK,
-            room = team > 2 && !split ? processors * 3 / 4 : processors;
-    return team * job->count <= room && blocks >= team * LEAST_SHARE &&
-           (!split || blocks >= LEAST_SPLIT);
+            room = cluster_size > 2 && !split ? sm_count * 3 / 4 : sm_count;
+    return cluster_size * job->count <= room && blocks >= cluster_size * MIN_SHARE &&
+           (!split || blocks >= MIN_SPLIT);
 }
 
-static shape shape_of(lk_errand *errand, const lk_job *job) {
-    int32_t processors = 0, clustered = 1, team = 1;
-    if (!errand->status)
-        lk_note(errand, lk_cuda_abilities(errand->queue.device, &processors, &clustered));
+static shape shape_of(lk_task *task, const lk_job *job) {
+    int32_t sm_count = 0, clustered = 1, cluster_size = 1;
+    if (!task->status)
+        lk_check_cuda(task, lk_cuda_properties(task->queue.device, &sm_count, &clustered));
     bool split = forced_split || clustered < 2;
-    int32_t largest = split || clustered > LK_LARGEST_TEAM ? LK_LARGEST_TEAM : clustered;
-    while (2 * team <= largest &&
-           (forced_team ? team < forced_team : pays(2 * team, job, processors, split)))
-        team *= 2;
-    return (shape){team, split && team > 1};
+    int32_t largest = split || clustered > LK_MAX_CLUSTER_SIZE ? LK_MAX_CLUSTER_SIZE : clustered;
+    while (2 * cluster_size <= largest &&
+           (forced_cluster_size ? cluster_size < forced_cluster_size
+                                : pays(2 * cluster_size, job, sm_count, split)))
+        cluster_size *= 2;
+    return (shape){cluster_size, split && cluster_size > 1};
 }
 
-static void decide(lk_errand *errand, lk_job *job) {
-    shape chosen = shape_of(errand, job);
-    int32_t team = chosen.team;
+static void decide(lk_task *task, lk_job *job) {
+    shape chosen = shape_of(task, job);
+    int32_t cluster_size = chosen.cluster_size;
     bool split = chosen.split;
     job->table_stride = (int64_t)job->slots * LK_SLOT_SIZE;
     if (!job->tables && (split || job->table_stride > LK_SHARED_TABLE))
-        job->tables = for_each_row(errand, job, (size_t)job->table_stride);
-    job->team = team;
+        job->tables = for_each_row(task, job, (size_t)job->table_stride);
+    job->cluster_size = cluster_size;
     job->phase = split ? LK_PHASE_SCAN : LK_PHASE_BOTH;
-    launch(errand, LK_DECIDE, job, job->count * team);
+    launch(task, LK_DECIDE, job, job->count * cluster_size);
     if (!split) return;
-    job->team = 1;
+    job->cluster_size = 1;
     job->phase = LK_PHASE_DECIDE;
-    launch(errand, LK_DECIDE, job, job->count);
+    launch(task, LK_DECIDE, job, job->count);
 }
 
 static lk_job unadjusted(lk_job job) {
@@ -121,76 +122,76 @@ static void read_alone(lk_job *job, lk_source source) {
 }
 
 /* The best logit of each row of one source alone, and for LK_OP_LOG_SOFTMAX its sum. */
-static const lk_summary *summarise(lk_errand *errand, lk_job job, lk_operation operation,
+static const lk_summary *summarise(lk_task *task, lk_job job, lk_operation operation,
                                    lk_source source) {
     job = unadjusted(job);
     read_alone(&job, source);
     job.operation = operation;
     job.wide = source.dtype == LK_FLOAT64;
-    job.judged = NULL;
+    job.plausibility_tops = NULL;
     job.tokens = job.ranks = job.top_ids = NULL;
     job.numbers = NULL;
-    job.summaries = for_each_row(errand, &job, sizeof(lk_summary));
-    decide(errand, &job);
+    job.summaries = for_each_row(task, &job, sizeof(lk_summary));
+    decide(task, &job);
     return job.summaries;
 }
 
-static void write_rows(lk_errand *errand, lk_job job) {
-    shape chosen = shape_of(errand, &job);
+static void write_rows(lk_task *task, lk_job job) {
+    shape chosen = shape_of(task, &job);
     if (!chosen.split && lk_cuda_adjusts_at_once(&job)) {
-        job.team = chosen.team;
-        launch(errand, LK_ADJUST_ROWS, &job, job.count * job.team);
+        job.cluster_size = chosen.cluster_size;
+        launch(task, LK_ADJUST_ROWS, &job, job.count * job.cluster_size);
         return;
     }
-    job.summaries = for_each_row(errand, &job, sizeof(lk_summary));
-    decide(errand, &job);
-    /* Enough thread blocks to even out the processors' work, each with whole rounds of a row. */
+    job.summaries = for_each_row(task, &job, sizeof(lk_summary));
+    decide(task, &job);
+    /* Enough thread blocks to even out the SMs' work, each with whole rounds of a row. */
     int64_t most = covering(job.width, LK_THREADS * 8), wanted = covering(1024, job.count);
-    job.team = (int32_t)(wanted < most ? wanted : most);
-    launch(errand, LK_WRITE_ROWS, &job, job.count * job.team);
+    job.cluster_size = (int32_t)(wanted < most ? wanted : most);
+    launch(task, LK_WRITE_ROWS, &job, job.count * job.cluster_size);
 }
 
-static void merge_probs(lk_errand *errand, lk_job job, const lk_source *sources) {
+static void merge_probs(lk_task *task, lk_job job, const lk_source *sources) {
     job.operation = LK_OP_LOG_SOFTMAX;
     for (int32_t i = 0, count = job.source_count; i < count; i++) {
         read_alone(&job, sources[i]);
         job.shift = log(sources[i].weight);
         job.accumulates = i > 0;
-        write_rows(errand, job);
+        write_rows(task, job);
     }
 }
 
-static void verify(lk_errand *errand, lk_job *job) {
+static void verify(lk_task *task, lk_job *job) {
     int64_t sequences = job->count / (job->draft_length + 1);
-    if (errand->request->drafts->logits) {
+    if (task->request->drafts->logits) {
         lk_job drafts = *job;
         drafts.count = sequences * job->draft_length;
         drafts.samplers = 0;
         drafts.vocab_size = 0;
         drafts.exact_total = true;
-        job->proposed = summarise(errand, drafts, LK_OP_LOG_SOFTMAX, job->proposal);
+        job->proposed = summarise(task, drafts, LK_OP_LOG_SOFTMAX, job->proposal);
     }
-    decide(errand, job);
-    launch(errand, LK_SETTLE_DRAFTS, job, covering(sequences, LK_THREADS));
+    decide(task, job);
+    launch(task, LK_SETTLE_DRAFTS, job, covering(sequences, LK_THREADS));
 }
 
-static void extend_beams(lk_errand *errand, lk_job *job) {
+static void extend_beams(lk_task *task, lk_job *job) {
     job->unmasked = true;
     job->out_dtype = LK_FLOAT64;
     if (job->k > job->width) job->k = job->width;
     /* Only the first k are sure to be the best of all, unless each beam lists its whole row. */
-    job->extensions = errand->request->extensions;
+    job->extensions = task->request->extensions;
     job->extension_count = job->k * (job->k == job->width ? job->count : 1);
-    job->top_ids = for_each_row(errand, job, 16 * (size_t)job->k);
+    job->top_ids = for_each_row(task, job, 16 * (size_t)job->k);
     job->top_values = job->top_ids ? job->top_ids + job->count * job->k : NULL;
-    decide(errand, job);
-    launch(errand, LK_MERGE_BEAMS, job, covering(job->count * job->k, LK_THREADS));
+    decide(task, job);
+    launch(task, LK_MERGE_BEAMS, job, covering(job->count * job->k, LK_THREADS));
 }
 
-static void report_raw(lk_errand *errand, const lk_job *drawn) {
+static void report_raw(lk_task *task, const lk_job *drawn) {
     bool wanted = false;
     for (int64_t i = 0; i < drawn->count; i++) {
-        const lk_sampler_config *config = &errand->call->samplers[i]->plan->config;
+        const lk_sampler_config *config = &task->call->samplers[i]->plan->config;
         wanted |= config->logprobs >= 0 && !config->final_logprobs;
     }
     if (!wanted) return;
@@ -198,52 +199,53 @@ static void report_raw(lk_errand *errand, const lk_job *drawn) {
     job.operation = LK_OP_REPORT;
     job.columns[LK_COLUMN_target] = (lk_column){job.tokens, 8, LK_SIGNED, 64, false};
     job.tokens = NULL;
-    decide(errand, &job);
+    decide(task, &job);
 }
 
-static void answer(lk_errand *errand, lk_source *sources) {
+static void answer(lk_task *task, lk_source *sources) {
     lk_job job;
-    lk_describe_job(errand, &job, sources);
+    lk_describe_job(task, &job, sources);
     if (job.sparse_room) {
         job.sparse_stride = (int64_t)job.slots * LK_SPARSE_SLOT_SIZE +
                             covering(job.sparse_room, 2) * 2 * LK_SPARSE_TOKEN_SIZE;
-        job.sparse = for_each_row(errand, &job, (size_t)job.sparse_stride);
+        job.sparse = for_each_row(task, &job, (size_t)job.sparse_stride);
     }
     if (job.k > LK_LIST) {
         job.list_stride = (job.k < job.width ? job.k : job.width) * (int64_t)sizeof(lk_ranked);
-        job.long_lists = for_each_row(errand, &job, (size_t)job.list_stride);
+        job.long_lists = for_each_row(task, &job, (size_t)job.list_stride);
     }
-    if (job.plausibility > 0) job.judged = summarise(errand, job, LK_OP_ADJUST, job.judge);
+    if (job.plausibility > 0)
+        job.plausibility_tops = summarise(task, job, LK_OP_ADJUST, job.plausibility_source);
 
     bool records = job.samplers && (job.operation == LK_OP_SAMPLE || job.operation == LK_OP_VERIFY);
     int64_t positions = job.draft_length + 1;
-    for (int64_t i = 0; records && !errand->status && i < job.count / positions; i++)
-        errand->context->mirrors[i]->pending += positions;
+    for (int64_t i = 0; records && !task->status && i < job.count / positions; i++)
+        task->context->device_states[i]->pending += positions;
     switch (job.operation) {
     case LK_OP_ADJUST:
     case LK_OP_FILTER:
-    case LK_OP_LOG_SOFTMAX: write_rows(errand, job); break;
-    case LK_OP_MERGE_PROBS: merge_probs(errand, job, sources); break;
-    case LK_OP_VERIFY: verify(errand, &job); break;
-    case LK_OP_BEAM: extend_beams(errand, &job); break;
-    default: decide(errand, &job);
+    case LK_OP_LOG_SOFTMAX: write_rows(task, job); break;
+    case LK_OP_MERGE_PROBS: merge_probs(task, job, sources); break;
+    case LK_OP_VERIFY: verify(task, &job); break;
+    case LK_OP_BEAM: extend_beams(task, &job); break;
+    default: decide(task, &job);
     }
-    if (job.operation == LK_OP_SAMPLE && job.numbers) report_raw(errand, &job);
+    if (job.operation == LK_OP_SAMPLE && job.numbers) report_raw(task, &job);
 }
 
 static lk_status run(lk_call *call, const lk_request *request) {
     const lk_launch_context *context = call->launch;
-    lk_errand errand = {call, request, context, {context->device, context->stream}, {0}, LK_OK};
+    lk_task task = {call, request, context, {context->device, context->stream}, {0}, LK_OK};
     lk_source sources[LK_MAX_BUFFERS];
-    errand.status = check_support(&errand);
+    task.status = check_support(&task);
     bool only_checking = lk_writes_rows(request->operation) && !request->output->layout.data;
-    if (!errand.status && call->rows.count && !only_checking) answer(&errand, sources);
-    free(errand.parcel.items);
-    return errand.status;
+    if (!task.status && call->rows.count && !only_checking) answer(&task, sources);
+    free(task.staging.items);
+    return task.status;
 }
 
 __attribute__((visibility("default"))) const lk_backend *lk_cuda_backend(void) {
-    static lk_backend backend = {0, run, lk_catch_up, set_shape};
+    static lk_backend backend = {0, run, lk_fetch_tokens, set_shape};
     backend.device_type = lk_cuda_device_type;
     return &backend;
 }

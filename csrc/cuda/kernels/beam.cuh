@@ -5,18 +5,18 @@
 #include "sparse.cuh"
 
 /* False if the adjustments make the row a bad one. */
-OUTLINED bool extend_beam() {
-    Pool pool = cut(false);
-    if (pool.last.id < 0) return false;
-    const Scale scale = scale_of(pool);
-    const bool narrowed = !is_whole(pool) || row.masks[0].data || row.masks[1].data;
+NOINLINE bool extend_beam() {
+    Candidates candidates = cut(false);
+    if (candidates.last.id < 0) return false;
+    const Scale scale = scale_of(candidates);
+    const bool narrowed = !is_whole(candidates) || row.masks[0].data || row.masks[1].data;
     if (narrowed || job.sparse) {
         __syncthreads();
         if (!thread()) {
             /* Log-probabilities are y on another scale, so adjusting them needs no row written. */
             row.zero = scale.best + scale.temperature * scale.log_total;
             row.unit = scale.temperature;
-            row.kept = pool.last;
+            row.kept = candidates.last;
             row.masked = row.masks[0].data || row.masks[1].data;
             row.bare = false;
             row.mass_temperature = 0;
@@ -52,11 +52,11 @@ __global__ void __launch_bounds__(LK_THREADS) merge_beams(const __grid_constant_
         }
         double so_far = column_real(LK_COLUMN_score, other);
         for (int64_t i = other * job.k; i < (other + 1) * job.k && place < wanted; i++) {
-            double rival = so_far + logprobs[i];
-            uint64_t rival_token = (uint64_t)job.top_ids[i];
-            if (rival < score) break;
-            place += rival > score || other < beam ||
-                     (other == beam && (rival_token != token ? rival_token < token : i < own));
+            double other_score = so_far + logprobs[i];
+            uint64_t other_token = (uint64_t)job.top_ids[i];
+            if (other_score < score) break;
+            place += other_score > score || other < beam ||
+                     (other == beam && (other_token != token ? other_token < token : i < own));
         }
     }
     const int64_t id = job.top_ids[own];

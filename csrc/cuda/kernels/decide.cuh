@@ -1,14 +1,14 @@
-/* The main kernel. A *team* of thread blocks reads a row once, into a table in its leader's shared
- * memory, and the leader answers from that. Without clusters, these are two launches. */
+/* The main kernel. A cluster of thread blocks reads a row once, into a table in the shared memory
+ * of block 0, the leader, which answers from that. Without clusters, these are two launches. */
 #pragma once
 
 #include "beam.cuh"
+#include "fast_paths.cuh"
 #include "map.cuh"
 #include "shard.cuh"
-#include "shortcuts.cuh"
 #include "verify.cuh"
 
-OUTLINED void mark_refused() {
+NOINLINE void mark_refused() {
     if (job.top_ids) pad_top(0, NAN);
     if (thread()) return;
     if (job.tokens) job.tokens[row.index] = -1;
@@ -17,7 +17,7 @@ OUTLINED void mark_refused() {
     if (job.summaries) job.summaries[row.index] = {NAN, 1, WHOLE_ROW};
 }
 
-DEVICE void give(int token) {
+DEVICE void put_token(int token) {
     if (thread()) return;
     job.tokens[row.index] = token;
     if (!row.sampler || job.operation != LK_OP_SAMPLE || token < 0) return;
@@ -25,13 +25,13 @@ DEVICE void give(int token) {
     row.history[1 + row.recorded] = (uint32_t)token;
 }
 
-OUTLINED void sample() {
+NOINLINE void sample() {
     const bool reports = job.numbers && row.sampler->final_logprobs;
     const bool tests_ratio = job.by_ratio && row.target >= 0;
-    Pool pool = cut(row.races && !reports && !tests_ratio);
-    Token token = tests_ratio ? by_ratio(pool) : draw(pool);
-    give(token.id);
-    if (reports && token.id >= 0) write_report(pool, token);
+    Candidates candidates = cut(row.uses_noise && !reports && !tests_ratio);
+    Token token = tests_ratio ? by_ratio(candidates) : draw(candidates);
+    put_token(token.id);
+    if (reports && token.id >= 0) write_report(candidates, token);
 }
 
 /* False if the row is refused. */
@@ -42,11 +42,11 @@ DEVICE bool answer_exactly() {
     if (!find_best()) return false;
     if (job.operation == LK_OP_SUMMARISE) return true; /* a shard may have no token left */
     if (row.best == -INFINITY) return false;
-    const Pool whole = {WHOLE_ROW, 0, row.settings.temperature, 1};
+    const Candidates whole = {WHOLE_ROW, 0, row.settings.temperature, 1};
     switch (job.operation) {
     case LK_OP_SAMPLE:
     case LK_OP_VERIFY: sample(); break;
-    case LK_OP_ARGMAX: give(first_token().id); break;
+    case LK_OP_ARGMAX: put_token(first_token().id); break;
     case LK_OP_TOP_K: write_top(WHOLE_ROW, {0, 1, 0}); break;
     case LK_OP_TOP_LOGPROBS: write_top(WHOLE_ROW, scale_of(whole)); break;
     case LK_OP_LOGSUMEXP:
@@ -59,49 +59,50 @@ DEVICE bool answer_exactly() {
     return true;
 }
 
-OUTLINED void conclude() {
-    const bool is_sound = row.standing == SOUND ? answer_exactly() : row.standing == PASSED_OVER;
+NOINLINE void finish_row() {
+    const bool is_valid = row.status == VALID ? answer_exactly() : row.status == SKIPPED;
     if (job.operation == LK_OP_SUMMARISE)
-        write_shard_summary(is_sound);
-    else if (!is_sound)
+        write_shard_summary(is_valid);
+    else if (!is_valid)
         mark_refused();
-    else if (row.standing == PASSED_OVER && job.operation == LK_OP_NLL && !thread())
+    else if (row.status == SKIPPED && job.operation == LK_OP_NLL && !thread())
         job.numbers[row.index] = 0;
 }
 
-/* Teams have a power of two of members. */
-DEVICE int member_of(int team) { return (int)blockIdx.x & (team - 1); }
-DEVICE int64_t row_of(int team) { return blockIdx.x >> (__ffs(team) - 1); }
+/* A cluster's size is a power of two. */
+DEVICE int block_rank_in(int cluster_size) { return (int)blockIdx.x & (cluster_size - 1); }
+DEVICE int64_t row_of(int cluster_size) { return blockIdx.x >> (__ffs(cluster_size) - 1); }
 
-OUTLINED bool settles_by_shortcut() {
-    const float target_x = job.operation == LK_OP_NLL ? read_token(row.line, row.target) : 0;
-    const Turn turn = {row.line, row.table, row.extras, row.index, row.noise, target_x};
-    int found = take_shortcut(row.plan, job, turn);
-    if (found >= 0) give(found);
+NOINLINE bool settles_by_fast_path() {
+    const float target_x = job.operation == LK_OP_NLL ? read_token(row.view, row.target) : 0;
+    const RowInputs inputs = {row.view, row.table, row.extras, row.index, row.noise, target_x};
+    int found = take_fast_path(row.plan, job, inputs);
+    if (found >= 0) put_token(found);
     __syncthreads();
     return found != UNSETTLED;
 }
 
 __global__ void __launch_bounds__(LK_THREADS, 2) decide(const __grid_constant__ lk_job given) {
-    const bool clustered = given.team > 1 && given.phase == LK_PHASE_BOTH;
-    const int member = member_of(given.team);
-    if (clustered) team_starts();
-    open_row_together(given, row_of(given.team));
-    if (clustered) team_waits(); /* the leader's memory exists once it has started */
-    if (row.standing == SOUND && given.phase != LK_PHASE_DECIDE)
-        scan(member, clustered && !given.tables ? (Entry *)in_leader(dynamic_shared()) : row.table);
-    if (clustered) team_arrives();
-    if (member || given.phase == LK_PHASE_SCAN) return;
-    if (row.races) draw_ceilings(row.noise, row.begin, row.blocks, row.extras);
-    if (clustered) team_waits();
+    const bool clustered = given.cluster_size > 1 && given.phase == LK_PHASE_BOTH;
+    const int block_rank = block_rank_in(given.cluster_size);
+    if (clustered) cluster_arrive_relaxed();
+    open_row_together(given, row_of(given.cluster_size));
+    if (clustered) cluster_wait(); /* the leader's memory exists once it has started */
+    if (row.status == VALID && given.phase != LK_PHASE_DECIDE)
+        scan(block_rank,
+             clustered && !given.tables ? (Entry *)in_leader(dynamic_shared()) : row.table);
+    if (clustered) cluster_arrive();
+    if (block_rank || given.phase == LK_PHASE_SCAN) return;
+    if (row.uses_noise) draw_ceilings(row.noise, row.begin, row.blocks, row.extras);
+    if (clustered) cluster_wait();
     __syncthreads();
-    if (row.standing || !row.plan.shortcut || !settles_by_shortcut()) conclude();
+    if (row.status || !row.plan.fast_path || !settles_by_fast_path()) finish_row();
 }
 
-OUTLINED void start_over(const lk_job &given, int64_t index) {
+NOINLINE void start_over(const lk_job &given, int64_t index) {
     __syncthreads();
     open_row_together(given, index);
-    conclude();
+    finish_row();
 }
 
 DEVICE int64_t read_column(const lk_column &column, int64_t index, int64_t otherwise) {
@@ -109,67 +110,70 @@ DEVICE int64_t read_column(const lk_column &column, int64_t index, int64_t other
     return as_integer(column, bits_in(column, (const char *)column.data, index));
 }
 
-/* False if a value from the device is bad, or the row is to be passed over. */
-DEVICE bool read_turn(const Planned &call, const lk_job &given, Turn &turn) {
-    if (call.counts_rows) turn.noise.sequence = (uint32_t)turn.index;
+/* False if a value from the device is bad, or the row is to be skipped. */
+DEVICE bool read_inputs(const Planned &call, const lk_job &given, RowInputs &inputs) {
+    if (call.counts_rows) inputs.noise.sequence = (uint32_t)inputs.index;
     if (call.target.bits) {
-        const int64_t target = read_column(call.target, turn.index, 0);
+        const int64_t target = read_column(call.target, inputs.index, 0);
         if (target < call.begin || target >= call.end || target == given.ignore_index) return false;
-        turn.target_x = read_token(turn.line, (int)target);
+        inputs.target_x = read_token(inputs.view, (int)target);
         return true;
     }
-    const int64_t seed = read_column(call.seed, turn.index, 0);
-    const int64_t step = read_column(call.step, turn.index, call.noise.step);
-    if (call.seed.bits) turn.noise.seed = (uint64_t)seed;
-    turn.noise.step = (uint32_t)step;
+    const int64_t seed = read_column(call.seed, inputs.index, 0);
+    const int64_t step = read_column(call.step, inputs.index, call.noise.step);
+    if (call.seed.bits) inputs.noise.seed = (uint64_t)seed;
+    inputs.noise.step = (uint32_t)step;
     return is_seed(call.seed, seed) && step == (uint32_t)step;
 }
 
-/* A leader with this many members leaves the reading to them, and prepares the noise meanwhile. */
-constexpr int LEAST_TEAM_WITH_IDLE_LEADER = 8;
+/* In a cluster this large, the leader leaves the reading to the others and prepares the noise. */
+constexpr int MIN_CLUSTER_WITH_IDLE_LEADER = 8;
 
 static __shared__ uint64_t arrivals;
 
 /* The same for rows that the host has planned, which starts to read at once. */
 __global__ void __launch_bounds__(LK_THREADS, 1)
     decide_planned(const __grid_constant__ Planned call, const __grid_constant__ lk_job given) {
-    const int member = member_of(call.team), blocks = blocks_of(call.begin, call.end);
-    const int64_t index = row_of(call.team);
-    const bool clustered = call.team > 1;
-    if (clustered && !member && !thread()) start_counter(&arrivals);
-    if (clustered) team_starts();
+    const int block_rank = block_rank_in(call.cluster_size),
+              blocks = blocks_of(call.begin, call.end);
+    const int64_t index = row_of(call.cluster_size);
+    const bool clustered = call.cluster_size > 1;
+    if (clustered && !block_rank && !thread()) start_counter(&arrivals);
+    if (clustered) cluster_arrive_relaxed();
     Entry *table = (Entry *)dynamic_shared();
-    const Line line = line_from(call.data + index * call.row_stride, call.token_stride, call.dtype,
-                                call.begin, call.end);
-    const int idle = call.team >= LEAST_TEAM_WITH_IDLE_LEADER, readers = call.team - idle;
-    const Sweep sweep = {line,
-                         table,
-                         clustered ? leaders_address(&arrivals) : 0,
-                         warp() * readers + member - idle,
-                         readers * WARPS,
-                         call.plan.mass_scale};
-    Turn turn = {line, table, (float *)(table + call.slots), index, call.noise, 0};
-    bool sound = true;
+    const RowView view = view_from(call.data + index * call.row_stride, call.token_stride,
+                                   call.dtype, call.begin, call.end);
+    const int idle = call.cluster_size >= MIN_CLUSTER_WITH_IDLE_LEADER,
+              readers = call.cluster_size - idle;
+    const ScanWork work = {view,
+                           table,
+                           clustered ? leaders_address(&arrivals) : 0,
+                           warp() * readers + block_rank - idle,
+                           readers * WARPS,
+                           call.plan.mass_scale};
+    RowInputs inputs = {view, table, (float *)(table + call.slots), index, call.noise, 0};
+    bool valid = true;
     await_stream();
-    if (!member) {
-        if (!idle) prefetch_first_run(sweep);
-        sound = read_turn(call, given, turn);
-        if (call.plan.shortcut == BY_RACE)
-            draw_ceilings(turn.noise, call.begin, blocks, turn.ceilings);
+    if (!block_rank) {
+        if (!idle) prefetch_first_run(work);
+        valid = read_inputs(call, given, inputs);
+        if (call.plan.fast_path == BY_GUMBEL)
+            draw_ceilings(inputs.noise, call.begin, blocks, inputs.ceilings);
     }
-    if (member >= idle)
-        sweep_bare(sweep);
+    if (block_rank >= idle)
+        scan_bare(work);
     else
-        team_waits();
-    if (member) return;
+        cluster_wait();
+    if (block_rank) return;
     if (clustered && !thread()) expect_bytes(&arrivals, blocks * sizeof(Entry));
     if (clustered)
         await_bytes(&arrivals);
     else
         __syncthreads();
-    const int found = sound ? take_shortcut(call.plan, given, turn) : UNSETTLED;
+    const int found = valid ? take_fast_path(call.plan, given, inputs) : UNSETTLED;
     if (found >= 0 && !thread()) ((int64_t *)call.plan.results)[index] = found;
     if (found != UNSETTLED) return;
-    if (call.plan.shortcut == BY_LIST) draw_ceilings(turn.noise, call.begin, blocks, turn.ceilings);
+    if (call.plan.fast_path == BY_LIST)
+        draw_ceilings(inputs.noise, call.begin, blocks, inputs.ceilings);
     start_over(given, index);
 }

@@ -4,9 +4,9 @@
 #include "scan.cuh"
 
 /* Bounds the relative error of a float32 sum, with room to spare. */
-constexpr double MASS_DOUBT = 2e-5;
+constexpr double MASS_ERROR = 2e-5;
 
-OUTLINED double weight_of(double y, double temperature) {
+NOINLINE double weight_of(double y, double temperature) {
     return exp(lk_log_weight(y, row.best, temperature));
 }
 
@@ -19,7 +19,7 @@ DEVICE double least_weighed(double temperature) {
     return lk_least_with_weight(exp(-LK_NOISE_REACH), row.best, temperature);
 }
 
-OUTLINED Mass exact_mass(Token last, double temperature) {
+NOINLINE Mass exact_mass(Token last, double temperature) {
     Mass own = {0, 0};
     const double best = row.best;
     visit_tokens(least_weighed(temperature), last, [&](Token token) {
@@ -36,13 +36,13 @@ DEVICE bool table_has_mass(double temperature) {
            (row.exact_tops || fabs(row.best) + 1e-30 < fmin(temperature * 0x1p22, 1e38));
 }
 
-OUTLINED Mass table_mass() {
+NOINLINE Mass table_mass() {
     const double best = row.best, scale = row.mass_scale;
     const bool moments = wants_moments();
     Mass own = {0, 0};
     FOR_OWN_SLOTS(slot) {
         Entry entry = row.table[slot];
-        float exponent = (float)((entry.top - best) * scale), factor = quick_exp2(exponent);
+        float exponent = (float)((entry.top - best) * scale), factor = fast_exp2(exponent);
         if (!(factor > 0)) continue;
         own.total += factor * entry.mass;
         if (moments) own.moment += factor * fmaf(exponent, entry.mass, row.extras[slot]);
@@ -55,11 +55,11 @@ DEVICE Mass reported_mass(double temperature) {
     return table_has_mass(temperature) ? table_mass() : exact_mass(WHOLE_ROW, temperature);
 }
 
-/* Within MASS_DOUBT, at the table's temperature. */
-OUTLINED double rough_mass_before(Token token) {
+/* Within MASS_ERROR, at the table's temperature. */
+NOINLINE double approx_mass_before(Token token) {
     const double best = row.best, scale = row.mass_scale;
     double own = 0;
     visit_tokens(-INFINITY, {token.y, token.id, true},
-                 [&](Token other) { own += quick_exp2((float)((other.y - best) * scale)); });
+                 [&](Token other) { own += fast_exp2((float)((other.y - best) * scale)); });
     return block_sum(own);
 }

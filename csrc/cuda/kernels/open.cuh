@@ -5,11 +5,11 @@
 
 constexpr int IGNORED = -2; /* a target */
 
-DEVICE void require(bool sound) {
-    if (!sound) row.standing = REFUSED;
+DEVICE void require(bool valid) {
+    if (!valid) row.status = REFUSED;
 }
 
-OUTLINED void read_settings() {
+NOINLINE void read_settings() {
 #define LK_READ(kind, name, fallback, least, most, ...)                                            \
     if (has_column(LK_COLUMN_##name)) {                                                            \
         double value = column_real(LK_COLUMN_##name, row.index);                                   \
@@ -24,19 +24,19 @@ OUTLINED void read_settings() {
 /* A warp's first lanes each fetch one of the draw's columns, so that their waits overlap. */
 DEVICE void read_draw_columns() {
     const lk_column_name name = (lk_column_name)(LK_COLUMN_seed + min(lane(), 3));
-    bool sound = true;
+    bool valid = true;
     if (lane() < 3 && has_column(name)) {
         int64_t value = column_integer(name, row.index);
         if (name == LK_COLUMN_seed) row.noise.seed = (uint64_t)value;
         if (name == LK_COLUMN_step) row.noise.step = (uint32_t)value;
         if (name == LK_COLUMN_sequence) row.noise.sequence = (uint32_t)value;
-        sound =
+        valid =
             name == LK_COLUMN_seed ? is_seed(job.columns[name], value) : value == (uint32_t)value;
     } else if (lane() == 3 && has_column(name)) {
         row.uniform = column_real(name, row.index);
-        sound = row.uniform >= 0 && row.uniform < 1;
+        valid = row.uniform >= 0 && row.uniform < 1;
     }
-    if (__ballot_sync(ALL, !sound) && !lane()) row.standing = REFUSED;
+    if (__ballot_sync(ALL, !valid) && !lane()) row.status = REFUSED;
 }
 
 /* A sequence's rows are worked on at once, each as if the draft before it had been accepted. */
@@ -47,19 +47,20 @@ DEVICE void open_draft(int64_t sequence, int position) {
         int64_t token = column_integer(LK_COLUMN_target, row.first_draft + i);
         bool ended = i && column_integer(LK_COLUMN_target, row.first_draft + i - 1) < 0;
         require(token == -1 || (!ended && token >= 0 && token < job.width));
-        if (i < position && token < 0) row.standing = REFUSED;
+        if (i < position && token < 0) row.status = REFUSED;
         if (i == position) row.target = (int)token;
     }
     if (job.by_ratio) row.noise.use = row.target < 0 ? LK_USE_BONUS : LK_USE_RESIDUAL;
 }
 
-OUTLINED void open_sampler() {
+NOINLINE void open_sampler() {
     int positions = job.draft_length + 1;
-    const lk_mirrored *sampler = unpack<const lk_mirrored *>(job.samplers)[row.index / positions];
+    const lk_device_sampler *sampler =
+        unpack<const lk_device_sampler *>(job.samplers)[row.index / positions];
     row.settings = sampler->settings;
     if (job.operation == LK_OP_REPORT) {
         /* The model's own distribution. */
-        if (sampler->logprobs < 0 || sampler->final_logprobs) row.standing = PASSED_OVER;
+        if (sampler->logprobs < 0 || sampler->final_logprobs) row.status = SKIPPED;
         row.settings.temperature = 1;
         return;
     }
@@ -74,20 +75,20 @@ OUTLINED void open_sampler() {
     row.noise.step = (uint32_t)(history_length() - sampler->prompt_length);
     row.noise.sequence = sampler->sequence;
     if (sampler->mask_kind != LK_MASK_NONE)
-        row.masks[1] = {in_mirror<uint8_t>(sampler->mask), (int)sampler->mask.count,
+        row.masks[1] = {in_device_state<uint8_t>(sampler->mask), (int)sampler->mask.count,
                         sampler->mask_kind};
 }
 
-OUTLINED void read_target() {
+NOINLINE void read_target() {
     int64_t target = column_integer(LK_COLUMN_target, row.index);
-    if (row.standing == PASSED_OVER) return;
+    if (row.status == SKIPPED) return;
     require(target >= row.begin && target < row.end);
     row.target = (int)target;
-    if (job.operation == LK_OP_NLL && target == job.ignore_index) row.standing = PASSED_OVER;
+    if (job.operation == LK_OP_NLL && target == job.ignore_index) row.status = SKIPPED;
 }
 
-OUTLINED void read_plausibility() {
-    double best = job.judged[row.index].best;
+NOINLINE void read_plausibility() {
+    double best = job.plausibility_tops[row.index].best;
     require(!isnan(best));
     row.least_plausible = lk_least_with_weight(job.plausibility, best, 1);
 }
@@ -101,24 +102,24 @@ DEVICE void read_draw(int64_t index) {
 }
 
 /* Its target and its limit may be tokens of any shard. */
-OUTLINED void open_shard() {
+NOINLINE void open_shard() {
     read_draw(row.index);
     if (job.limits) {
         const lk_shard_token limit = unpack<lk_shard_token>(job.limits)[row.index];
         row.limit_x = limit.x;
-        if (limit.id < 0) row.standing = PASSED_OVER;
+        if (limit.id < 0) row.status = SKIPPED;
     }
-    if (!has_column(LK_COLUMN_target) || row.standing == PASSED_OVER) return;
+    if (!has_column(LK_COLUMN_target) || row.status == SKIPPED) return;
     lk_rows whole = {};
     whole.vocab_size = job.vocab_size;
     const int64_t target = column_integer(LK_COLUMN_target, row.index);
     require(target >= 0 && target < lk_end_of_tokens(&whole, &row.settings, job.full_width));
     row.target = target == job.ignore_index ? IGNORED : (int)target;
-    if (target == job.ignore_index) row.standing = PASSED_OVER;
+    if (target == job.ignore_index) row.status = SKIPPED;
 }
 
-OUTLINED void open_row(int64_t index) {
-    row.standing = SOUND;
+NOINLINE void open_row(int64_t index) {
+    row.status = VALID;
     row.index = index;
     row.settings = job.row_settings ? unpack<lk_settings>(job.row_settings)[index] : job.settings;
     row.target = -1;
@@ -127,7 +128,7 @@ OUTLINED void open_row(int64_t index) {
     if (job.samplers) open_sampler();
     if (job.has_setting_columns) read_settings();
     plan_row(job, row);
-    row.line = line_of(job.source, index);
+    row.view = view_of(job.source, index);
     row.masks[0] = {job.mask_kind ? (const uint8_t *)start_of(job.mask, index) : nullptr,
                     job.mask_length, job.mask_kind};
     row.table = (Entry *)(job.tables ? job.tables + index * job.table_stride : dynamic_shared());
@@ -135,7 +136,7 @@ OUTLINED void open_row(int64_t index) {
     if (job.operation == LK_OP_SAMPLE) read_draw(index);
     if (job.operation == LK_OP_NLL || job.operation == LK_OP_REPORT) read_target();
     if (job.operation == LK_OP_SUMMARISE) open_shard();
-    if (job.judged) read_plausibility();
+    if (job.plausibility_tops) read_plausibility();
 }
 
 DEVICE void open_row_together(const lk_job &given, int64_t index) {

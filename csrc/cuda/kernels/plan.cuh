@@ -1,5 +1,5 @@
 /* All that follows from a row's settings. Where the rows of a call share them, the host works it
- * out, since one GPU thread takes longer over that than a team takes to read the row. */
+ * out, since one GPU thread takes longer over that than a cluster takes to read the row. */
 #pragma once
 
 #include "row.cuh"
@@ -18,13 +18,13 @@ LK_INLINE bool is_moderate(double temperature) { return temperature > 1e-30 && t
 /* That of a shard's masses. */
 LK_INLINE double shard_temperature(const Row &of) {
     const lk_settings &settings = of.settings;
-    return settings.temperature == 0 || (of.races && settings.temperature_last)
+    return settings.temperature == 0 || (of.uses_noise && settings.temperature_last)
                ? 1
                : settings.temperature;
 }
 
 LK_INLINE bool shard_is_weighed(const lk_job &given, const Row &of) {
-    return given.weighs && (!given.draws || (of.races && of.settings.top_p < 1));
+    return given.weighs && (!given.draws || (of.uses_noise && of.settings.top_p < 1));
 }
 
 /* The temperature at which the whole row will be summed; 0 if it will not. */
@@ -57,32 +57,32 @@ LK_INLINE double temperature_of_cuts(const Row &of) {
     return temperature;
 }
 
-LK_INLINE Shortcut shortcut_to_cuts(const lk_job &given, const Row &of, Plan &plan) {
+LK_INLINE FastPath fast_path_for_cuts(const lk_job &given, const Row &of, Plan &plan) {
     const lk_settings &settings = of.settings;
     const bool draws = given.operation != LK_OP_FILTER;
-    if (given.by_ratio || (of.sampler && of.sampler->final_logprobs)) return NO_SHORTCUT;
-    if (settings.temperature == 0) return draws ? TO_BEST : NO_SHORTCUT;
+    if (given.by_ratio || (of.sampler && of.sampler->final_logprobs)) return NO_FAST_PATH;
+    if (settings.temperature == 0) return draws ? TO_BEST : NO_FAST_PATH;
     const double temperature = temperature_of_cuts(of);
-    if (draws != of.races || !is_moderate(temperature) || !is_moderate(settings.temperature) ||
-        settings.top_k > MOST_SHORTCUT_K)
-        return NO_SHORTCUT;
+    if (draws != of.uses_noise || !is_moderate(temperature) || !is_moderate(settings.temperature) ||
+        settings.top_k > MAX_FAST_K)
+        return NO_FAST_PATH;
     plan.cut_scale = (float)(LOG2E / temperature);
-    plan.coldness = (float)(1 / settings.temperature);
+    plan.inverse_temperature = (float)(1 / settings.temperature);
     /* Rounding must not switch top-p off. */
     plan.top_p = settings.top_p < 1 ? fminf((float)settings.top_p, 0x1.fffffep-1f) : 1;
     plan.depth = settings.min_p > 0 ? (float)(temperature * log(settings.min_p)) : -INFINITY;
     plan.k = (int)settings.top_k;
-    if (plan.depth > -1e-30f && settings.min_p < 1) return NO_SHORTCUT;
-    if (plan.k > 0 || draws) return plan.k > 0 ? BY_LIST : BY_RACE;
+    if (plan.depth > -1e-30f && settings.min_p < 1) return NO_FAST_PATH;
+    if (plan.k > 0 || draws) return plan.k > 0 ? BY_LIST : BY_GUMBEL;
     /* A filter's survivors are mostly few. */
-    plan.k = MOST_SHORTCUT_K / 2;
+    plan.k = MAX_FAST_K / 2;
     plan.k_is_guessed = true;
     bool cuts = settings.top_p < 1 ? of.mass_temperature == temperature : settings.min_p > 0;
-    return cuts ? BY_LIST : NO_SHORTCUT;
+    return cuts ? BY_LIST : NO_FAST_PATH;
 }
 
-LK_INLINE Shortcut choose_shortcut(const lk_job &given, const Row &of, Plan &plan) {
-    if (!of.bare || given.sparse || of.blocks > MOST_ROUNDS * LK_THREADS) return NO_SHORTCUT;
+LK_INLINE FastPath choose_fast_path(const lk_job &given, const Row &of, Plan &plan) {
+    if (!of.bare || given.sparse || of.blocks > MAX_ROUNDS * LK_THREADS) return NO_FAST_PATH;
     plan.cut_scale = plan.mass_scale;
     plan.k = given.k;
     plan.k_is_guessed = false;
@@ -90,16 +90,16 @@ LK_INLINE Shortcut choose_shortcut(const lk_job &given, const Row &of, Plan &pla
     case LK_OP_ARGMAX: return TO_BEST;
     case LK_OP_SAMPLE:
     case LK_OP_VERIFY:
-    case LK_OP_FILTER: return shortcut_to_cuts(given, of, plan);
+    case LK_OP_FILTER: return fast_path_for_cuts(given, of, plan);
     case LK_OP_LOGSUMEXP:
     case LK_OP_NLL:
-    case LK_OP_LOG_SOFTMAX: return of.mass_temperature ? BY_SUM : NO_SHORTCUT;
+    case LK_OP_LOG_SOFTMAX: return of.mass_temperature ? BY_SUM : NO_FAST_PATH;
     case LK_OP_TOP_LOGPROBS:
     case LK_OP_TOP_K:
-        if (given.operation == LK_OP_TOP_LOGPROBS && !of.mass_temperature) return NO_SHORTCUT;
-        if (given.out_dtype != LK_FLOAT32) return NO_SHORTCUT;
-        return given.k > 0 && given.k <= MOST_SHORTCUT_K ? BY_LIST : NO_SHORTCUT;
-    default: return NO_SHORTCUT;
+        if (given.operation == LK_OP_TOP_LOGPROBS && !of.mass_temperature) return NO_FAST_PATH;
+        if (given.out_dtype != LK_FLOAT32) return NO_FAST_PATH;
+        return given.k > 0 && given.k <= MAX_FAST_K ? BY_LIST : NO_FAST_PATH;
+    default: return NO_FAST_PATH;
     }
 }
 
@@ -119,7 +119,8 @@ LK_INLINE void plan_row(const lk_job &given, Row &of) {
     of.first_block = origin_of(of.begin) / LK_BLOCK;
     of.blocks = blocks_of(of.begin, of.end);
 
-    of.single = given.source_count == 1 && given.source.weight == 1 && !given.wide && !given.judged;
+    of.single = given.source_count == 1 && given.source.weight == 1 && !given.wide &&
+                !given.plausibility_tops;
     of.masked = (given.mask_kind || of.masks[1].data) && !given.unmasked;
     of.exact_tops = of.single && of.cap == 0;
     of.bare = of.exact_tops && !of.masked;
@@ -130,10 +131,10 @@ LK_INLINE void plan_row(const lk_job &given, Row &of) {
 
     const bool samples = given.operation == LK_OP_SAMPLE || given.operation == LK_OP_VERIFY ||
                          (given.draws && settings.top_k <= 0);
-    of.races = samples && settings.temperature > 0 && !given.draw.use_uniform;
+    of.uses_noise = samples && settings.temperature > 0 && !given.draw.use_uniform;
     const bool divides = lk_gives_probabilities(given.operation) || (given.weighs && !given.draws);
-    if (divides && settings.temperature == 0) of.standing = REFUSED;
-    double temperature = of.standing ? 0 : temperature_of_sum(given, of);
+    if (divides && settings.temperature == 0) of.status = REFUSED;
+    double temperature = of.status ? 0 : temperature_of_sum(given, of);
     bool summable = is_moderate(temperature) && !given.wide && !given.exact_total;
     of.mass_temperature = summable ? temperature : 0;
     of.mass_scale = summable ? LOG2E / temperature : 0;
@@ -143,7 +144,7 @@ LK_INLINE void plan_row(const lk_job &given, Row &of) {
     plan.temperature = settings.temperature;
     plan.mass_scale = (float)of.mass_scale;
     plan.results = given.tokens ? (void *)given.tokens : given.numbers;
-    plan.shortcut = of.standing ? NO_SHORTCUT : choose_shortcut(given, of, plan);
+    plan.fast_path = of.status ? NO_FAST_PATH : choose_fast_path(given, of, plan);
 }
 
 /* A call whose rows are alike: all that its kernel reads at first, in few cache lines. */
@@ -151,7 +152,7 @@ struct Planned {
     const char *data;
     int64_t row_stride, token_stride;
     lk_dtype dtype;
-    int begin, end, team, slots;
+    int begin, end, cluster_size, slots;
     bool counts_rows;
     Plan plan;
     lk_noise noise;
@@ -174,7 +175,7 @@ inline bool plan_call(const lk_job &given, Row &first, Planned &call) {
             source.dtype,
             first.begin,
             first.end,
-            given.team,
+            given.cluster_size,
             given.slots,
             given.counts_rows,
             first.plan,

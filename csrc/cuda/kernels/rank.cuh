@@ -5,15 +5,15 @@
 
 static __shared__ Token list[LK_LIST];
 static __shared__ int list_count;
-/* Beside the list: a histogram, the scores of its tokens, or a shortcut's own list. */
+/* Beside the list: a histogram, the scores of its tokens, or a fast path's own list. */
 static __shared__ union {
     double real[LK_LIST];
     int whole[LK_LIST];
     uint64_t keys[LK_LIST];
-} tally;
+} workspace;
 
-OUTLINED Token block_first(Token own) {
-    return across_block(own, partial.ranked,
+NOINLINE Token block_first(Token own) {
+    return block_reduce(own, warp_results.ranked,
                         [](Token a, Token b) { return ranks_before(b, a) ? b : a; });
 }
 
@@ -22,7 +22,7 @@ DEVICE double under_top(float top) {
     return row.exact_tops ? top : -lk_next_key(lk_next_key(-top));
 }
 
-OUTLINED Token search_first() {
+NOINLINE Token search_first() {
     Token own = NO_TOKEN;
     visit_tokens(under_top(row.top), WHOLE_ROW, [&](Token token) {
         if (ranks_before(token, own)) own = token;
@@ -41,13 +41,13 @@ DEVICE Token first_token() {
 
 /* Sets the row's top and best. False for NaN or +inf; with no token left, `best` is -inf. */
 DEVICE bool find_best() {
-    Leader own = {INT_MIN, 0};
+    ArgMax own = {INT_MIN, 0};
     FOR_OWN_SLOTS(slot) {
         float top = row.table[slot].top;
         int order = isnan(top) ? INT_MAX : lk_key_order(top);
         if (order > own.value) own = {order, block_of(slot)};
     }
-    own = block_leader(own);
+    own = block_argmax(own);
     if (own.value == INT_MAX) return false;
     if (!thread()) {
         row.best = row.top = own.value == INT_MIN ? -INFINITY : lk_key_from_order(own.value);
@@ -74,7 +74,7 @@ DEVICE int append(Token *tokens, int room, Token token) {
 }
 
 /* Returns how many there are, even if they did not fit. */
-OUTLINED int collect(double floor, Token last, Token *tokens, int room) {
+NOINLINE int collect(double floor, Token last, Token *tokens, int room) {
     clear_list();
     visit_tokens(floor, last, [&](Token token) { append(tokens, room, token); });
     __syncthreads();
@@ -82,7 +82,7 @@ OUTLINED int collect(double floor, Token last, Token *tokens, int room) {
 }
 
 /* A bitonic network whose steps all put the earlier token first, so the count may be any. */
-OUTLINED void sort(Token *tokens, int count) {
+NOINLINE void sort(Token *tokens, int count) {
     for (int size = 2; size < 2 * count; size *= 2) {
         for (int gap = size / 2; gap; gap /= 2) {
             for (int pair = thread();; pair += LK_THREADS) {
@@ -105,22 +105,23 @@ OUTLINED void sort(Token *tokens, int count) {
 
 /* The k-th greatest top is a floor for the k-th token. This is a little under it, if it is found.
  */
-OUTLINED double guess_floor(int k) {
+NOINLINE double guess_floor(int k) {
     if (k > row.blocks || row.end - row.begin <= LK_LIST / 4) return -INFINITY;
     int least = INT_MAX;
     FOR_OWN_SLOTS(slot) {
         float top = row.table[slot].top;
         if (top > -INFINITY) least = min(least, lk_key_order(top));
     }
-    tally.whole[2 * thread()] = tally.whole[2 * thread() + 1] = 0;
-    const float top = row.top, range = fminf(top - lk_key_from_order(block_least(least)), 64);
+    workspace.whole[2 * thread()] = workspace.whole[2 * thread() + 1] = 0;
+    const float top = row.top, range = fminf(top - lk_key_from_order(block_min(least)), 64);
     if (!(range > 1e-30f && top < INFINITY)) return under_top(top);
     const float scale = (LK_LIST - 1) / range;
     FOR_OWN_SLOTS(slot) {
         float depth = (top - row.table[slot].top) * scale;
-        if (depth < LK_LIST) atomicAdd(&tally.whole[(int)depth], 1);
+        if (depth < LK_LIST) atomicAdd(&workspace.whole[(int)depth], 1);
     }
     __syncthreads();
-    int bucket = cross(tally.whole[2 * thread()], tally.whole[2 * thread() + 1], 0, k, false).index;
+    int bucket =
+        cross(workspace.whole[2 * thread()], workspace.whole[2 * thread() + 1], 0, k, false).index;
     return under_top(top - (bucket + 1.01f) / scale);
 }

@@ -27,8 +27,8 @@ struct Scale {
     }
 };
 
-DEVICE Scale scale_of(const Pool &pool) {
-    return {row.best, pool.temperature, log(pool_mass(pool, false))};
+DEVICE Scale scale_of(const Candidates &candidates) {
+    return {row.best, candidates.temperature, log(candidates_mass(candidates, false))};
 }
 
 /* It has room for the k best tokens. */
@@ -36,7 +36,7 @@ DEVICE Token *top_list() {
     return job.long_lists ? (Token *)(job.long_lists + row.index * job.list_stride) : list;
 }
 
-OUTLINED void write_top(Token last, Scale scale) {
+NOINLINE void write_top(Token last, Scale scale) {
     if (!job.k) return;
     Token *tokens = top_list();
     int count = list_first(job.k, last, tokens, max(job.k, LK_LIST));
@@ -44,8 +44,8 @@ OUTLINED void write_top(Token last, Scale scale) {
     pad_top(count, count ? -INFINITY : NAN);
 }
 
-OUTLINED void write_report(const Pool &pool, Token token) {
-    Scale scale = scale_of(pool);
+NOINLINE void write_report(const Candidates &candidates, Token token) {
+    Scale scale = scale_of(candidates);
     double before = 0;
     if (token.y > -INFINITY) visit_tokens(-INFINITY, token, [&](Token) { before++; });
     before = block_sum(before);
@@ -53,10 +53,10 @@ OUTLINED void write_report(const Pool &pool, Token token) {
         job.numbers[row.index] = scale(token.y);
         job.ranks[row.index] = before ? (int64_t)before : -1;
     }
-    write_top(pool.last, scale);
+    write_top(candidates.last, scale);
 }
 
-OUTLINED void reduce() {
+NOINLINE void reduce() {
     const double temperature = row.settings.temperature;
     double y = job.operation == LK_OP_NLL ? y_at(row.target) : 0;
     Mass mass = reported_mass(temperature);

@@ -1,7 +1,7 @@
 /* The row that a thread block works on: its settings, and where its parts lie. */
 #pragma once
 
-#include "lines.cuh"
+#include "load.cuh"
 
 typedef lk_ranked Token;
 
@@ -22,30 +22,30 @@ struct __align__(8) Entry {
     float top, mass;
 };
 
-enum Shortcut { NO_SHORTCUT, TO_BEST, BY_SUM, BY_RACE, BY_LIST };
-constexpr int MOST_SHORTCUT_K = 256;
+enum FastPath { NO_FAST_PATH, TO_BEST, BY_SUM, BY_GUMBEL, BY_LIST };
+constexpr int MAX_FAST_K = 256;
 /* A thread keeps this many slots in its registers. */
-constexpr int MOST_ROUNDS = 10;
+constexpr int MAX_ROUNDS = 10;
 
-/* The settings as the shortcuts take them. */
+/* The settings as the fast paths take them. */
 struct Plan {
     float mass_scale;
-    Shortcut shortcut;
+    FastPath fast_path;
     lk_operation operation;
     int k;
-    bool k_is_guessed; /* it cuts nothing, and the other cuts must fall before it */
-    float cut_scale;   /* LOG2E over the cuts' temperature */
-    float coldness;    /* 1 over the draw's */
+    bool k_is_guessed;         /* it cuts nothing, and the other cuts must fall before it */
+    float cut_scale;           /* LOG2E over the cuts' temperature */
+    float inverse_temperature; /* 1 over the draw's */
     float top_p;
     float depth; /* how far min-p reaches from the best logit */
     double temperature;
     void *results;
 };
 
-enum Standing { SOUND, REFUSED, PASSED_OVER };
+enum RowStatus { VALID, REFUSED, SKIPPED };
 
 struct Row {
-    Standing standing;
+    RowStatus status;
     int64_t index;
     int begin, end; /* token ids */
     int first_block, blocks;
@@ -55,9 +55,9 @@ struct Row {
 
     Plan plan;
 
-    Line line;   /* the first source's */
-    bool single; /* it is the only one, of at most 32 bits, and has weight 1 */
-    bool bare;   /* and y is x */
+    RowView view; /* the first source's */
+    bool single;  /* it is the only one, of at most 32 bits, and has weight 1 */
+    bool bare;    /* and y is x */
     bool masked, has_sparse, exact_tops;
     Mask masks[2];
     double least_plausible;
@@ -65,14 +65,14 @@ struct Row {
     double zero, unit;
 
     lk_noise noise;
-    bool races;
+    bool uses_noise;
     double uniform;
     int target;
     double limit_x; /* of a shard's limit, which may be a token of another shard */
-    /* After a rejected draft token, the race is over max(p - q, 0): the survivors' weight, or 0. */
+    /* After a rejected draft token, the draw is from max(p - q, 0): the survivors' weight, or 0. */
     double residual_total;
 
-    const lk_mirrored *sampler;
+    const lk_device_sampler *sampler;
     uint32_t *history;     /* the count, and then the tokens */
     int recorded, drafted; /* tokens in the history, and of a draft after it */
     int64_t first_draft;
@@ -80,7 +80,7 @@ struct Row {
     double mass_temperature; /* 0 if the scan sums no masses */
     double mass_scale;       /* LOG2E over that */
     Entry *table;
-    float *extras; /* for each slot: its bound in a race, or its moment */
+    float *extras; /* for each slot: the bound on its noise, or its moment */
     float top;
     int top_block;
     double best;
@@ -98,21 +98,21 @@ DEVICE void take_job(const lk_job &given) {
 }
 
 template <class T> DEVICE const T *unpack(lk_offset offset) {
-    return (const T *)((job.uploaded ? job.uploaded : (const char *)job.parcel) + offset);
+    return (const T *)((job.uploaded ? job.uploaded : (const char *)job.staging) + offset);
 }
 
-template <class T> DEVICE const T *in_mirror(lk_span span) {
+template <class T> DEVICE const T *in_device_state(lk_span span) {
     return (const T *)((const char *)row.sampler + span.start);
 }
 
-DEVICE char *start_of(const lk_placed &rows, int64_t index) {
+DEVICE char *start_of(const lk_job_array &rows, int64_t index) {
     lk_layout layout = {rows.packed ? (char *)unpack<char>(rows.packed) : rows.data, rows.stride,
                         rows.offsets ? unpack<int64_t>(rows.offsets) : nullptr};
     return lk_row_start(&layout, index);
 }
 
-DEVICE Line line_of(const lk_source &source, int64_t index) {
-    return line_from(start_of(source.rows, index), source.token_stride, source.dtype, row.begin,
+DEVICE RowView view_of(const lk_source &source, int64_t index) {
+    return view_from(start_of(source.rows, index), source.token_stride, source.dtype, row.begin,
                      row.end);
 }
 
@@ -153,11 +153,11 @@ DEVICE uint64_t column_bits(lk_column_name name, int64_t index) {
     return bits_in(column, column.on_host ? unpack<char>((lk_offset)(uintptr_t)data) : data, index);
 }
 
-OUTLINED int64_t column_integer(lk_column_name name, int64_t index) {
+NOINLINE int64_t column_integer(lk_column_name name, int64_t index) {
     return as_integer(job.columns[name], column_bits(name, index));
 }
 
-OUTLINED double column_real(lk_column_name name, int64_t index) {
+NOINLINE double column_real(lk_column_name name, int64_t index) {
     const lk_column &column = job.columns[name];
     uint64_t bits = column_bits(name, index);
     if (column.code == LK_SIGNED) return (double)column_integer(name, index);

@@ -1,7 +1,7 @@
 /* Where a running count or weight crosses a target, among more tokens than the list holds.
  *
- * Each pass sorts the tokens still in question into buckets, and keeps the one that the target
- * falls in. Ties move the question on to the next key of the contract's order. */
+ * Each pass sorts the tokens still in range into buckets, and keeps the one that the target
+ * falls in. Ties move the search on to the next key of the contract's order. */
 #pragma once
 
 #include "rank.cuh"
@@ -10,7 +10,7 @@ enum Level { BY_DEPTH, BY_Y, BY_X, BY_ID, LEVELS };
 
 static __shared__ struct {
     uint64_t low[LEVELS], high[LEVELS];
-} question;
+} key_range;
 
 DEVICE uint64_t bits_of(double value) { return (uint64_t)__double_as_longlong(value); }
 
@@ -26,14 +26,14 @@ DEVICE uint64_t key_of(Token token, int level, double temperature) {
     return level == BY_Y ? descending(token.y) : (uint64_t)token.id;
 }
 
-/* The token's key at the last level, or this if it is not in question. */
+/* The token's key at the last level, or this if it is out of range. */
 constexpr uint64_t SETTLED = UINT64_MAX;
 
-OUTLINED uint64_t key_in_question(Token token, int last_level, double temperature) {
+NOINLINE uint64_t key_in_range(Token token, int last_level, double temperature) {
     uint64_t key = 0;
     for (int level = 0; level <= last_level; level++) {
         key = key_of(token, level, temperature);
-        if (key < question.low[level] || key > question.high[level]) return SETTLED;
+        if (key < key_range.low[level] || key > key_range.high[level]) return SETTLED;
     }
     return key;
 }
@@ -43,32 +43,33 @@ DEVICE double measure_of(double y, double temperature) {
     return temperature ? weight_of(y, temperature) : 1;
 }
 
-OUTLINED int cross_list(int count, double temperature, double share, double offset, bool strictly) {
+NOINLINE int cross_list(int count, double temperature, double share, double offset, bool strictly) {
     /* A token a thread is quicker than two, and leaves most warps idle on a short list. */
     for (int i = thread(); i < LK_LIST; i += LK_THREADS)
-        tally.real[i] = i < count ? measure_of(list[i].y, temperature) : 0;
+        workspace.real[i] = i < count ? measure_of(list[i].y, temperature) : 0;
     __syncthreads();
-    return cross(tally.real[2 * thread()], tally.real[2 * thread() + 1], share, offset, strictly)
+    return cross(workspace.real[2 * thread()], workspace.real[2 * thread() + 1], share, offset,
+                 strictly)
         .index;
 }
 
-DEVICE void ask(int level, uint64_t low, uint64_t high) {
-    if (!thread()) question.low[level] = low, question.high[level] = high;
+DEVICE void set_key_range(int level, uint64_t low, uint64_t high) {
+    if (!thread()) key_range.low[level] = low, key_range.high[level] = high;
 }
 
 /* The first token from `floor` up to `last` whose running measure reaches the target, or else the
  * last of them. It takes the list over. */
-OUTLINED Token first_reaching(double floor, Token last, double temperature, double target,
+NOINLINE Token first_reaching(double floor, Token last, double temperature, double target,
                               bool strictly) {
     /* A pass settles nine bits of a key. Only a row that is being rewritten needs more. */
-    constexpr int MOST_PASSES = 32;
+    constexpr int MAX_PASSES = 32;
     const double unit = temperature ? temperature : 1;
     uint64_t low = bits_of(1.0);
     int level = BY_DEPTH, shift = 45; /* 1,024 buckets down to a depth of 256 */
     __syncthreads();
-    ask(level, low, SETTLED - 1);
-    for (int pass = 0; pass < MOST_PASSES; pass++) {
-        tally.real[2 * thread()] = tally.real[2 * thread() + 1] = 0;
+    set_key_range(level, low, SETTLED - 1);
+    for (int pass = 0; pass < MAX_PASSES; pass++) {
+        workspace.real[2 * thread()] = workspace.real[2 * thread() + 1] = 0;
         clear_list();
         auto bucket_of = [&](uint64_t key) {
             return (key - low) >> shift < LK_LIST ? (int)((key - low) >> shift) : LK_LIST - 1;
@@ -79,36 +80,36 @@ OUTLINED Token first_reaching(double floor, Token last, double temperature, doub
         double run = 0;
         bool full = false;
         visit_tokens(floor, last, [&](Token token) {
-            uint64_t key = key_in_question(token, level, unit);
+            uint64_t key = key_in_range(token, level, unit);
             if (key == SETTLED) return;
             least = key < least ? key : least, most = key > most ? key : most;
             if (!full) full = append(list, LK_LIST, token) >= LK_LIST;
             if (int bucket = bucket_of(key); bucket != run_bucket) {
-                if (run) atomicAdd(&tally.real[run_bucket], run);
+                if (run) atomicAdd(&workspace.real[run_bucket], run);
                 run_bucket = bucket, run = 0;
             }
             run += measure_of(token.y, temperature);
         });
-        if (run) atomicAdd(&tally.real[run_bucket], run);
+        if (run) atomicAdd(&workspace.real[run_bucket], run);
         __syncthreads();
         if (int count = list_count; count <= LK_LIST) {
             sort(list, count);
             int index = cross_list(count, temperature, 0, target, strictly);
             return index < 0 ? NO_TOKEN : list[index];
         }
-        Crossing found =
-            cross(tally.real[2 * thread()], tally.real[2 * thread() + 1], 0, target, strictly);
+        Crossing found = cross(workspace.real[2 * thread()], workspace.real[2 * thread() + 1], 0,
+                               target, strictly);
         if (found.index < 0) break;
         target -= found.before;
-        least = block_least_key(least), most = ~block_least_key(~most);
+        least = block_min_key(least), most = ~block_min_key(~most);
         uint64_t from = low + ((uint64_t)found.index << shift), high = from + (1ull << shift) - 1;
         high = found.index == LK_LIST - 1 || most < high ? most : high;
         low = least > from ? least : from;
-        ask(level, low, high);
+        set_key_range(level, low, high);
         if (low == high && level < BY_ID) {
-            if (++level == BY_X && row.cap == 0) ask(level++, 0, 0);
+            if (++level == BY_X && row.cap == 0) set_key_range(level++, 0, 0);
             low = 0, high = level == BY_ID ? (uint64_t)row.end : SETTLED - 1;
-            ask(level, low, high);
+            set_key_range(level, low, high);
         }
         shift = max(64 - __clzll((long long)(high - low)) - 10, 0);
     }
@@ -117,7 +118,7 @@ OUTLINED Token first_reaching(double floor, Token last, double temperature, doub
 
 /* Sorts the first k tokens up to `last` into `tokens`, and returns their count. If they would not
  * fit, it only moves `last` to the k-th, and returns 0. */
-OUTLINED int list_first(int k, Token &last, Token *tokens, int room) {
+NOINLINE int list_first(int k, Token &last, Token *tokens, int room) {
     double floor = guess_floor(k);
     int count = collect(floor, last, tokens, room);
     if (count < k && floor > last.y) count = collect(floor = -INFINITY, last, tokens, room);

@@ -1,33 +1,34 @@
 /* lk_summarise: one shard of the vocabulary, reduced to a summary and a list of tokens. */
 #pragma once
 
+#include "gumbel.cuh"
 #include "open.cuh"
-#include "race.cuh"
 #include "report.cuh"
 
 /* The shard's winner among the tokens before its limit, with top-p off. Sets `mass_before`. */
 DEVICE Token shard_winner(lk_shard_summary &summary) {
-    Pool pool = {WHOLE_ROW, 0, row.settings.temperature, 1};
+    Candidates candidates = {WHOLE_ROW, 0, row.settings.temperature, 1};
     if (job.limits) {
         const lk_shard_token limit = unpack<lk_shard_token>(job.limits)[row.index];
-        pool.last = {limit.y, (int)limit.id, true};
-        if (!is_within(first_token(), pool.last)) return NO_TOKEN;
-        summary.mass_before = exact_mass(pool.last, summary.temperature).total;
+        candidates.last = {limit.y, (int)limit.id, true};
+        if (!is_within(first_token(), candidates.last)) return NO_TOKEN;
+        summary.mass_before = exact_mass(candidates.last, summary.temperature).total;
     }
     /* The whole row's best is no less than the shard's, so this cuts none of its survivors. */
     if (const double min_p = row.settings.min_p; min_p > 0)
-        keep_within(pool, {lk_least_with_weight(min_p, row.best, summary.temperature), ANY_ID, 0});
-    return race(pool);
+        keep_within(candidates,
+                    {lk_least_with_weight(min_p, row.best, summary.temperature), ANY_ID, 0});
+    return gumbel_max(candidates);
 }
 
-/* `is_sound` is false for a row with NaN, +inf or a bad argument. */
-OUTLINED void write_shard_summary(bool is_sound) {
+/* `is_valid` is false for a row with NaN, +inf or a bad argument. */
+NOINLINE void write_shard_summary(bool is_valid) {
     lk_shard_summary summary = {
-        is_sound ? INFINITY : 2.0 * LK_MAX_VOCABULARY, -INFINITY, shard_temperature(row), 0, 0,
+        is_valid ? INFINITY : 2.0 * LK_MAX_VOCABULARY, -INFINITY, shard_temperature(row), 0, 0,
         row.target == IGNORED ? INFINITY : -INFINITY};
     Token *tokens = top_list(), winner = NO_TOKEN, last = WHOLE_ROW;
     int count = 0;
-    if (row.standing == SOUND && is_sound && row.best > -INFINITY) {
+    if (row.status == VALID && is_valid && row.best > -INFINITY) {
         summary.best = row.best;
         summary.target = y_at(row.target);
         if (shard_is_weighed(job, row))
@@ -35,7 +36,7 @@ OUTLINED void write_shard_summary(bool is_sound) {
         const int64_t wanted = !job.draws                      ? job.k
                                : row.settings.temperature == 0 ? 1
                                                                : row.settings.top_k;
-        if (row.races)
+        if (row.uses_noise)
             winner = shard_winner(summary);
         else if (job.k)
             count =

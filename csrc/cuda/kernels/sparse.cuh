@@ -15,9 +15,9 @@ struct Biases {
 /* The call's, and then the sampler's. The finite ones of a list have distinct ids. */
 DEVICE Biases bias_list(int which) {
     if (which)
-        return row.sampler
-                   ? Biases{in_mirror<lk_bias>(row.sampler->biases), (int)row.sampler->biases.count}
-                   : Biases{nullptr, 0};
+        return row.sampler ? Biases{in_device_state<lk_bias>(row.sampler->biases),
+                                    (int)row.sampler->biases.count}
+                           : Biases{nullptr, 0};
     if (!job.bias_starts) return {unpack<lk_bias>(job.biases), job.bias_count};
     const int64_t *starts = unpack<int64_t>(job.bias_starts) + row.index;
     return {unpack<lk_bias>(job.biases) + starts[0], (int)(starts[1] - starts[0])};
@@ -25,10 +25,10 @@ DEVICE Biases bias_list(int which) {
 
 /* act(id, whether it counts for the frequency and presence penalties) */
 template <class Act> DEVICE void for_penalised(Act act) {
-    const lk_mirrored *sampler = row.sampler;
+    const lk_device_sampler *sampler = row.sampler;
     if (!sampler || !sampler->has_penalties) return;
     int start = sampler->penalty_window < 0 ? 0 : history_length() - sampler->penalty_window;
-    const uint64_t *exempt = in_mirror<uint64_t>(sampler->exempt);
+    const uint64_t *exempt = in_device_state<uint64_t>(sampler->exempt);
     FOR_SHARE(place, max(start, sampler->penalize_prompt ? 0 : sampler->prompt_length),
               history_length()) {
         int id = history_at(place);
@@ -50,30 +50,31 @@ template <class Act> DEVICE void for_banned(Act act) {
             if (biases.items[i].offset == -INFINITY) act((int)biases.items[i].id);
         }
     }
-    const lk_mirrored *sampler = row.sampler;
+    const lk_device_sampler *sampler = row.sampler;
     if (!sampler) return;
     int length = history_length(), size = sampler->ngram_size;
     if (length - sampler->prompt_length < sampler->min_tokens)
-        FOR_SHARE(i, 0, (int)sampler->end_tokens.count) act(in_mirror<int>(sampler->end_tokens)[i]);
+        FOR_SHARE(i, 0, (int)sampler->end_tokens.count)
+            act(in_device_state<int>(sampler->end_tokens)[i]);
     FOR_SHARE(start, 0, size ? length - size + 1 : 0) {
         if (history_ends_with(size - 1, [&](int i) { return history_at(start + i); }))
             act(history_at(start + size - 1));
     }
     int scope = sampler->ban_in_prompt ? length : length - sampler->prompt_length;
     FOR_SHARE(i, 0, (int)sampler->phrases.count) {
-        lk_span phrase = in_mirror<lk_span>(sampler->phrases)[i];
-        const int *ids = in_mirror<int>(sampler->phrase_ids) + phrase.start;
+        lk_span phrase = in_device_state<lk_span>(sampler->phrases)[i];
+        const int *ids = in_device_state<int>(sampler->phrase_ids) + phrase.start;
         int lead = (int)phrase.count - 1;
         if (lead <= scope && history_ends_with(lead, [&](int j) { return ids[j]; })) act(ids[lead]);
     }
 }
 
-OUTLINED void mark_sparse(int id) {
+NOINLINE void mark_sparse(int id) {
     if (is_in_row(id)) atomicOr(&sparse().bits[id / LK_BLOCK - row.first_block], 1ull << (id & 63));
 }
 
 /* Threads that meet the same token write the same values. */
-OUTLINED void start_sparse(int id) {
+NOINLINE void start_sparse(int id) {
     if (!is_in_row(id)) return;
     int place = sparse_place(id);
     sparse().y[place] = unadjusted_y_at(id);
@@ -113,7 +114,7 @@ static __shared__ int sparse_count;
 
 DEVICE void use_sparse() { row.has_sparse = true, row.bare = row.exact_tops = false; }
 
-OUTLINED void list_sparse() {
+NOINLINE void list_sparse() {
     const Sparse list = sparse();
     FOR_SHARE(block, 0, row.blocks) list.bits[block] = 0;
     if (!thread()) sparse_count = 0;

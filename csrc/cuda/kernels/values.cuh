@@ -7,10 +7,10 @@ DEVICE int first_own_id(int block) { return first_own_id(row.begin, block); }
 
 DEVICE bool is_in_row(int id) { return id >= row.begin && id < row.end; }
 
-DEVICE double read_item(const Line &line, int id) {
-    if (line.dtype != LK_FLOAT64) return read_token(line, id);
-    bool inside = id >= line.begin && id < line.end;
-    return inside ? read_input<double>(line.items + id * line.stride) : -INFINITY;
+DEVICE double read_item(const RowView &view, int id) {
+    if (view.dtype != LK_FLOAT64) return read_token(view, id);
+    bool inside = id >= view.begin && id < view.end;
+    return inside ? read_input<double>(view.items + id * view.stride) : -INFINITY;
 }
 
 DEVICE const lk_source &source_at(int i) {
@@ -21,18 +21,18 @@ DEVICE double ban_in(const lk_source &source) {
     return row.cap > 0 ? lk_lowest_finite(source.dtype) : -INFINITY;
 }
 
-OUTLINED double capped(double x) { return lk_capped(x, row.cap); }
+NOINLINE double capped(double x) { return lk_capped(x, row.cap); }
 
-OUTLINED double x_at(int id) {
+NOINLINE double x_at(int id) {
     Merged merged;
     for (int i = 0; i < job.source_count; i++) {
         const lk_source &source = source_at(i);
-        merged.add(read_item(line_of(source, row.index), id), source.weight, ban_in(source));
+        merged.add(read_item(view_of(source, row.index), id), source.weight, ban_in(source));
     }
     return merged.x();
 }
 
-OUTLINED bool capped_tie_goes_to(int a, int b) {
+NOINLINE bool capped_tie_goes_to(int a, int b) {
     double a_x = is_in_row(a) ? x_at(a) : row.limit_x, b_x = is_in_row(b) ? x_at(b) : row.limit_x;
     return a_x != b_x ? a_x > b_x : a < b;
 }
@@ -68,7 +68,7 @@ template <int COUNT> DEVICE uint32_t allowed_bits(int id) {
     return bits;
 }
 
-OUTLINED uint32_t allowed_own(int first) {
+NOINLINE uint32_t allowed_own(int first) {
     return allowed_bits<4>(first) | allowed_bits<4>(first + 32) << 4;
 }
 
@@ -94,59 +94,59 @@ DEVICE int sparse_place(int id) {
     return bits & bit ? sparse().starts[block] + __popcll(bits & (bit - 1)) : -1;
 }
 
-OUTLINED bool is_plausible(int id) {
-    double x = read_item(line_of(job.judge, row.index), id);
-    return x > ban_in(job.judge) && capped(x) >= row.least_plausible;
+NOINLINE bool is_plausible(int id) {
+    double x = read_item(view_of(job.plausibility_source, row.index), id);
+    return x > ban_in(job.plausibility_source) && capped(x) >= row.least_plausible;
 }
 
 /* From the x of a token that the masks allow, to its y before any bias or penalty. */
 DEVICE double dense_y(double x, int id) {
-    if (job.judged && !is_plausible(id)) return -INFINITY;
+    if (job.plausibility_tops && !is_plausible(id)) return -INFINITY;
     double y = row.cap > 0 ? capped(x) : x;
     return row.kept.y == -INFINITY || is_within({y, id, 0}, row.kept) ? y : -INFINITY;
 }
 
-OUTLINED double unadjusted_y_at(int id) {
+NOINLINE double unadjusted_y_at(int id) {
     return row.masked && !allowed_bits<1>(id) ? -INFINITY : dense_y(x_at(id), id);
 }
 
 DEVICE double y_at(int id) {
     if (!is_in_row(id)) return -INFINITY;
-    if (row.bare) return read_token(row.line, id);
+    if (row.bare) return read_token(row.view, id);
     int place = row.has_sparse ? sparse_place(id) : -1;
     return place >= 0 ? sparse().y[place] : unadjusted_y_at(id);
 }
 
 /* Masked tokens and those outside the row come out as -inf. */
-DEVICE void load_x(int first, double x[OWN]) {
-    Merged merged[OWN];
+DEVICE void load_x(int first, double x[PER_LANE]) {
+    Merged merged[PER_LANE];
 #pragma unroll 1
     for (int m = 0; m < job.source_count; m++) {
         const lk_source &source = source_at(m);
-        const Line line = line_of(source, row.index);
+        const RowView view = view_of(source, row.index);
         double weight = source.weight, ban = ban_in(source);
         if (source.dtype == LK_FLOAT64) {
 #pragma unroll
-            for (int i = 0; i < OWN; i++)
-                merged[i].add(read_item(line, own_id(first, i)), weight, ban);
+            for (int i = 0; i < PER_LANE; i++)
+                merged[i].add(read_item(view, own_id(first, i)), weight, ban);
             continue;
         }
-        float narrow[OWN];
-        load_own(line, first, narrow);
+        float narrow[PER_LANE];
+        load_own(view, first, narrow);
 #pragma unroll
-        for (int i = 0; i < OWN; i++) merged[i].add(narrow[i], weight, ban);
+        for (int i = 0; i < PER_LANE; i++) merged[i].add(narrow[i], weight, ban);
     }
     uint32_t allowed = row.masked ? allowed_own(first) : 255;
 #pragma unroll
-    for (int i = 0; i < OWN; i++) x[i] = allowed >> i & 1 ? merged[i].x() : -INFINITY;
+    for (int i = 0; i < PER_LANE; i++) x[i] = allowed >> i & 1 ? merged[i].x() : -INFINITY;
 }
 
-OUTLINED void load_adjusted(int block, double *y) {
+NOINLINE void load_adjusted(int block, double *y) {
     int first = first_own_id(block);
     load_x(first, y);
-    if (job.judged || row.cap > 0 || row.kept.y > -INFINITY) {
+    if (job.plausibility_tops || row.cap > 0 || row.kept.y > -INFINITY) {
 #pragma unroll 1
-        for (int i = 0; i < OWN; i++) {
+        for (int i = 0; i < PER_LANE; i++) {
             if (y[i] != -INFINITY) y[i] = dense_y(y[i], own_id(first, i));
         }
     }
@@ -159,17 +159,17 @@ OUTLINED void load_adjusted(int block, double *y) {
 }
 
 /* This lane's y in a block. */
-DEVICE void load_y(int block, double y[OWN]) {
+DEVICE void load_y(int block, double y[PER_LANE]) {
     int first = first_own_id(block);
     if (row.bare) {
-        float x[OWN];
-        load_own(row.line, first, x);
+        float x[PER_LANE];
+        load_own(row.view, first, x);
 #pragma unroll
-        for (int i = 0; i < OWN; i++) y[i] = x[i];
+        for (int i = 0; i < PER_LANE; i++) y[i] = x[i];
     } else {
-        double adjusted[OWN]; /* apart from y, which can then stay in registers */
+        double adjusted[PER_LANE]; /* apart from y, which can then stay in registers */
         load_adjusted(block, adjusted);
 #pragma unroll
-        for (int i = 0; i < OWN; i++) y[i] = adjusted[i];
+        for (int i = 0; i < PER_LANE; i++) y[i] = adjusted[i];
     }
 }

@@ -2,19 +2,20 @@
  * kernel keeps those up to the first miss. */
 #pragma once
 
-#include "race.cuh"
+#include "gumbel.cuh"
 
-OUTLINED Token by_ratio(const Pool &pool) {
+NOINLINE Token by_ratio(const Candidates &candidates) {
     Token token = {y_at(row.target), row.target, 0};
     if (job.proposed) {
         int64_t index = row.first_draft + row.drafted;
         double x = proposal_logit(token.id);
         if (isnan(job.proposed[index].best) || !isfinite(x)) return NO_TOKEN;
     }
-    if (pool.last.id < 0) return NO_TOKEN;
-    if (row.settings.temperature == 0) return pool.last;
-    double total = pool_mass(pool, true);
-    double p = is_within(token, pool.last) ? weight_of(token.y, pool.temperature) / total : 0;
+    if (candidates.last.id < 0) return NO_TOKEN;
+    if (row.settings.temperature == 0) return candidates.last;
+    double total = candidates_mass(candidates, true);
+    double p =
+        is_within(token, candidates.last) ? weight_of(token.y, candidates.temperature) / total : 0;
     lk_noise test = row.noise;
     test.use = LK_USE_RATIO;
     if (lk_uniform(&test) * proposed(token.id) < p) return token;
@@ -22,12 +23,12 @@ OUTLINED Token by_ratio(const Pool &pool) {
         __syncthreads();
         if (!thread()) row.residual_total = on ? total : 0;
         __syncthreads();
-        token = race(pool);
+        token = gumbel_max(candidates);
         if (token.id >= 0 || !on) return token; /* else p is q but for rounding */
     }
 }
 
-DEVICE bool is_end(const lk_mirrored *sampler, int64_t token) {
+DEVICE bool is_end(const lk_device_sampler *sampler, int64_t token) {
     const uint32_t *ends = (const uint32_t *)((const char *)sampler + sampler->end_tokens.start);
     for (uint32_t i = 0; i < sampler->end_tokens.count; i++)
         if (ends[i] == token) return true;
@@ -39,7 +40,7 @@ __global__ void __launch_bounds__(LK_THREADS) settle_drafts(const __grid_constan
     const int positions = job.draft_length + 1;
     const int64_t sequence = (int64_t)blockIdx.x * LK_THREADS + thread();
     if (sequence >= job.count / positions) return;
-    const lk_mirrored *sampler = unpack<const lk_mirrored *>(job.samplers)[sequence];
+    const lk_device_sampler *sampler = unpack<const lk_device_sampler *>(job.samplers)[sequence];
     int64_t *tokens = job.tokens + sequence * positions;
     int count = 1;
     while (count < positions && tokens[count - 1] >= 0 && !is_end(sampler, tokens[count - 1]) &&

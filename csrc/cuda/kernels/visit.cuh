@@ -3,12 +3,12 @@
 
 #include "values.cuh"
 
-static __shared__ uint16_t queues[WARPS][32 * MOST_ROUNDS];
+static __shared__ uint16_t queues[WARPS][32 * MAX_ROUNDS];
 
 /* `act(block)`, by an octet, for the slots of this warp that are wanted: a bit for each round from
  * the block `base` on. A whole warp makes each call, and octets with nothing to do get -1. */
 template <int ROUNDS, class Act>
-DEVICE void visit_own(const Line &line, int base, uint32_t wanted, Act act) {
+DEVICE void visit_own(const RowView &view, int base, uint32_t wanted, Act act) {
     uint16_t *queue = queues[warp()];
     int count = 0;
 #pragma unroll
@@ -22,8 +22,8 @@ DEVICE void visit_own(const Line &line, int base, uint32_t wanted, Act act) {
     __syncwarp();
 #pragma unroll 1
     for (int half = 8 + lane(); half < 2 * count; half += 32)
-        prefetch_own(line,
-                     origin_of(line.begin) + (base + queue[half / 2]) * LK_BLOCK + half % 2 * 32);
+        prefetch_own(view,
+                     origin_of(view.begin) + (base + queue[half / 2]) * LK_BLOCK + half % 2 * 32);
 #pragma unroll 1
     for (int done = 0; done < count; done += 4)
         act(done + lane() / 8 < count ? base + queue[done + lane() / 8] : -1);
@@ -32,12 +32,12 @@ DEVICE void visit_own(const Line &line, int base, uint32_t wanted, Act act) {
 
 template <class Wanted, class Act> DEVICE void visit_blocks(Wanted wanted, Act act) {
     const int blocks = row.blocks;
-    for (int base = 0; base < blocks; base += MOST_ROUNDS * LK_THREADS) {
+    for (int base = 0; base < blocks; base += MAX_ROUNDS * LK_THREADS) {
         uint32_t hits = 0;
-        for (int round = 0, slot = base + thread(); round < MOST_ROUNDS && block_of(slot) < blocks;
+        for (int round = 0, slot = base + thread(); round < MAX_ROUNDS && block_of(slot) < blocks;
              round++, slot += LK_THREADS)
             hits |= (uint32_t)wanted(slot) << round;
-        visit_own<MOST_ROUNDS>(row.line, base, hits, act);
+        visit_own<MAX_ROUNDS>(row.view, base, hits, act);
     }
 }
 
@@ -49,11 +49,11 @@ template <class Act> DEVICE void visit_tokens(double floor, Token last, Act act)
     visit_blocks([&](int slot) { return table[slot].top >= least_top; },
                  [&](int block) {
                      if (block < 0) return;
-                     double y[OWN];
+                     double y[PER_LANE];
                      load_y(block, y);
                      int first = first_own_id(block);
 #pragma unroll
-                     for (int i = 0; i < OWN; i++) {
+                     for (int i = 0; i < PER_LANE; i++) {
                          Token token = {y[i], own_id(first, i), 0};
                          if (y[i] >= floor && (y[i] > last.y || is_within(token, last))) act(token);
                      }

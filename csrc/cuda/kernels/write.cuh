@@ -5,7 +5,7 @@
 #include "report.cuh"
 #include "sparse.cuh"
 
-OUTLINED void summarise_row() {
+NOINLINE void summarise_row() {
     lk_summary summary = {row.best, 1, WHOLE_ROW};
     if (job.operation == LK_OP_FILTER) summary.last = cut(false).last;
     if (job.operation == LK_OP_LOG_SOFTMAX)
@@ -14,13 +14,13 @@ OUTLINED void summarise_row() {
     if (!thread()) job.summaries[row.index] = summary;
 }
 
-OUTLINED double log_sum(double a, double b) {
+NOINLINE double log_sum(double a, double b) {
     if (isnan(a) || isnan(b)) return NAN;
     double high = fmax(a, b), low = fmin(a, b);
     return low > -INFINITY ? high + log1p(exp(low - high)) : high;
 }
 
-DEVICE void store_own(char *items, int begin, int end, int first, const float y[OWN]) {
+DEVICE void store_own(char *items, int begin, int end, int first, const float y[PER_LANE]) {
     float *floats = (float *)items;
     if (!((uintptr_t)items & 15) && first >= begin && first + 36 <= end) {
         *(float4 *)(floats + first) = {y[0], y[1], y[2], y[3]};
@@ -28,15 +28,15 @@ DEVICE void store_own(char *items, int begin, int end, int first, const float y[
         return;
     }
 #pragma unroll
-    for (int i = 0; i < OWN; i++)
+    for (int i = 0; i < PER_LANE; i++)
         if (int id = own_id(first, i); id >= begin && id < end) floats[id] = y[i];
 }
 
-DEVICE void store_exact(char *items, int first, const double y[OWN]) {
+DEVICE void store_exact(char *items, int first, const double y[PER_LANE]) {
     const int end = row.begin + job.width;
-    float narrow[OWN];
+    float narrow[PER_LANE];
 #pragma unroll
-    for (int i = 0; i < OWN; i++) {
+    for (int i = 0; i < PER_LANE; i++) {
         int id = own_id(first, i);
         double value = y[i];
         if (id < row.begin || id >= end) continue;
@@ -50,7 +50,7 @@ DEVICE void store_exact(char *items, int first, const double y[OWN]) {
 }
 
 __global__ void __launch_bounds__(LK_THREADS, 2) write_rows(const __grid_constant__ lk_job given) {
-    open_row_together(given, blockIdx.x / given.team);
+    open_row_together(given, blockIdx.x / given.cluster_size);
     if (job.sparse) {
         if (!thread()) use_sparse();
         __syncthreads();
@@ -58,13 +58,13 @@ __global__ void __launch_bounds__(LK_THREADS, 2) write_rows(const __grid_constan
     const lk_summary summary = job.summaries[row.index];
     const double temperature = row.settings.temperature, shift = job.shift - log(summary.total);
     char *items = start_of(job.out, row.index) - row.begin * lk_item_size(job.out_dtype);
-    for (int block = (int)(blockIdx.x % job.team) * OCTETS + thread() / 8;
-         block < blocks_of(row.begin, row.begin + job.width); block += job.team * OCTETS) {
-        double y[OWN];
+    for (int block = (int)(blockIdx.x % job.cluster_size) * OCTETS + thread() / 8;
+         block < blocks_of(row.begin, row.begin + job.width); block += job.cluster_size * OCTETS) {
+        double y[PER_LANE];
         const int first = first_own_id(block);
         if (!isnan(summary.best)) load_y(block, y);
 #pragma unroll
-        for (int i = 0; i < OWN; i++) {
+        for (int i = 0; i < PER_LANE; i++) {
             if (isnan(summary.best))
                 y[i] = NAN;
             else if (job.operation == LK_OP_LOG_SOFTMAX)

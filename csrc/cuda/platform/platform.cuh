@@ -9,7 +9,7 @@
 
 #define LK_DEVICE_TYPE 2 /* DLPack's CUDA */
 #define DEVICE static __device__ __forceinline__
-#define OUTLINED static __device__ __noinline__
+#define NOINLINE static __device__ __noinline__
 
 DEVICE float max_or_nan(float a, float b) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -17,13 +17,13 @@ DEVICE float max_or_nan(float a, float b) {
 }
 
 /* Within 2 ulp. */
-DEVICE float quick_exp2(float x) {
+DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
 
 /* Within 4e-7, or 3 ulp. */
-DEVICE float quick_log(float x) {
+DEVICE float fast_log(float x) {
     asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x * 0.693147181f;
 }
@@ -55,18 +55,18 @@ DEVICE char *dynamic_shared() {
     return memory;
 }
 
-/* Teams are clusters. Older GPUs never launch one, and have no use for the rest. */
+/* GPUs before Hopper never launch a cluster, and have no use for the rest. */
 #if __CUDA_ARCH__ >= 900
 #define FROM_HOPPER(...) __VA_ARGS__
 #else
 #define FROM_HOPPER(...)
 #endif
 
-DEVICE void team_starts() {
+DEVICE void cluster_arrive_relaxed() {
     FROM_HOPPER(asm volatile("barrier.cluster.arrive.relaxed;" :: : "memory");)
 }
-DEVICE void team_arrives() { FROM_HOPPER(asm volatile("barrier.cluster.arrive;" :: : "memory");) }
-DEVICE void team_waits() { FROM_HOPPER(asm volatile("barrier.cluster.wait;" :: : "memory");) }
+DEVICE void cluster_arrive() { FROM_HOPPER(asm volatile("barrier.cluster.arrive;" :: : "memory");) }
+DEVICE void cluster_wait() { FROM_HOPPER(asm volatile("barrier.cluster.wait;" :: : "memory");) }
 
 DEVICE char *in_leader(char *shared) {
     FROM_HOPPER(shared = (char *)__cluster_map_shared_rank(shared, 0);)
@@ -76,7 +76,7 @@ DEVICE char *in_leader(char *shared) {
 /* A kernel is placed while the one before it ends, and waits here for that one's writes. */
 DEVICE void await_stream() { FROM_HOPPER(asm volatile("griddepcontrol.wait;" :: : "memory");) }
 
-/* A counter counts the bytes that members send to their leader, which spares them a fence. */
+/* An mbarrier counts the bytes that blocks send to their leader, which spares them a fence. */
 DEVICE uint32_t leaders_address(const void *shared) {
     uint32_t address = (uint32_t)__cvta_generic_to_shared(shared);
     FROM_HOPPER(asm("mapa.shared::cluster.u32 %0, %0, 0;" : "+r"(address));)
@@ -122,64 +122,65 @@ inline const char *cause(cudaError_t error) {
 }
 
 /* Makes a device current, until the end of the scope. */
-class Scope {
+class DeviceGuard {
     int before = -1;
 
   public:
     const char *failure;
-    explicit Scope(int device) {
+    explicit DeviceGuard(int device) {
         int current;
         failure = cause(cudaGetDevice(&current));
         if (!failure && current != device && !(failure = cause(cudaSetDevice(device))))
             before = current;
     }
-    ~Scope() {
+    ~DeviceGuard() {
         if (before >= 0) cudaSetDevice(before);
     }
 };
 
-struct Abilities {
-    int processors;
-    int largest_team; /* 1 without clusters */
+struct DeviceProperties {
+    int sm_count;
+    int max_cluster_size; /* 1 without clusters */
 };
 
 template <class Kernel>
-const char *prepare(Kernel kernel, int device, int threads, int shared, Abilities *abilities) {
+const char *prepare(Kernel kernel, int device, int threads, int shared,
+                    DeviceProperties *properties) {
     cudaFuncAttributes compiled;
     const char *failure;
     if ((failure = cause(cudaFuncGetAttributes(&compiled, kernel))) ||
         (failure = cause(
              cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared))) ||
-        (failure = cause(cudaDeviceGetAttribute(&abilities->processors,
+        (failure = cause(cudaDeviceGetAttribute(&properties->sm_count,
                                                 cudaDevAttrMultiProcessorCount, device))))
         return failure;
-    abilities->largest_team = 1;
+    properties->max_cluster_size = 1;
     if (compiled.ptxVersion < 90) return nullptr;
     cudaLaunchConfig_t config = {dim3(16), dim3(threads), (size_t)shared, nullptr, nullptr, 0};
     failure =
         cause(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
     return failure ? failure
-                   : cause(cudaOccupancyMaxPotentialClusterSize(&abilities->largest_team, kernel,
-                                                                &config));
+                   : cause(cudaOccupancyMaxPotentialClusterSize(&properties->max_cluster_size,
+                                                                kernel, &config));
 }
 
-struct Shape {
+struct LaunchConfig {
     int64_t blocks;
     int threads;
-    int team = 1;
+    int cluster_size = 1;
     size_t shared = 0;
     bool early = false; /* the kernel calls await_stream */
 };
 
 template <class... Arguments>
-const char *launch(void (*kernel)(Arguments...), Shape shape, void *stream,
+const char *launch(void (*kernel)(Arguments...), LaunchConfig shape, void *stream,
                    const Arguments &...arguments) {
     cudaLaunchAttribute attributes[2] = {};
     cudaLaunchConfig_t config = {dim3((unsigned)shape.blocks), dim3(shape.threads), shape.shared,
                                  (cudaStream_t)stream,         attributes,          0};
-    if (shape.team > 1) {
+    if (shape.cluster_size > 1) {
         attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-        attributes[config.numAttrs++].val.clusterDim = {(unsigned)shape.team, 1, 1};
+        attributes[config.numAttrs++].val.clusterDim = {(unsigned)shape.cluster_size, 1, 1};
     }
     if (shape.early) {
         attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from logitkit.distributed.wire import Message
+from logitkit.distributed.communicator import Message
 from logitkit.kernels.partial.summary import MAX_VOCABULARY
 
 _KINDS = {kind.__name__: kind for kind in (TypeError, ValueError, MemoryError, RuntimeError)}
 
 
-def _spelled(value: Any) -> str:
+def _canonical(value: Any) -> str:
     """Alike for equal numbers, in whatever type or container."""
     if value is None or isinstance(value, int | str):
         return repr(value)
@@ -22,12 +22,12 @@ def _spelled(value: Any) -> str:
             return repr(value.tolist())
         value = value.tolist()
     if isinstance(value, list | tuple | range):
-        return f"[{', '.join(map(_spelled, value))}]"
+        return f"[{', '.join(map(_canonical, value))}]"
     return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def fingerprint(value: Any) -> int:
-    return zlib.crc32(_spelled(value).encode())
+    return zlib.crc32(_canonical(value).encode())
 
 
 def check_fingerprints(names: Sequence[str], by_rank: Sequence[Sequence[float]]) -> None:

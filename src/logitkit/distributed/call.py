@@ -1,6 +1,6 @@
 """One call across the ranks, which all finish it or all raise.
 
-Each exchange carries, beside its numbers, all that could make ranks part ways: a failure, the
+Each exchange carries, to_device_of its numbers, all that could make ranks part ways: a failure, the
 shard's place, and fingerprints of the arguments. What follows an exchange depends on nothing else.
 """
 
@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from logitkit.checks import check_integer
 from logitkit.distributed import agreement
-from logitkit.distributed.wire import Message, Wire
+from logitkit.distributed.communicator import Communicator, Message
 from logitkit.kernels import Rows, fresh_seed, like, on_device, to_host
-from logitkit.kernels.arrays import beside
+from logitkit.kernels.arrays import to_device_of
 from logitkit.kernels.partial import Partial, Slice
 from logitkit.kernels.partial.summary import MAX_VOCABULARY
 
@@ -56,8 +56,8 @@ class _WidthChanged(Exception):
 
 class Call:
     def __init__(self, group: Any, logits: Any = None) -> None:
-        self._wire = Wire(group, logits)
-        self._memory = _MEMORIES.setdefault(self._wire.group, _Memory())
+        self._communicator = Communicator(group, logits)
+        self._memory = _MEMORIES.setdefault(self._communicator.group, _Memory())
         self._logits = logits
         self._span = (0, -1)
         self._fingerprints: dict[str, int] = {}
@@ -149,7 +149,7 @@ class Call:
         adjustments = {name: arguments.pop(name) for name in _ADJUSTMENTS}
         if self.width:
             return Slice(self._logits, self._span[0], self.full_width, **adjustments)
-        nothing = self._placed(np.full((*self.batch, 1), -math.inf))
+        nothing = self._like_logits(np.full((*self.batch, 1), -math.inf))
         return Slice(nothing, 0, self.full_width, **adjustments)
 
     def _gather(
@@ -167,7 +167,7 @@ class Call:
             columns,
         )
         headers, fingerprints, bodies = [], [], []
-        for message in self._wire.gather(np.concatenate([[*own, *prints], numbers])):
+        for message in self._communicator.gather(np.concatenate([[*own, *prints], numbers])):
             headers.append(header := _Header(*map(int, message[:_HEADER].tolist())))
             fingerprints.append(message[_HEADER : _HEADER + header.fingerprint_count].tolist())
             bodies.append(message[_HEADER + header.fingerprint_count :])
@@ -188,11 +188,17 @@ class Call:
         if any(each.assumed_full_width != full_width for each in headers):
             raise _WidthChanged
 
-    def _placed(self, array: NDArray[Any]) -> Any:
-        return beside(self._logits, array) if on_device(self._logits) else like(self._logits, array)
+    def _like_logits(self, array: NDArray[Any]) -> Any:
+        return (
+            to_device_of(self._logits, array)
+            if on_device(self._logits)
+            else like(self._logits, array)
+        )
 
     def _deliver(self, result: Any) -> Any:
         """As the kernels would give it for these logits."""
         if isinstance(result, tuple):
             return tuple(map(self._deliver, result))
-        return self._placed(result) if result.ndim or on_device(self._logits) else result.item()
+        return (
+            self._like_logits(result) if result.ndim or on_device(self._logits) else result.item()
+        )

@@ -164,9 +164,9 @@ cdef const cuda.lk_backend *require_backend() except NULL:
     return backend
 
 
-def set_launch_shape(int team=0, bint split=False):
+def set_launch_shape(int cluster_size=0, bint split=False):
     """For tests: the thread blocks that read a row, and whether as on a GPU without clusters."""
-    require_backend().set_shape(team, split)
+    require_backend().set_shape(cluster_size, split)
 
 
 cdef object device_library(object value):

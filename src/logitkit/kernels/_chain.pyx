@@ -167,17 +167,17 @@ cdef class Chain:
         """The sampler, with all that was drawn for it on a device."""
         self.unused()
         if self.device_state is not None and self.device_state.native.pending:
-            self.catch_up()
+            self.fetch_tokens()
         return self.native
 
-    cdef int catch_up(self) except -1:
+    cdef int fetch_tokens(self) except -1:
         cdef char error[c.LK_ERROR_SIZE]
         cdef c.lk_status status
         cdef const cuda.lk_backend *backend = require_backend()
         cdef DeviceState state = self.device_state
         self.busy = True
         with nogil:
-            status = backend.catch_up(self.native, &state.native, state.device, error)
+            status = backend.fetch_tokens(self.native, &state.native, state.device, error)
         self.busy = False
         raise_failure(status, error)
         return 0 if status == c.LK_OK else self.changed(status)
@@ -231,8 +231,8 @@ cdef class Chain:
         count = integer(count, "the count of tokens to rewind", 0, drawn)
         self.changed(c.lk_sampler_rewind(self.native, count))
         cdef int64_t left = c.lk_sampler_history(self.native).prompt.count + drawn - count
-        if self.device_state is not None and left < self.device_state.native.agreed:
-            self.device_state.native.agreed, self.device_state.native.rewound = left, True
+        if self.device_state is not None and left < self.device_state.native.synced:
+            self.device_state.native.synced, self.device_state.native.rewound = left, True
 
     def history(self):
         """(prompt, tokens, controls)"""

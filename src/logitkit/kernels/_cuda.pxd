@@ -24,8 +24,8 @@ cdef extern from "common/backend.h":
         uint8_t code, bits
         bint on_host
 
-    ctypedef struct lk_mirror:
-        int64_t agreed, pending
+    ctypedef struct lk_device_state:
+        int64_t synced, pending
         bint rewound
 
     ctypedef struct lk_results:
@@ -38,8 +38,8 @@ cdef extern from "common/backend.h":
 
     ctypedef struct lk_backend:
         int32_t device_type
-        c.lk_status (*catch_up)(c.lk_sampler *, lk_mirror *, int32_t, char *error) noexcept nogil
-        void (*set_shape)(int32_t team, bint split) noexcept
+        c.lk_status (*fetch_tokens)(c.lk_sampler *, lk_device_state *, int32_t, char *error) noexcept nogil
+        void (*set_shape)(int32_t cluster_size, bint split) noexcept
 
     ctypedef struct lk_launch_context:
         const lk_backend *backend
@@ -49,5 +49,5 @@ cdef extern from "common/backend.h":
         void *owner
         lk_column *columns
         bint seeded, mask_on_host
-        lk_mirror **mirrors
+        lk_device_state **device_states
         lk_results reports

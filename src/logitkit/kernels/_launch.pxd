@@ -9,7 +9,7 @@ from logitkit.kernels._dlpack cimport Tensor
 
 @cython.final
 cdef class DeviceState:
-    cdef cuda.lk_mirror native
+    cdef cuda.lk_device_state native
     cdef object memory
     cdef int32_t device
 

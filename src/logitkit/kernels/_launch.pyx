@@ -102,9 +102,9 @@ cdef class Launch:
     cdef int use_states(self, list states) except -1:
         """One for each of the call's samplers."""
         cdef cnp.ndarray memory = zeroed(len(states), sizeof(void *))
-        cdef cuda.lk_mirror **pointers = <cuda.lk_mirror **>cnp.PyArray_DATA(memory)
+        cdef cuda.lk_device_state **pointers = <cuda.lk_device_state **>cnp.PyArray_DATA(memory)
         for i in range(len(states)):
             pointers[i] = &(<DeviceState>states[i]).native
         self.kept.append(memory)
-        self.states, self.context.mirrors = states, pointers
+        self.states, self.context.device_states = states, pointers
         return 0

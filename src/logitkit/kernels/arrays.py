@@ -16,7 +16,7 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def beside(array: Any, values: Any) -> Any:
+def to_device_of(array: Any, values: Any) -> Any:
     """The values, on the array's device."""
     if is_tensor(array):
         return library_of(array).from_numpy(np.array(values)).to(array.device, non_blocking=True)

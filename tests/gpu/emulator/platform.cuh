@@ -20,7 +20,7 @@
 
 #define LK_DEVICE_TYPE 1 /* DLPack's CPU */
 #define DEVICE static inline
-#define OUTLINED static __attribute__((noinline))
+#define NOINLINE static __attribute__((noinline))
 #define __device__
 #define __host__
 #define __global__ static
@@ -50,21 +50,21 @@ static struct {
 
 namespace fibers {
 
-constexpr int MOST = 1024, STACK = 1 << 16;
+constexpr int MAX_FIBERS = 1024, STACK = 1 << 16;
 
-struct Meeting {
+struct Barrier {
     unsigned present, round;
-    uint32_t values[2][MOST];
+    uint32_t values[2][MAX_FIBERS];
 };
 
-static jmp_buf places[MOST], scheduler;
-static bool finished[MOST], moved;
+static jmp_buf places[MAX_FIBERS], scheduler;
+static bool finished[MAX_FIBERS], moved;
 static int running, direction = 1;
-static Meeting whole_block, warps[MOST / 32];
+static Barrier whole_block, warps[MAX_FIBERS / 32];
 static struct {
-    const Meeting *meeting;
+    const Barrier *barrier;
     unsigned round;
-} waits[MOST];
+} waits[MAX_FIBERS];
 static std::function<void()> body;
 
 static inline void pause() {
@@ -72,14 +72,14 @@ static inline void pause() {
 }
 
 /* Returns what each of `count` threads brought. */
-static inline const uint32_t *meet(Meeting &meeting, unsigned count, unsigned seat,
-                                   uint32_t value) {
-    unsigned round = meeting.round;
-    meeting.values[round & 1][seat] = value;
-    if (++meeting.present == count) meeting.present = 0, meeting.round++;
-    waits[threadIdx.x] = {&meeting, round};
+static inline const uint32_t *arrive_and_wait(Barrier &barrier, unsigned count, unsigned slot,
+                                              uint32_t value) {
+    unsigned round = barrier.round;
+    barrier.values[round & 1][slot] = value;
+    if (++barrier.present == count) barrier.present = 0, barrier.round++;
+    waits[threadIdx.x] = {&barrier, round};
     pause();
-    return meeting.values[round & 1];
+    return barrier.values[round & 1];
 }
 
 static void live() {
@@ -118,7 +118,7 @@ static void run_block(int threads) {
                 for (int i = start; i < start + 32; i++) {
                     int fiber = direction > 0 ? i : threads - 1 - i;
                     auto wait = waits[fiber];
-                    if (finished[fiber] || (wait.meeting && wait.meeting->round == wait.round))
+                    if (finished[fiber] || (wait.barrier && wait.barrier->round == wait.round))
                         continue;
                     resume(fiber);
                     moved = busy = true;
@@ -130,7 +130,7 @@ static void run_block(int threads) {
 }
 
 static inline const uint32_t *in_warp(uint32_t value) {
-    return meet(warps[threadIdx.x / 32], 32, threadIdx.x % 32, value);
+    return arrive_and_wait(warps[threadIdx.x / 32], 32, threadIdx.x % 32, value);
 }
 
 template <class T> static inline T shuffle(T value, unsigned from) {
@@ -145,11 +145,14 @@ static std::vector<char> dynamic;
 
 } // namespace fibers
 
-DEVICE void __syncthreads() { fibers::meet(fibers::whole_block, blockDim.x, threadIdx.x, 0); }
+DEVICE void __syncthreads() {
+    fibers::arrive_and_wait(fibers::whole_block, blockDim.x, threadIdx.x, 0);
+}
 DEVICE void __syncwarp() { fibers::in_warp(0); }
 
 DEVICE int __syncthreads_count(bool vote) {
-    const uint32_t *votes = fibers::meet(fibers::whole_block, blockDim.x, threadIdx.x, vote);
+    const uint32_t *votes =
+        fibers::arrive_and_wait(fibers::whole_block, blockDim.x, threadIdx.x, vote);
     return (int)std::count(votes, votes + blockDim.x, 1u);
 }
 
@@ -207,8 +210,8 @@ DEVICE float __double2float_ru(double value) {
 }
 
 DEVICE float max_or_nan(float a, float b) { return isnan(a) || isnan(b) ? NAN : max(a, b); }
-DEVICE float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
-DEVICE float quick_log(float x) { return logf(x); }
+DEVICE float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+DEVICE float fast_log(float x) { return logf(x); }
 
 DEVICE float widen_half(uint32_t bits) {
     uint32_t exponent = bits >> 10 & 31, fraction = bits & 1023;
@@ -231,10 +234,10 @@ template <class T> DEVICE void stream_input(const void *address, T &to) {
 DEVICE void pin(uint64_t &) {}
 DEVICE void prefetch(const void *) {}
 DEVICE char *dynamic_shared() { return fibers::dynamic.data(); }
-/* A team's members run one after another on the same memory, the leader last. */
-DEVICE void team_starts() {}
-DEVICE void team_arrives() {}
-DEVICE void team_waits() {}
+/* A cluster's blocks run one after another on the same memory, the leader last. */
+DEVICE void cluster_arrive_relaxed() {}
+DEVICE void cluster_arrive() {}
+DEVICE void cluster_wait() {}
 DEVICE char *in_leader(char *shared) { return shared; }
 DEVICE void await_stream() {}
 
@@ -253,30 +256,30 @@ DEVICE void await_bytes(uint64_t *) {
 
 namespace platform {
 
-struct Scope {
+struct DeviceGuard {
     const char *failure = nullptr;
-    explicit Scope(int) {}
+    explicit DeviceGuard(int) {}
 };
 
-struct Abilities {
-    int processors, largest_team;
+struct DeviceProperties {
+    int sm_count, max_cluster_size;
 };
 
-template <class Kernel> const char *prepare(Kernel, int, int, int, Abilities *abilities) {
-    *abilities = {4, 16};
+template <class Kernel> const char *prepare(Kernel, int, int, int, DeviceProperties *properties) {
+    *properties = {4, 16};
     return nullptr;
 }
 
-struct Shape {
+struct LaunchConfig {
     int64_t blocks;
     int threads;
-    int team = 1;
+    int cluster_size = 1;
     size_t shared = 0;
     bool early = false;
 };
 
 template <class... Arguments>
-const char *launch(void (*kernel)(Arguments...), Shape shape, void *,
+const char *launch(void (*kernel)(Arguments...), LaunchConfig shape, void *,
                    const Arguments &...arguments) {
     static std::mutex lock;
     std::lock_guard<std::mutex> guard(lock);
@@ -285,7 +288,8 @@ const char *launch(void (*kernel)(Arguments...), Shape shape, void *,
     fibers::direction = -fibers::direction;
     blockDim.x = shape.threads;
     for (int64_t block = shape.blocks - 1; block >= 0; block--) {
-        if (block % shape.team == shape.team - 1) fibers::dynamic.assign(shape.shared, 0x7e);
+        if (block % shape.cluster_size == shape.cluster_size - 1)
+            fibers::dynamic.assign(shape.shared, 0x7e);
         blockIdx.x = (unsigned)block;
         fibers::run_block(shape.threads);
     }

@@ -14,7 +14,6 @@ from logitkit.decoding.scoring.windows import Windowing
 from logitkit.engine import Engine
 from logitkit.kernels import LogitsError, Rows, report_tokens, to_host
 from logitkit.kernels.errors import refused_on_device
-from logitkit.kernels.head import report_targets
 
 
 class _Report(NamedTuple):
@@ -72,7 +71,7 @@ class Sheet:
         targets = self.passage.text[positions]
         try:
             if isinstance(rows, Hidden):
-                found = report_targets(rows.head, rows.states, targets, self._kept)
+                found = rows.head.report_targets(rows.states, targets, self._kept)
             else:
                 found = report_tokens(rows, targets, self._kept, vocab_size=engine.vocab_size)
         except LogitsError as error:

@@ -2,6 +2,6 @@
 
 from logitkit.kernels.head.layer import Layer, layer_of_arrays
 from logitkit.kernels.head.matrix import Matrix
-from logitkit.kernels.head.tiled import TiledHead, report_targets
+from logitkit.kernels.head.tiled import TiledHead
 
-__all__ = ["Layer", "Matrix", "TiledHead", "layer_of_arrays", "report_targets"]
+__all__ = ["Layer", "Matrix", "TiledHead", "layer_of_arrays"]

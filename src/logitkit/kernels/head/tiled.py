@@ -12,7 +12,7 @@ from logitkit.kernels.head.blocks import Settings, even_spans, in_blocks
 from logitkit.kernels.head.layer import Layer
 from logitkit.kernels.head.tiles import Tiles
 
-# A product streams the weights once for each block of positions, so blocks should be tall. The host
+# A product streams the weights once for each block of positions, so blocks should be tall. The CPU
 # therefore slices the vocabulary, into tiles that stay in the cache. A draw needs whole rows, and a
 # GPU does best with them too: they take one launch, where combining slices takes dozens.
 SLICE_BYTES, ROWS_BYTES, DEVICE_ROWS_BYTES = 2**24, 80 * 10**6, 118 * 10**6
@@ -105,6 +105,15 @@ class TiledHead:
         settings["logit_bias"] = with_bans(settings.get("logit_bias"), self._suppressed)
         return self._run(kernels.sample, None, hidden, normalized, {"sequence": None, **settings})
 
+    def report_targets(self, normalized: Any, targets: Any, n: int) -> Any:
+        """`report_tokens`, for normalised hidden states. Scoring reads its results with this."""
+
+        def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
+            return tiles.report(states, own["targets"], n)
+
+        chosen, settings = sliced if n <= _LONGEST_LIST else None, {"targets": targets, "n": n}
+        return self._run(kernels.report_tokens, chosen, normalized, True, settings)
+
     def logits(self, hidden: Any, *, normalized: bool = False) -> Any:
         """All of them, in float32; in float64 for such weights. NaN is passed on."""
         layer, matrix, width = self._layer, self._layer.matrix, self.vocab_size
@@ -174,16 +183,6 @@ class TiledHead:
         if (positions := math.prod(shape[:-1])) > MAX_ROWS:
             raise ValueError(f"hidden must have at most {MAX_ROWS} rows, got shape {shape}")
         return _shaped(states, (positions, self.hidden_size)), shape[:-1]
-
-
-def report_targets(head: TiledHead, normalized: Any, targets: Any, n: int) -> Any:
-    """`report_tokens`, for normalised hidden states."""
-
-    def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
-        return tiles.report(states, own["targets"], n)
-
-    chosen = sliced if n <= _LONGEST_LIST else None
-    return head._run(kernels.report_tokens, chosen, normalized, True, {"targets": targets, "n": n})
 
 
 def _shaped(array: Any, shape: tuple[int, ...]) -> Any:

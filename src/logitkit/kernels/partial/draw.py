@@ -2,7 +2,7 @@
 
 With top-k, the slices' k best hold all survivors. Without it, each slice gives its winner, and the
 best of those is tested against min-p and top-p. A winner that fails excludes all that rank after
-it, so the slices race again, with the same noise, among the tokens before it. That same round
+it, so the slices draw again, with the same noise, among the tokens before it. That same round
 weighs those tokens, which is the test of top-p.
 """
 
@@ -18,7 +18,7 @@ from logitkit.kernels.partial import summary
 from logitkit.kernels.partial.summary import ID, LIST, RANKED, Partial, RoundQuery, Y, combine
 
 # Bounds the relative error of the ratio of two masses that were summed in float32.
-_DOUBT = 5e-5
+_MASS_ERROR = 5e-5
 
 
 class Draw:
@@ -52,7 +52,7 @@ class Draw:
         self.fresh_seed = fresh_seed()
 
     @property
-    def raced(self) -> NDArray[np.bool_]:
+    def uses_noise(self) -> NDArray[np.bool_]:
         """The rows whose slices need the noise."""
         return np.asarray(self.cuts["top_k"] <= 0)
 
@@ -68,16 +68,19 @@ class Draw:
 
         It is called once, unless a row has top-p or min-p without top-k.
         """
-        cuts, raced = self.cuts, self.raced
+        cuts, uses_noise = self.cuts, self.uses_noise
         whole = self._run(gather, None, weigh=True)
         refused = whole.refused(errors)
         # Winners are not cut here: a slice whose winner fails may hold the next one.
-        uncut = {"top_p": np.where(raced, 1, cuts["top_p"]), "min_p": cuts["min_p"] * ~raced}
+        uncut = {
+            "top_p": np.where(uses_noise, 1, cuts["top_p"]),
+            "min_p": cuts["min_p"] * ~uses_noise,
+        }
         winners = self._winners(whole, {**cuts, **uncut})
-        in_doubt = raced & ~refused & ((cuts["top_p"] < 1) | (cuts["min_p"] > 0))
-        if in_doubt.any():
+        untested = uses_noise & ~refused & ((cuts["top_p"] < 1) | (cuts["min_p"] > 0))
+        if untested.any():
             with np.errstate(all="ignore"):
-                winners = self._test(gather, whole, winners, in_doubt)
+                winners = self._test(gather, whole, winners, untested)
         return np.where(refused, -1, winners[..., ID]).astype(np.int64)
 
     def _test(
@@ -96,7 +99,7 @@ class Draw:
             weight = np.exp((winners[..., Y] - best) / temperature)
             likely = weight >= self.cuts["min_p"]
             # At most all the other tokens rank before a winner.
-            surely_inside = (top_p == 1) | (weight > (1 - top_p + _DOUBT) * mass)
+            surely_inside = (top_p == 1) | (weight > (1 - top_p + _MASS_ERROR) * mass)
             pending = pending & ~(likely & surely_inside)
             if not pending.any():
                 return winners
@@ -105,13 +108,13 @@ class Draw:
                 mass = np.where(pending, whole.table[..., summary.MASS], mass)
             before, share = whole.table[..., summary.MASS_BEFORE], top_p * mass
             too_close = (
-                pending & likely & (abs(before - share) < (0 if exactly else _DOUBT) * share)
+                pending & likely & (abs(before - share) < (0 if exactly else _MASS_ERROR) * share)
             )
             inside = (before == 0) | (likely & ~too_close & (before < share))
             pending, exactly = pending & ~inside, bool(too_close.any())
             if (outside := pending & ~too_close).any():
-                runners_up = self._winners(whole, {"temperature": self.cuts["temperature"]})
-                winners = np.where(outside[..., None], runners_up, winners)
+                next_winners = self._winners(whole, {"temperature": self.cuts["temperature"]})
+                winners = np.where(outside[..., None], next_winners, winners)
 
     def _run(
         self, gather: Callable[[RoundQuery], Sequence[Partial]], limits: Any, *, weigh: bool

@@ -2,13 +2,13 @@
  * that every load of the octet is contiguous. */
 #pragma once
 
-#include "threads.cuh"
+#include "collectives.cuh"
 
-constexpr int OWN = 8;
+constexpr int PER_LANE = 8;
 constexpr int OCTETS = LK_THREADS / 8;
 
 /* One row of one source, of at most 32 bits. Tokens outside it read as -inf. */
-struct Line {
+struct RowView {
     const char *items; /* where token 0 would lie */
     int64_t stride;
     int begin, end;
@@ -17,7 +17,7 @@ struct Line {
 };
 
 /* `start` is the address of token `begin`. */
-DEVICE Line line_from(const char *start, int64_t stride, lk_dtype dtype, int begin, int end) {
+DEVICE RowView view_from(const char *start, int64_t stride, lk_dtype dtype, int begin, int end) {
     const char *items = start - begin * stride;
     int size = dtype == LK_FLOAT32 ? 4 : 2;
     return {items, stride, begin,
@@ -36,14 +36,14 @@ DEVICE int first_own_id(int begin, int block) {
 
 DEVICE int own_id(int first, int i) { return first + (i & 3) + 8 * (i & 4); }
 
-/* The line must have a token. */
-DEVICE int clamped(const Line &line, int id) { return max(min(id, line.end - 1), line.begin); }
+/* The row must have a token. */
+DEVICE int clamped(const RowView &view, int id) { return max(min(id, view.end - 1), view.begin); }
 
 /* With no branch between the loads. */
-template <int COUNT> DEVICE void read_tokens(const Line &line, int id, int step, float *x) {
+template <int COUNT> DEVICE void read_tokens(const RowView &view, int id, int step, float *x) {
     uint32_t bits[COUNT];
-    auto address = [&](int i) { return line.items + clamped(line, id + i * step) * line.stride; };
-    if (line.dtype == LK_FLOAT32) {
+    auto address = [&](int i) { return view.items + clamped(view, id + i * step) * view.stride; };
+    if (view.dtype == LK_FLOAT32) {
 #pragma unroll
         for (int i = 0; i < COUNT; i++) x[i] = read_input<float>(address(i));
     } else {
@@ -52,16 +52,16 @@ template <int COUNT> DEVICE void read_tokens(const Line &line, int id, int step,
 #pragma unroll
         for (int i = 0; i < COUNT; i++)
             x[i] =
-                line.dtype == LK_BFLOAT16 ? lk_float_from_bits(bits[i] << 16) : widen_half(bits[i]);
+                view.dtype == LK_BFLOAT16 ? lk_float_from_bits(bits[i] << 16) : widen_half(bits[i]);
     }
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
-        if (clamped(line, id + i * step) != id + i * step) x[i] = -INFINITY;
+        if (clamped(view, id + i * step) != id + i * step) x[i] = -INFINITY;
 }
 
-DEVICE float read_token(const Line &line, int id) {
+DEVICE float read_token(const RowView &view, int id) {
     float x;
-    read_tokens<1>(line, id, 0, &x);
+    read_tokens<1>(view, id, 0, &x);
     return x;
 }
 
@@ -79,34 +79,34 @@ template <lk_dtype DTYPE> struct Packet {
         memcpy(words + SIZE * half, &four, sizeof four);
     }
 
-    /* For a block that lies wholly in a packed line. */
+    /* For a block that lies wholly in a packed row. */
     __device__ __forceinline__ void load_inner(const char *first) {
         load_half(0, first), load_half(1, first + 32 * SIZE);
     }
 
-    /* For a packed line whose ends are multiples of four. */
-    __device__ __forceinline__ void load_fours(const Line &line, int first) {
+    /* For a packed row whose ends are multiples of four. */
+    __device__ __forceinline__ void load_fours(const RowView &view, int first) {
 #pragma unroll
         for (uint32_t &word : words) word = BANNED;
 #pragma unroll
         for (int half = 0, id = first; half < 2; half++, id += 32)
-            if ((id >= line.begin) & (id < line.end)) load_half(half, line.items + id * SIZE);
+            if ((id >= view.begin) & (id < view.end)) load_half(half, view.items + id * SIZE);
     }
 
-    __device__ __forceinline__ void load(const Line &line, int first) {
+    __device__ __forceinline__ void load(const RowView &view, int first) {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int id = first + 32 * half;
             uint32_t *own = words + SIZE * half;
 #pragma unroll
             for (int i = 0; i < SIZE; i++) own[i] = BANNED;
-            if (line.packed && id >= line.begin && id + 4 <= line.end) {
-                load_half(half, line.items + id * SIZE);
-            } else if (id < line.end) {
+            if (view.packed && id >= view.begin && id + 4 <= view.end) {
+                load_half(half, view.items + id * SIZE);
+            } else if (id < view.end) {
 #pragma unroll
                 for (int i = 0; i < 4; i++) {
-                    const char *address = line.items + (id + i) * line.stride;
-                    if (id + i < line.begin || id + i >= line.end) continue;
+                    const char *address = view.items + (id + i) * view.stride;
+                    if (id + i < view.begin || id + i >= view.end) continue;
                     if constexpr (SIZE == 4)
                         own[i] = read_input<uint32_t>(address);
                     else
@@ -126,27 +126,27 @@ template <lk_dtype DTYPE> struct Packet {
     }
 };
 
-template <lk_dtype DTYPE> DEVICE void load_as(const Line &line, int first, float x[OWN]) {
+template <lk_dtype DTYPE> DEVICE void load_as(const RowView &view, int first, float x[PER_LANE]) {
     Packet<DTYPE> packet;
-    if (line.packed && first >= line.begin && first + 36 <= line.end)
-        packet.load_inner(line.items + first * packet.SIZE);
+    if (view.packed && first >= view.begin && first + 36 <= view.end)
+        packet.load_inner(view.items + first * packet.SIZE);
     else
-        packet.load(line, first);
+        packet.load(view, first);
 #pragma unroll
-    for (int i = 0; i < OWN; i++) x[i] = packet[i];
+    for (int i = 0; i < PER_LANE; i++) x[i] = packet[i];
 }
 
-DEVICE void load_own(const Line &line, int first, float x[OWN]) {
-    if (line.dtype == LK_FLOAT32)
-        load_as<LK_FLOAT32>(line, first, x);
-    else if (line.dtype == LK_BFLOAT16)
-        load_as<LK_BFLOAT16>(line, first, x);
+DEVICE void load_own(const RowView &view, int first, float x[PER_LANE]) {
+    if (view.dtype == LK_FLOAT32)
+        load_as<LK_FLOAT32>(view, first, x);
+    else if (view.dtype == LK_BFLOAT16)
+        load_as<LK_BFLOAT16>(view, first, x);
     else
-        load_as<LK_FLOAT16>(line, first, x);
+        load_as<LK_FLOAT16>(view, first, x);
 }
 
-DEVICE void prefetch_own(const Line &line, int id) {
-    prefetch(line.items + clamped(line, id) * line.stride);
+DEVICE void prefetch_own(const RowView &view, int id) {
+    prefetch(view.items + clamped(view, id) * view.stride);
 }
 
 /* A ban in any source wins, and a negative weight does not turn +inf into one. */

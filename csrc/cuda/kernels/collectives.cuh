@@ -21,9 +21,9 @@ static __shared__ union {
     double real[WARPS];
     uint64_t key[WARPS];
     lk_ranked ranked[WARPS];
-} partial;
+} warp_results;
 
-template <class T> DEVICE T exchange(T value, int distance) {
+template <class T> DEVICE T shuffle_xor(T value, int distance) {
     uint32_t words[sizeof value / 4];
     memcpy(words, &value, sizeof value);
 #pragma unroll
@@ -32,41 +32,42 @@ template <class T> DEVICE T exchange(T value, int distance) {
     return value;
 }
 
-template <int LANES, class T, class Join> DEVICE T across(T value, Join join) {
+template <int LANES, class T, class Join> DEVICE T warp_reduce(T value, Join join) {
 #pragma unroll
     for (int distance = LANES / 2; distance; distance /= 2)
-        value = join(value, exchange(value, distance));
+        value = join(value, shuffle_xor(value, distance));
     return value;
 }
 
-template <class T, class Join> DEVICE T across_block(T value, T *slots, Join join) {
-    value = across<32>(value, join);
+template <class T, class Join> DEVICE T block_reduce(T value, T *slots, Join join) {
+    value = warp_reduce<32>(value, join);
     if (!lane()) slots[warp()] = value;
     __syncthreads();
     value = slots[lane() % WARPS];
     __syncthreads();
-    return across<WARPS>(value, join);
+    return warp_reduce<WARPS>(value, join);
 }
 
-OUTLINED double block_sum(double value) {
-    return across_block(value, partial.real, [](double a, double b) { return a + b; });
+NOINLINE double block_sum(double value) {
+    return block_reduce(value, warp_results.real, [](double a, double b) { return a + b; });
 }
 
-OUTLINED uint64_t block_least_key(uint64_t key) {
-    return across_block(key, partial.key, [](uint64_t a, uint64_t b) { return a < b ? a : b; });
+NOINLINE uint64_t block_min_key(uint64_t key) {
+    return block_reduce(key, warp_results.key,
+                        [](uint64_t a, uint64_t b) { return a < b ? a : b; });
 }
 
-DEVICE int block_least(int value) {
+DEVICE int block_min(int value) {
     value = __reduce_min_sync(ALL, value);
-    if (!lane()) partial.whole[0][warp()] = value;
+    if (!lane()) warp_results.whole[0][warp()] = value;
     __syncthreads();
-    value = partial.whole[0][lane() % WARPS];
+    value = warp_results.whole[0][lane() % WARPS];
     __syncthreads();
     return __reduce_min_sync(ALL, value);
 }
 
 /* The sum of this lane's value and those before it. */
-template <class T> DEVICE T running_sum(T value) {
+template <class T> DEVICE T inclusive_scan(T value) {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
         T earlier = __shfl_up_sync(ALL, value, distance);
@@ -75,23 +76,24 @@ template <class T> DEVICE T running_sum(T value) {
     return value;
 }
 
-struct __align__(8) Leader {
+struct __align__(8) ArgMax {
     int value, place;
 };
 
-DEVICE Leader warp_leader(Leader own) {
+DEVICE ArgMax warp_argmax(ArgMax own) {
     int most = __reduce_max_sync(ALL, own.value);
     return {most, __reduce_min_sync(ALL, own.value == most ? own.place : INT_MAX)};
 }
 
 /* The greatest value, and the first place that has it. */
-DEVICE Leader block_leader(Leader own) {
-    own = warp_leader(own);
-    if (!lane()) partial.whole[0][warp()] = own.value, partial.whole[1][warp()] = own.place;
+DEVICE ArgMax block_argmax(ArgMax own) {
+    own = warp_argmax(own);
+    if (!lane())
+        warp_results.whole[0][warp()] = own.value, warp_results.whole[1][warp()] = own.place;
     __syncthreads();
-    own = {partial.whole[0][lane() % WARPS], partial.whole[1][lane() % WARPS]};
+    own = {warp_results.whole[0][lane() % WARPS], warp_results.whole[1][lane() % WARPS]};
     __syncthreads();
-    return warp_leader(own);
+    return warp_argmax(own);
 }
 
 struct Crossing {
@@ -101,15 +103,15 @@ struct Crossing {
 
 /* Among LK_LIST items, two a thread, the first whose running sum reaches `share` of the total plus
  * `offset`, or exceeds it if `strictly`; or else the last that is not 0. */
-OUTLINED Crossing cross(double even, double odd, double share, double offset, bool strictly) {
-    double through = running_sum(even + odd);
-    if (lane() == 31) partial.real[warp()] = through;
+NOINLINE Crossing cross(double even, double odd, double share, double offset, bool strictly) {
+    double through = inclusive_scan(even + odd);
+    if (lane() == 31) warp_results.real[warp()] = through;
     double before = __shfl_up_sync(ALL, through, 1), total = 0, start = 0;
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < WARPS; i++) {
         if (i == warp()) start = total;
-        total += partial.real[i];
+        total += warp_results.real[i];
     }
     __syncthreads();
     before = lane() ? start + before : start;
@@ -118,13 +120,13 @@ OUTLINED Crossing cross(double even, double odd, double share, double offset, bo
         bool reaches = strictly ? sum > target : sum >= target;
         return !(item > 0) ? INT_MAX : reaches ? index : 2 * LK_LIST - 1 - index;
     };
-    int first = block_least(min(place(2 * thread(), even, before + even),
-                                place(2 * thread() + 1, odd, before + even + odd)));
+    int first = block_min(min(place(2 * thread(), even, before + even),
+                              place(2 * thread() + 1, odd, before + even + odd)));
     if (first == INT_MAX) return {-1, 0};
     int index = first < LK_LIST ? first : 2 * LK_LIST - 1 - first;
-    if (thread() == index / 2) partial.real[0] = index & 1 ? before + even : before;
+    if (thread() == index / 2) warp_results.real[0] = index & 1 ? before + even : before;
     __syncthreads();
-    before = partial.real[0];
+    before = warp_results.real[0];
     __syncthreads();
     return {index, before};
 }

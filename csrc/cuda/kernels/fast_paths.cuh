@@ -5,12 +5,12 @@
  * the exact code. Each thread has ROUNDS slots of the table. */
 #pragma once
 
+#include "noise.cuh"
 #include "rank.cuh"
-#include "rough.cuh"
 
 /* What differs from row to row. */
-struct Turn {
-    Line line;
+struct RowInputs {
+    RowView view;
     const Entry *table;
     float *ceilings;
     int64_t index;
@@ -20,14 +20,13 @@ struct Turn {
 
 enum { UNSETTLED = -2, WRITTEN = -1 }; /* or a token */
 
-/* A token in a race. Scores are lifted until all that can win are positive, and so order as bits.
- */
-struct __align__(16) Runner {
-    int score = 0, rival = 0, id = -1;
+/* The best token so far. LIFT makes all scores that can win positive, so they order as bits. */
+struct __align__(16) Scored {
+    int score = 0, second = 0, id = -1;
     float x = 0;
-    __device__ __forceinline__ void meet(float lifted, int other, float other_x) {
+    __device__ __forceinline__ void offer(float lifted, int other, float other_x) {
         int bits = __float_as_int(lifted);
-        rival = max(rival, min(bits, score));
+        second = max(second, min(bits, score));
         if (bits > score) score = bits, id = other, x = other_x;
     }
 };
@@ -39,41 +38,42 @@ static __shared__ struct {
     int tops[WARPS];
     uint4 runners[WARPS];
     float2 sums[2][WARPS];
-    int leads[MOST_RACES];
-} meeting;
+    int leads[MAX_ATTEMPTS];
+} shared_scratch;
 
-DEVICE Runner warp_winner(Runner own) {
+DEVICE Scored warp_winner(Scored own) {
     int most = __reduce_max_sync(ALL, own.score);
     int holder = __ffs((int)__ballot_sync(ALL, own.score == most)) - 1;
-    return {most, __reduce_max_sync(ALL, lane() == holder ? own.rival : own.score),
+    return {most, __reduce_max_sync(ALL, lane() == holder ? own.second : own.score),
             __shfl_sync(ALL, own.id, holder), __shfl_sync(ALL, own.x, holder)};
 }
 
-/* Its id is UNSETTLED if the race was too close. */
-DEVICE Runner block_winner(Runner own) {
+/* Its id is UNSETTLED if the two best scores are too close. */
+DEVICE Scored block_winner(Scored own) {
     own = warp_winner(own);
-    if (!lane()) memcpy(&meeting.runners[warp()], &own, sizeof own);
+    if (!lane()) memcpy(&shared_scratch.runners[warp()], &own, sizeof own);
     __syncthreads();
     own = {};
-    if (lane() < WARPS) memcpy((void *)&own, &meeting.runners[lane()], sizeof own);
+    if (lane() < WARPS) memcpy((void *)&own, &shared_scratch.runners[lane()], sizeof own);
     own = warp_winner(own);
-    if (!(__int_as_float(own.score) - __int_as_float(own.rival) > RACE_MARGIN)) own.id = UNSETTLED;
+    if (!(__int_as_float(own.score) - __int_as_float(own.second) > SCORE_MARGIN))
+        own.id = UNSETTLED;
     return own;
 }
 
 /* Calls in a row must alternate `side`. */
 DEVICE float2 block_sums(float2 own, int side) {
     auto add = [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; };
-    own = across<32>(own, add);
-    if (!lane()) meeting.sums[side][warp()] = own;
+    own = warp_reduce<32>(own, add);
+    if (!lane()) shared_scratch.sums[side][warp()] = own;
     __syncthreads();
-    return across<WARPS>(meeting.sums[side][lane() % WARPS], add);
+    return warp_reduce<WARPS>(shared_scratch.sums[side][lane() % WARPS], add);
 }
 
-template <int ROUNDS> struct Shortcuts {
+template <int ROUNDS> struct FastPaths {
     const Plan &plan;
     const lk_job &given;
-    const Turn &turn;
+    const RowInputs &inputs;
     const int blocks;
     float best;
 
@@ -81,11 +81,11 @@ template <int ROUNDS> struct Shortcuts {
 
     METHOD Entry entry(int round) const {
         bool exists = block_of(thread()) + round * LK_THREADS < blocks;
-        return exists ? turn.table[thread() + round * LK_THREADS] : Entry{-INFINITY, 0};
+        return exists ? inputs.table[thread() + round * LK_THREADS] : Entry{-INFINITY, 0};
     }
 
-    METHOD float weight(float x) const { return quick_exp2((x - best) * plan.cut_scale); }
-    METHOD int first_id(int block) const { return origin_of(turn.line.begin) + block * LK_BLOCK; }
+    METHOD float weight(float x) const { return fast_exp2((x - best) * plan.cut_scale); }
+    METHOD int first_id(int block) const { return origin_of(inputs.view.begin) + block * LK_BLOCK; }
 
     /* This thread's greatest top. `best` is then NaN or -inf for a bad row. */
     METHOD float find_best() {
@@ -93,11 +93,11 @@ template <int ROUNDS> struct Shortcuts {
 #pragma unroll
         for (int round = 1; round < ROUNDS; round++) own = max_or_nan(own, entry(round).top);
         int top = __reduce_max_sync(ALL, isnan(own) ? INT_MAX : lk_key_order(own));
-        if (!lane()) meeting.tops[warp()] = top;
-        if (thread() < MOST_RACES) meeting.leads[thread()] = 0;
+        if (!lane()) shared_scratch.tops[warp()] = top;
+        if (thread() < MAX_ATTEMPTS) shared_scratch.leads[thread()] = 0;
         if (!thread()) list_count = 0;
         __syncthreads();
-        best = lk_key_from_order(__reduce_max_sync(ALL, meeting.tops[lane() % WARPS]));
+        best = lk_key_from_order(__reduce_max_sync(ALL, shared_scratch.tops[lane() % WARPS]));
         return own;
     }
 
@@ -106,9 +106,9 @@ template <int ROUNDS> struct Shortcuts {
 #pragma unroll
         for (int round = ROUNDS - 1; round >= 0; round--)
             if (entry(round).top == best) block = block_of(thread()) + round * LK_THREADS;
-        int id = first_id(block_least(block)) + lane();
+        int id = first_id(block_min(block)) + lane();
         float x[2];
-        read_tokens<2>(turn.line, id, 32, x);
+        read_tokens<2>(inputs.view, id, 32, x);
         id = __reduce_min_sync(ALL, x[0] == best ? id : x[1] == best ? id + 32 : INT_MAX);
         return id == INT_MAX ? UNSETTLED : id;
     }
@@ -121,52 +121,54 @@ template <int ROUNDS> struct Shortcuts {
         return block_sums({own, 0}, 1).x;
     }
 
-    /* Whether min-p keeps it, with the doubt for it or against it. */
-    METHOD bool is_heavy(float x, float doubt) const { return x - best >= plan.depth * doubt; }
+    /* Whether min-p keeps it, with a margin for it or against it. */
+    METHOD bool is_heavy(float x, float margin) const { return x - best >= plan.depth * margin; }
 
     /* Among the tokens that rank before `excluded`. */
-    METHOD Runner race(int attempt, const Runner &excluded) const {
+    METHOD Scored gumbel_max(int attempt, const Scored &excluded) const {
         /* A bound, rounded up to make room for its round and lane. */
-        int offers[ROUNDS];
+        int bounds[ROUNDS];
         const int last_round = (blocks - 1) / LK_THREADS;
 #pragma unroll
         for (int round = 0; round < ROUNDS; round++) {
             float top = entry(round).top;
-            float ceiling = turn.ceilings[min(round, last_round) * LK_THREADS + thread()];
-            int bound = __float_as_int(fmaf(top - best, plan.coldness, ceiling + LIFT));
+            float ceiling = inputs.ceilings[min(round, last_round) * LK_THREADS + thread()];
+            int bound = __float_as_int(fmaf(top - best, plan.inverse_temperature, ceiling + LIFT));
             bool runs = (top > -INFINITY) & (top >= excluded.x) & is_heavy(top, 1.000001f);
-            offers[round] = runs ? ((bound | 511) + 1) | round << 5 | lane() : 0;
+            bounds[round] = runs ? ((bound | 511) + 1) | round << 5 | lane() : 0;
         }
-        Runner own;
+        Scored own;
         float lead = LIFT + (float)LK_LEAST_WINNING_SCORE;
 #pragma unroll 1
         for (bool first = true;; first = false) {
-            int offer = offers[0];
+            int best_bound = bounds[0];
 #pragma unroll
-            for (int round = 1; round < ROUNDS; round++) offer = max(offer, offers[round]);
-            offer = __reduce_max_sync(ALL, offer);
-            bool opens = __int_as_float(offer) >= lead - RACE_MARGIN;
+            for (int round = 1; round < ROUNDS; round++)
+                best_bound = max(best_bound, bounds[round]);
+            best_bound = __reduce_max_sync(ALL, best_bound);
+            bool opens = __int_as_float(best_bound) >= lead - SCORE_MARGIN;
             if (opens) {
-                int slot = (offer >> 5 & 15) * LK_THREADS + 32 * warp() + (offer & 31);
+                int slot = (best_bound >> 5 & 15) * LK_THREADS + 32 * warp() + (best_bound & 31);
                 int id = first_id(block_of(slot)) + 2 * lane();
                 float x[2];
-                read_tokens<2>(turn.line, id, 1, x);
-                lk_noise key = turn.noise;
+                read_tokens<2>(inputs.view, id, 1, x);
+                lk_noise key = inputs.noise;
                 pin(key.seed);
-                float2 noise = rough_noise_of_pairs(key, id);
+                float2 noise = approx_noise_of_pairs(key, id);
 #pragma unroll
                 for (int round = 0; round < ROUNDS; round++)
-                    if (offers[round] == offer) offers[round] = 0;
+                    if (bounds[round] == best_bound) bounds[round] = 0;
 #pragma unroll
                 for (int i = 0; i < 2; i++) {
                     bool runs = is_before(x[i], id + i, excluded) & is_heavy(x[i], 1.000001f);
-                    float score = fmaf(x[i] - best, plan.coldness, (i ? noise.y : noise.x) + LIFT);
-                    own.meet(runs ? score : 0, id + i, x[i]);
+                    float score =
+                        fmaf(x[i] - best, plan.inverse_temperature, (i ? noise.y : noise.x) + LIFT);
+                    own.offer(runs ? score : 0, id + i, x[i]);
                 }
             } else if (!first) {
                 return block_winner(own);
             }
-            int most = __reduce_max_sync(ALL, own.score), *shared = &meeting.leads[attempt];
+            int most = __reduce_max_sync(ALL, own.score), *shared = &shared_scratch.leads[attempt];
             if (!lane()) most = max(most, atomicMax(shared, most));
             if (first) { /* After all have opened their best block, few need another. */
                 __syncthreads();
@@ -176,20 +178,20 @@ template <int ROUNDS> struct Shortcuts {
         }
     }
 
-    METHOD static bool is_before(float x, int id, const Runner &other) {
+    METHOD static bool is_before(float x, int id, const Scored &other) {
         return (x > other.x) | ((x == other.x) & (id < other.id));
     }
 
     enum Verdict { INSIDE, OUTSIDE, TOO_CLOSE };
 
     /* Of the weight before the winner, an unread block holds from its top's to all its own. Blocks
-     * are read from the most doubtful on, until that settles it. */
-    METHOD Verdict judge(const Runner &winner, float whole) const {
-        const int own_block = (winner.id - origin_of(turn.line.begin)) / LK_BLOCK;
-        const float limit = plan.top_p * whole, doubt = (float)MASS_DOUBT;
+     * are read from the least certain on, until that settles it. */
+    METHOD Verdict test_top_p(const Scored &winner, float whole) const {
+        const int own_block = (winner.id - origin_of(inputs.view.begin)) / LK_BLOCK;
+        const float limit = plan.top_p * whole, margin = (float)MASS_ERROR;
         const float above = lk_next_key(winner.x);
         uint32_t unread = (1 << ROUNDS) - 1;
-        float found = 0, least_doubt = whole * 0x1p-10f;
+        float found = 0, least_spread = whole * 0x1p-10f;
 #pragma unroll 1
         for (int level = 0;; level++) {
             float2 before = {found, found};
@@ -201,22 +203,22 @@ template <int ROUNDS> struct Shortcuts {
                 float top = weight(own.top), high = own.mass * top,
                       low = own.top > winner.x ? top : 0;
                 if (block_of(thread()) + round * LK_THREADS == own_block)
-                    high = fmaf(high, doubt, high - weight(winner.x));
+                    high = fmaf(high, margin, high - weight(winner.x));
                 before.x += low, before.y += high;
-                next |= (uint32_t)(level == 3 || high - low >= least_doubt) << round;
+                next |= (uint32_t)(level == 3 || high - low >= least_spread) << round;
             }
             before = block_sums(before, level & 1);
-            if (before.y <= limit * (1 - doubt)) return INSIDE;
-            if (before.x > limit * (1 + doubt)) return OUTSIDE;
+            if (before.y <= limit * (1 - margin)) return INSIDE;
+            if (before.x > limit * (1 + margin)) return OUTSIDE;
             if (level == 4) return TOO_CLOSE;
-            visit_own<ROUNDS>(turn.line, 0, next, [&](int block) {
+            visit_own<ROUNDS>(inputs.view, 0, next, [&](int block) {
                 if (block < 0) return;
-                int first = first_own_id(turn.line.begin, block);
-                float x[OWN], sum = 0;
-                load_own(turn.line, first, x);
+                int first = first_own_id(inputs.view.begin, block);
+                float x[PER_LANE], sum = 0;
+                load_own(inputs.view, first, x);
                 if (block == own_block) {
 #pragma unroll
-                    for (int i = 0; i < OWN; i++)
+                    for (int i = 0; i < PER_LANE; i++)
                         if (!is_before(x[i], own_id(first, i), winner)) x[i] = -INFINITY;
                 }
                 const float least = block <= own_block ? winner.x : above;
@@ -225,18 +227,18 @@ template <int ROUNDS> struct Shortcuts {
                 found += sum;
             });
             unread &= ~next;
-            least_doubt *= 0x1p-3f;
+            least_spread *= 0x1p-3f;
         }
     }
 
-    METHOD int draw_by_race() const {
+    METHOD int draw_by_gumbel() const {
         const float whole = plan.top_p < 1 ? total() : 0;
-        Runner excluded = {0, 0, -1, -INFINITY};
+        Scored excluded = {0, 0, -1, -INFINITY};
 #pragma unroll 1
-        for (int attempt = 0; attempt < MOST_RACES; attempt++) {
-            Runner winner = race(attempt, excluded);
+        for (int attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {
+            Scored winner = gumbel_max(attempt, excluded);
             if (winner.id < 0 || !is_heavy(winner.x, 0.999999f)) break;
-            Verdict verdict = plan.top_p < 1 ? judge(winner, whole) : INSIDE;
+            Verdict verdict = plan.top_p < 1 ? test_top_p(winner, whole) : INSIDE;
             if (verdict != OUTSIDE) return verdict == INSIDE ? winner.id : UNSETTLED;
             /* All that ranks after it is outside too, and the noise is the same next time. */
             excluded = winner;
@@ -259,7 +261,7 @@ template <int ROUNDS> struct Shortcuts {
     }
 
     /* Keys order as ranks do. The sorted ones follow the collected. */
-    METHOD static uint64_t *sorted() { return tally.keys + LK_THREADS; }
+    METHOD static uint64_t *sorted() { return workspace.keys + LK_THREADS; }
     METHOD static float x_of(uint64_t key) { return lk_key_from_order((int)(key >> 32) ^ INT_MIN); }
     METHOD static int id_of(uint64_t key) { return ~(int)key; }
 
@@ -270,20 +272,21 @@ template <int ROUNDS> struct Shortcuts {
 #pragma unroll
         for (int round = 0; round < ROUNDS; round++)
             wanted |= (uint32_t)(entry(round).top >= floor) << round;
-        visit_own<ROUNDS>(turn.line, 0, wanted, [&](int block) {
+        visit_own<ROUNDS>(inputs.view, 0, wanted, [&](int block) {
             if (block < 0) return;
-            int first = first_own_id(turn.line.begin, block), count = 0;
-            float x[OWN];
-            load_own(turn.line, first, x);
+            int first = first_own_id(inputs.view.begin, block), count = 0;
+            float x[PER_LANE];
+            load_own(inputs.view, first, x);
 #pragma unroll
             for (float each : x) count += each >= floor;
             int place = count ? atomicAdd(&list_count, count) : LK_THREADS;
             if (place + count > LK_THREADS || !count) return;
 #pragma unroll
-            for (int i = 0; i < OWN; i++)
+            for (int i = 0; i < PER_LANE; i++)
                 if (x[i] >= floor)
-                    tally.keys[place++] = (uint64_t)(uint32_t)(lk_key_order(x[i]) ^ INT_MIN) << 32 |
-                                          (uint32_t)~own_id(first, i);
+                    workspace.keys[place++] = (uint64_t)(uint32_t)(lk_key_order(x[i]) ^ INT_MIN)
+                                                  << 32 |
+                                              (uint32_t)~own_id(first, i);
         });
         __syncthreads();
         const int count = list_count;
@@ -291,12 +294,12 @@ template <int ROUNDS> struct Shortcuts {
         /* As many lanes as there is room for share the counting of a token's rank. */
         const int shift = count <= 64 ? 3 : count <= 128 ? 2 : count <= 256, lanes = 1 << shift;
         const int place = thread() >> shift;
-        const uint64_t key = place < count ? tally.keys[place] : 0;
+        const uint64_t key = place < count ? workspace.keys[place] : 0;
         int rank = 0;
         if (place < count) {
 #pragma unroll 8
             for (int other = thread() & (lanes - 1); other < count; other += lanes)
-                rank += tally.keys[other] > key;
+                rank += workspace.keys[other] > key;
         }
 #pragma unroll
         for (int distance = 1; distance < 8; distance *= 2) {
@@ -308,39 +311,39 @@ template <int ROUNDS> struct Shortcuts {
         return min(count, plan.k);
     }
 
-    /* Thread r has rank r. Tokens in doubt run too, and settle nothing if they win. */
+    /* Thread r has rank r. Tokens near a cut are scored too, and settle nothing if they win. */
     METHOD int cut_list(int count) const {
         const bool listed = thread() < count;
         const uint64_t key = listed ? sorted()[thread()] : 0;
         const float x = listed ? x_of(key) : -INFINITY;
         const bool draws = plan.operation != LK_OP_FILTER;
-        float noise = listed && draws ? rough_noise_of(turn.noise, id_of(key)) : 0;
+        float noise = listed && draws ? approx_noise_of(inputs.noise, id_of(key)) : 0;
         bool sure = listed && is_heavy(x, 0.999999f), maybe = listed && is_heavy(x, 1.000001f);
         if (plan.top_p < 1) {
-            float through = running_sum(weight(x)), before = __shfl_up_sync(ALL, through, 1);
-            if (lane() == 31) meeting.sums[0][warp()].x = through;
+            float through = inclusive_scan(weight(x)), before = __shfl_up_sync(ALL, through, 1);
+            if (lane() == 31) shared_scratch.sums[0][warp()].x = through;
             __syncthreads();
             float whole = 0;
             before = lane() ? before : 0;
 #pragma unroll
-            for (int i = 0; i < MOST_SHORTCUT_K / 32; i++) {
-                whole += meeting.sums[0][i].x;
-                before += i < warp() ? meeting.sums[0][i].x : 0;
+            for (int i = 0; i < MAX_FAST_K / 32; i++) {
+                whole += shared_scratch.sums[0][i].x;
+                before += i < warp() ? shared_scratch.sums[0][i].x : 0;
             }
             if (plan.k_is_guessed) whole = total();
-            sure &= before <= plan.top_p * whole * (float)(1 - MASS_DOUBT);
-            maybe &= before <= plan.top_p * whole * (float)(1 + MASS_DOUBT);
+            sure &= before <= plan.top_p * whole * (float)(1 - MASS_ERROR);
+            maybe &= before <= plan.top_p * whole * (float)(1 + MASS_ERROR);
         }
         if (!draws) {
             int kept = __syncthreads_count(maybe);
             if (!kept || kept != __syncthreads_count(sure)) return UNSETTLED;
             if (plan.k_is_guessed && kept == plan.k) return UNSETTLED;
-            if (thread() == kept - 1) given.summaries[turn.index] = {best, 1, {x, id_of(key), 0}};
+            if (thread() == kept - 1) given.summaries[inputs.index] = {best, 1, {x, id_of(key), 0}};
             return WRITTEN;
         }
-        Runner own;
-        own.meet(maybe ? fmaf(x - best, plan.coldness, noise + LIFT) : 0,
-                 sure ? id_of(key) : UNSETTLED, x);
+        Scored own;
+        own.offer(maybe ? fmaf(x - best, plan.inverse_temperature, noise + LIFT) : 0,
+                  sure ? id_of(key) : UNSETTLED, x);
         int id = block_winner(own).id;
         return id < 0 ? UNSETTLED : id;
     }
@@ -351,8 +354,8 @@ template <int ROUNDS> struct Shortcuts {
         if (thread() >= plan.k) return WRITTEN;
         const uint64_t key = thread() < count ? sorted()[thread()] : 0;
         const double x = thread() < count ? x_of(key) : -INFINITY;
-        given.top_ids[turn.index * plan.k + thread()] = id_of(key);
-        ((float *)given.top_values)[turn.index * plan.k + thread()] =
+        given.top_ids[inputs.index * plan.k + thread()] = id_of(key);
+        ((float *)given.top_values)[inputs.index * plan.k + thread()] =
             lk_narrow(as_logprobs ? lk_log_weight(x, best, plan.temperature) - log_total : x);
         return WRITTEN;
     }
@@ -361,19 +364,19 @@ template <int ROUNDS> struct Shortcuts {
         const float whole = total();
         if (thread()) return WRITTEN;
         if (plan.operation == LK_OP_LOG_SOFTMAX)
-            given.summaries[turn.index] = {best, whole, WHOLE_ROW};
+            given.summaries[inputs.index] = {best, whole, WHOLE_ROW};
         else
-            ((double *)plan.results)[turn.index] =
-                logf(whole) + lk_log_weight(best, turn.target_x, plan.temperature);
+            ((double *)plan.results)[inputs.index] =
+                logf(whole) + lk_log_weight(best, inputs.target_x, plan.temperature);
         return WRITTEN;
     }
 
     METHOD int answer() {
         const float own = find_best();
         if (!(best > -INFINITY)) return UNSETTLED;
-        if (plan.shortcut == TO_BEST) return first_token();
-        if (plan.shortcut == BY_SUM) return write_sum();
-        if (plan.shortcut == BY_RACE) return draw_by_race();
+        if (plan.fast_path == TO_BEST) return first_token();
+        if (plan.fast_path == BY_SUM) return write_sum();
+        if (plan.fast_path == BY_GUMBEL) return draw_by_gumbel();
         const int count = list_best(own);
         if (!count) return UNSETTLED;
         bool lists = plan.operation == LK_OP_TOP_K || plan.operation == LK_OP_TOP_LOGPROBS;
@@ -384,9 +387,9 @@ template <int ROUNDS> struct Shortcuts {
 };
 
 /* The table must be whole, and seen by all threads. */
-DEVICE int take_shortcut(const Plan &plan, const lk_job &given, const Turn &turn) {
-    const int blocks = blocks_of(turn.line.begin, turn.line.end);
-    if (blocks <= MOST_ROUNDS / 2 * LK_THREADS)
-        return Shortcuts<MOST_ROUNDS / 2>{plan, given, turn, blocks, 0}.answer();
-    return Shortcuts<MOST_ROUNDS>{plan, given, turn, blocks, 0}.answer();
+DEVICE int take_fast_path(const Plan &plan, const lk_job &given, const RowInputs &inputs) {
+    const int blocks = blocks_of(inputs.view.begin, inputs.view.end);
+    if (blocks <= MAX_ROUNDS / 2 * LK_THREADS)
+        return FastPaths<MAX_ROUNDS / 2>{plan, given, inputs, blocks, 0}.answer();
+    return FastPaths<MAX_ROUNDS>{plan, given, inputs, blocks, 0}.answer();
 }

@@ -1,20 +1,20 @@
 /* The draw. Each warp opens its most promising blocks in turn and scores them in float32. Only
- * tokens that come within RACE_MARGIN of the winner are scored again, in float64. */
+ * tokens that come within SCORE_MARGIN of the winner are scored again, in float64. */
 #pragma once
 
 #include "cuts.cuh"
-#include "rough.cuh"
+#include "noise.cuh"
 
 static __shared__ int leading_score;
 
 DEVICE double proposal_logit(int id) {
-    Line line = line_of(job.proposal, row.first_draft + row.drafted);
-    line.end = job.width;
-    return read_item(line, id);
+    RowView view = view_of(job.proposal, row.first_draft + row.drafted);
+    view.end = job.width;
+    return read_item(view, id);
 }
 
 /* The probability with which the draft would have proposed a token. */
-OUTLINED double proposed(int id) {
+NOINLINE double proposed(int id) {
     if (!job.proposed) return id == row.target;
     int64_t index = row.first_draft + row.drafted;
     double x = proposal_logit(id);
@@ -22,15 +22,15 @@ OUTLINED double proposed(int id) {
 }
 
 /* Never more than the plain one, so the blocks' bounds hold. */
-OUTLINED double residual_log_weight(Token token, double temperature) {
+NOINLINE double residual_log_weight(Token token, double temperature) {
     double left = weight_of(token.y, temperature) / row.residual_total - proposed(token.id);
     return left > 0 ? log(left * row.residual_total) : -INFINITY;
 }
 
 /* (y - best) / temperature without dividing, also where the reciprocal would overflow. */
-struct Cooling {
+struct LogWeight {
     double best, lift, factor;
-    __device__ __forceinline__ explicit Cooling(double temperature)
+    __device__ __forceinline__ explicit LogWeight(double temperature)
         : best(row.best), lift(temperature < 1e-300 ? 0x1p100 : 1),
           factor(1 / (temperature * lift)) {}
     __device__ __forceinline__ float operator()(double y) const {
@@ -38,8 +38,8 @@ struct Cooling {
     }
 };
 
-/* The exact winner among the list's tokens. Those at -inf do not run. */
-OUTLINED Token race_list(int count, double temperature) {
+/* The exact winner among the list's tokens. Those at -inf cannot win. */
+NOINLINE Token gumbel_max_of_list(int count, double temperature) {
     Token own = NO_TOKEN; /* with its score for y, and its place for id */
     for (int i = thread(); i < count; i += LK_THREADS) {
         if (list[i].y == -INFINITY) continue;
@@ -49,21 +49,21 @@ OUTLINED Token race_list(int count, double temperature) {
                            : lk_score(list[i].y, row.best, temperature, exponential);
         if (score > own.y) own = {score, i, 0};
     }
-    uint64_t key = descending(own.y), first = block_least_key(key);
-    int place = block_least(key == first && own.id >= 0 ? own.id : INT_MAX);
+    uint64_t key = descending(own.y), first = block_min_key(key);
+    int place = block_min(key == first && own.id >= 0 ? own.id : INT_MAX);
     return place == INT_MAX ? NO_TOKEN : list[place];
 }
 
 /* A lane's blocks, from the greatest bound down. */
-struct Offers {
+struct BlockBounds {
     float least_top, bound = INFINITY;
     int slot = -1;
-    __device__ __forceinline__ void advance(const Cooling &cooled) {
+    __device__ __forceinline__ void advance(const LogWeight &log_weight) {
         float next = -INFINITY;
         int next_slot = -1;
         FOR_OWN_SLOTS(each) {
             float top = row.table[each].top;
-            float own = fminf(cooled(top), 0) + row.extras[each];
+            float own = fminf(log_weight(top), 0) + row.extras[each];
             bool unopened = own < bound || (own == bound && each > slot);
             if (top >= least_top && unopened && own > next) next = own, next_slot = each;
         }
@@ -77,79 +77,85 @@ DEVICE float raise_lead(int order) {
 }
 
 /* The winner among the tokens up to `last`, with no list of them. It takes the list over. */
-OUTLINED Token race_blocks(Token last, double temperature) {
+NOINLINE Token gumbel_max_of_blocks(Token last, double temperature) {
     float lead = row.residual_total ? -FLT_MAX : (float)LK_LEAST_WINNING_SCORE;
     __syncthreads();
     if (!thread()) leading_score = lk_key_order(lead), list_count = 0;
     __syncthreads();
-    const Cooling cooled(temperature);
-    Offers offers = {__double2float_ru(fmax(last.y, -DBL_MAX))};
-    offers.advance(cooled);
+    const LogWeight log_weight(temperature);
+    BlockBounds bounds = {__double2float_ru(fmax(last.y, -DBL_MAX))};
+    bounds.advance(log_weight);
     for (;;) {
-        Leader offer = warp_leader({lk_key_order(offers.bound), offers.slot});
-        if (lk_key_from_order(offer.value) < lead - RACE_MARGIN) break;
-        int block = row.first_block + block_of(offer.place), id = block * LK_BLOCK + 2 * lane();
+        ArgMax best_bound = warp_argmax({lk_key_order(bounds.bound), bounds.slot});
+        if (lk_key_from_order(best_bound.value) < lead - SCORE_MARGIN) break;
+        int block = row.first_block + block_of(best_bound.place),
+            id = block * LK_BLOCK + 2 * lane();
         Token tokens[2] = {{y_at(id), id, 0}, {y_at(id + 1), id + 1, 0}};
-        float2 noise = rough_noise_of_pairs(row.noise, id);
-        if (offers.slot == offer.place) offers.advance(cooled);
+        float2 noise = approx_noise_of_pairs(row.noise, id);
+        if (bounds.slot == best_bound.place) bounds.advance(log_weight);
         float scores[2] = {noise.x, noise.y};
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             scores[i] += !is_within(tokens[i], last) ? -INFINITY
                          : row.residual_total ? (float)residual_log_weight(tokens[i], temperature)
-                                              : fminf(cooled(tokens[i].y), 0);
+                                              : fminf(log_weight(tokens[i].y), 0);
         }
         lead = raise_lead(__reduce_max_sync(ALL, lk_key_order(fmaxf(scores[0], scores[1]))));
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            if (!(scores[i] >= lead - RACE_MARGIN)) continue;
+            if (!(scores[i] >= lead - SCORE_MARGIN)) continue;
             if (int place = append(list, LK_LIST, tokens[i]); place < LK_LIST)
-                tally.real[place] = scores[i];
+                workspace.real[place] = scores[i];
         }
     }
     __syncthreads();
     /* The list has the few tokens that ever led, or nearly did. */
     const int count = min(list_count, LK_LIST);
-    const float least = lk_key_from_order(leading_score) - RACE_MARGIN;
+    const float least = lk_key_from_order(leading_score) - SCORE_MARGIN;
     int finalists = 0, finalist = 0;
     for (int start = 0; start < count; start += 32) {
         uint32_t close =
-            __ballot_sync(ALL, start + lane() < count && tally.real[start + lane()] >= least);
+            __ballot_sync(ALL, start + lane() < count && workspace.real[start + lane()] >= least);
         finalists += __popc(close);
         if (close) finalist = start + __ffs((int)close) - 1;
     }
-    return finalists == 1 ? list[finalist] : race_list(count, temperature);
+    return finalists == 1 ? list[finalist] : gumbel_max_of_list(count, temperature);
 }
 
-DEVICE Token race(const Pool &pool) {
-    if (pool.last.id < 0) return NO_TOKEN;
-    if (pool.listed) return pool.listed == 1 ? list[0] : race_list(pool.listed, pool.temperature);
-    return race_blocks(pool.last, pool.temperature);
+DEVICE Token gumbel_max(const Candidates &candidates) {
+    if (candidates.last.id < 0) return NO_TOKEN;
+    if (candidates.listed)
+        return candidates.listed == 1
+                   ? list[0]
+                   : gumbel_max_of_list(candidates.listed, candidates.temperature);
+    return gumbel_max_of_blocks(candidates.last, candidates.temperature);
 }
 
-/* Races first, and then asks whether the weight ranked before the winner is under the share. */
-OUTLINED Token race_within_top_p(Pool &pool) {
+/* Draws first, and then asks whether the weight ranked before the winner is under the share. */
+NOINLINE Token gumbel_max_within_top_p(Candidates &candidates) {
     double limit = -1;
-    for (int attempt = 0; attempt < MOST_RACES; attempt++) {
-        Token winner = race(pool);
+    for (int attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {
+        Token winner = gumbel_max(candidates);
         if (winner.id < 0 || (winner.y == row.best && winner.id == first_token().id)) return winner;
-        if (limit < 0) limit = pool.top_p * table_mass().total;
-        double before = rough_mass_before(winner);
-        if (before < limit * (1 - MASS_DOUBT)) return winner;
-        if (before <= limit * (1 + MASS_DOUBT)) break;
+        if (limit < 0) limit = candidates.top_p * table_mass().total;
+        double before = approx_mass_before(winner);
+        if (before < limit * (1 - MASS_ERROR)) return winner;
+        if (before <= limit * (1 + MASS_ERROR)) break;
         /* All that ranks after it is outside too, and the noise is the same next time. */
-        keep_within(pool, {winner.y, winner.id, true});
+        keep_within(candidates, {winner.y, winner.id, true});
     }
-    pool.listed = 0;
-    Token edge = token_at_share(WHOLE_ROW, row.mass_temperature, pool.top_p, false);
-    if (edge.id < 0 || is_within(edge, pool.last)) pool.last = edge;
-    return race(pool);
+    candidates.listed = 0;
+    Token edge = token_at_share(WHOLE_ROW, row.mass_temperature, candidates.top_p, false);
+    if (edge.id < 0 || is_within(edge, candidates.last)) candidates.last = edge;
+    return gumbel_max(candidates);
 }
 
-DEVICE Token draw(Pool &pool) {
-    if (row.settings.temperature == 0 || pool.last.id < 0) return pool.last;
-    if (row.races) return pool.top_p < 1 ? race_within_top_p(pool) : race(pool);
-    if (!pool.listed) return token_at_share(pool.last, pool.temperature, row.uniform, true);
-    int index = cross_list(pool.listed, pool.temperature, row.uniform, 0, true);
+DEVICE Token draw(Candidates &candidates) {
+    if (row.settings.temperature == 0 || candidates.last.id < 0) return candidates.last;
+    if (row.uses_noise)
+        return candidates.top_p < 1 ? gumbel_max_within_top_p(candidates) : gumbel_max(candidates);
+    if (!candidates.listed)
+        return token_at_share(candidates.last, candidates.temperature, row.uniform, true);
+    int index = cross_list(candidates.listed, candidates.temperature, row.uniform, 0, true);
     return index < 0 ? NO_TOKEN : list[index];
 }

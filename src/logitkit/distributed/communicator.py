@@ -14,7 +14,7 @@ Message = NDArray[np.float64]
 _FRAME = 256
 
 
-class Wire:
+class Communicator:
     def __init__(self, group: dist.ProcessGroup | None, logits: Any) -> None:
         if dist.get_rank(group) < 0:
             raise ValueError("this process is not a member of the group")
