@@ -218,12 +218,12 @@ cdef class Chain:
         self.changed(c.lk_sampler_reset(self.unused(), key, ids_of(tokens)))
         self.seed, self.device_state = key, None
 
-    def accept(self, token, control=None):
+    def accept(self, token, mu=None):
         cdef int64_t number = integer(token, "token", 0, c.LK_MAX_VOCABULARY - 1)
-        cdef double value = 0 if control is None else real(control, "control")
+        cdef double value = 0 if mu is None else real(mu, "control")
         if value - value != 0:
-            raise ValueError(f"control must be finite, got {control}")
-        self.changed(c.lk_sampler_accept(self.idle(), number, NULL if control is None else &value))
+            raise ValueError(f"control must be finite, got {mu}")
+        self.changed(c.lk_sampler_accept(self.idle(), number, NULL if mu is None else &value))
 
     def rewind(self, count):
         count = whole_number(count, "the count of tokens to rewind")
@@ -289,7 +289,7 @@ cdef class Chain:
             release(chains)
         return ids[ids >= 0]
 
-    def count_leaders(self, logits, mask, logit_bias, bint adjusted):
+    def count_survivors(self, logits, mask, logit_bias, bint adjusted):
         """How many tokens survive the leading cuts."""
         cdef Call call = self.open(logits, mask, logit_bias, "raise", adjusted)
         cdef int64_t count

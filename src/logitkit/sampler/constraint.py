@@ -36,8 +36,8 @@ class Row(NamedTuple):
         self.chain.rewind(1)
         return token
 
-    def count_leaders(self, mask: NDArray[np.bool_]) -> int:
-        return self.chain.count_leaders(self.logits, mask, self.logit_bias, self.adjusted)
+    def count_survivors(self, mask: NDArray[np.bool_]) -> int:
+        return self.chain.count_survivors(self.logits, mask, self.logit_bias, self.adjusted)
 
 
 def sample_allowed(row: Row, allowed: Allowed, draw: float | None) -> int:
@@ -103,8 +103,8 @@ def _legal_leaders(row: Row, allowed: Allowed, *, by_winner: bool) -> NDArray[np
         tested = len(ids)
         if tested < count:
             return fewest
-        if not legal or (kept := row.count_leaders(most)) > legal:
+        if not legal or (kept := row.count_survivors(most)) > legal:
             continue
-        if kept == row.count_leaders(fewest) or (by_winner and row.peek(most) == row.peek(fewest)):
+        if kept == row.count_survivors(fewest) or (by_winner and row.peek(most) == row.peek(fewest)):
             return fewest
     return None
