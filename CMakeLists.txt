@@ -19,6 +19,9 @@ set(flags -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra)
 if(LOGITKIT_WERROR)
   list(APPEND flags -Werror)
 endif()
+if(SKBUILD AND CMAKE_SYSTEM_NAME STREQUAL Linux)
+  list(APPEND flags -fno-plt -fno-semantic-interposition) # for calls into the shared C library
+endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${flags}>")
 add_compile_options($<$<CONFIG:>:-O3>) # for a parent project with no build type
 

@@ -133,7 +133,7 @@ static lk_status check_top(lk_call *call, int64_t k, const int64_t *ids) {
 }
 
 static lk_status check_reports(lk_call *call, const lk_request *request) {
-    for (int64_t row = 0; row < call->rows.count; row++) {
+    for (int64_t row = 0; request->reports && row < call->rows.count; row++) {
         const lk_report *report = lk_wanted_report(request, row);
         if (report && check_top(call, report->k, report->ids)) return LK_BAD_ARGUMENT;
     }

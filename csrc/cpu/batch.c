@@ -4,7 +4,6 @@
 
 #include "common/errors.h"
 #include "common/float_mode.h"
-#include "ops/ops.h"
 #include "report.h"
 #include "threads.h"
 #include "write.h"
@@ -13,27 +12,6 @@
 #define LOGITS_PER_THREAD (1 << 18)
 /* A row costs about this many logits before any is read. */
 #define ROW_OVERHEAD 8192
-
-static lk_row_function *const ROW_FUNCTIONS[] = {
-    [LK_OP_SAMPLE] = lk_sample_row,
-    [LK_OP_VERIFY] = lk_verify_row,
-    [LK_OP_ARGMAX] = lk_argmax_row,
-    [LK_OP_TOP_K] = lk_top_row,
-    [LK_OP_ADJUST] = lk_adjust_row,
-    [LK_OP_FILTER] = lk_filter_row,
-    [LK_OP_SUMMARISE] = lk_summarise_row,
-    [LK_OP_SAMPLER_SAMPLE] = lk_sampler_sample_row,
-    [LK_OP_SAMPLE_LISTED] = lk_sample_listed_row,
-    [LK_OP_COUNT_SURVIVORS] = lk_count_survivors_row,
-    [LK_OP_TOP_LOGPROBS] = lk_top_row,
-    [LK_OP_LOGSUMEXP] = lk_reduce_row,
-    [LK_OP_ENTROPY] = lk_reduce_row,
-    [LK_OP_NLL] = lk_reduce_row,
-    [LK_OP_REPORT] = lk_report_row,
-    [LK_OP_BEAM] = lk_beam_row,
-    [LK_OP_LOG_SOFTMAX] = lk_log_softmax_row,
-    [LK_OP_MERGE_PROBS] = lk_merge_probs_row,
-};
 
 typedef struct failure {
     int64_t row;
@@ -44,6 +22,7 @@ typedef struct failure {
 typedef struct batch {
     const lk_call *call;
     const lk_request *request;
+    lk_row_function *run_row;
     const lk_vector *vector;
     uintptr_t scratch;
     size_t scratch_per_thread;
@@ -91,7 +70,7 @@ static void run_rows(batch *job, int thread, int64_t first, int64_t end) {
     for (row.index = first; row.index < end; row.index++) {
         row.settings = lk_settings_of(job->call, row.index);
         row.sampler = job->call->samplers ? job->call->samplers[row.index] : NULL;
-        lk_status status = ROW_FUNCTIONS[job->request->operation](&row, job->request);
+        lk_status status = job->run_row(&row, job->request);
         if (status == LK_OK) continue;
         if (job->failures[thread].status == LK_OK)
             job->failures[thread] = (failure){row.index, status, lk_row_bad_token(&row, status)};
@@ -119,11 +98,12 @@ static lk_status report(lk_call *call, failure first) {
     return first.status;
 }
 
-lk_status lk_cpu_run(lk_call *call, const lk_request *request) {
+lk_status lk_cpu_run(lk_call *call, const lk_request *request, lk_row_function *run_row) {
     const lk_rows *rows = &call->rows;
     failure failures[LK_MAX_THREADS];
     batch job = {.call = call,
                  .request = request,
+                 .run_row = run_row,
                  .vector = lk_current_vector(),
                  .scratch = ((uintptr_t)call->scratch + 63) & ~(uintptr_t)63,
                  .scratch_per_thread = scratch_per_thread(rows),

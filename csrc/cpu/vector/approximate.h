@@ -96,16 +96,16 @@ LK_INLINE vf log_one_plus(vf e) {
 }
 
 /* (y - best) / temperature, without dividing. `lift` keeps the reciprocal finite. */
-typedef struct cooling {
+typedef struct scaling {
     double best, lift, factor;
-} cooling;
+} scaling;
 
-LK_INLINE cooling cooling_of(double best, double temperature) {
+LK_INLINE scaling scaling_of(double best, double temperature) {
     double lift = temperature < 1e-290 ? 0x1p100 : 1;
-    return (cooling){best, lift, 1 / (temperature * lift)};
+    return (scaling){best, lift, 1 / (temperature * lift)};
 }
 
-LK_INLINE vd cooled(cooling by, vd y) { return (y - by.best) * by.lift * by.factor; }
+LK_INLINE vd scaled_gap(scaling by, vd y) { return (y - by.best) * by.lift * by.factor; }
 
 #define LEAST_LOG_WEIGHT (-708.0)
 

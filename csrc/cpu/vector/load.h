@@ -117,7 +117,7 @@ LK_INLINE bool is_lone_float64(const lk_row *row) {
 }
 
 /* 0 if the piece is finite and does not overflow, and else NaN, read in either width. */
-LK_INLINE vd doubt_of(const vd x[PIECE]) {
+LK_INLINE vd finite_probe(const vd x[PIECE]) {
     vd total = ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]));
     return total - total;
 }
@@ -151,7 +151,7 @@ static void exact_block(const lk_row *row, int32_t block, double out[LK_BLOCK]) 
         vd sum[PIECE];
         sum_piece(row->scratch.members, row->member_count, block * LK_BLOCK - row->begin + at, sum);
         UNROLL for (int i = 0; i < PIECE; i++) d_store(out + at + WIDE_LANES * i, sum[i]);
-        plain = is_finite((vf)doubt_of(sum));
+        plain = is_finite((vf)finite_probe(sum));
     }
     if (!plain) sum_with_care(row, block, out);
 }
@@ -175,11 +175,11 @@ LK_INLINE int32_t sum_blocks_as(const lk_row *row, int32_t first, int32_t count,
     int64_t column = first * LK_BLOCK - row->begin;
     ROLLED for (int32_t done = 0; done < count; done++, column += LK_BLOCK) {
         if (maxima_only && live && live[first + done] != UINT64_MAX) return done;
-        vd sum[PIECE], most[2], margin;
+        vd sum[PIECE], most[2], probe;
         vf v[VECTORS], total;
         UNROLL for (int at = 0; at < WIDE_VECTORS; at += PIECE) {
             sum_piece(members, member_count, column + WIDE_LANES * at, sum);
-            margin = at ? margin + doubt_of(sum) : doubt_of(sum);
+            probe = at ? probe + finite_probe(sum) : finite_probe(sum);
             UNROLL for (int i = 0; i < PIECE; i++) {
                 most[i % 2] = at + i < 2 ? sum[i] : d_max(most[i % 2], sum[i]);
                 if (i % 2) continue;
@@ -189,7 +189,7 @@ LK_INLINE int32_t sum_blocks_as(const lk_row *row, int32_t first, int32_t count,
         }
         if (maxima_only) {
             vf top = v_narrow(most[0], most[1]);
-            if (!is_finite(top + (vf)margin)) return done;
+            if (!is_finite(top + (vf)probe)) return done;
             v_store(keys + done * LANES, top);
         } else {
             if (!is_finite(total)) return done;

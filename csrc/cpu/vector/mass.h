@@ -88,13 +88,13 @@ LK_INLINE double sum_runs(const vd sums[PARTS]) {
 
 LK_INLINE void weigh_runs(const double *y, size_t left, int runs, lk_weighing by, double *weights,
                           vd total[PARTS], vd moment[PARTS]) {
-    const cooling cool = cooling_of(by.best, by.temperature);
+    const scaling to_z = scaling_of(by.best, by.temperature);
     vd z[4 * PARTS], w[4 * PARTS];
     vq counts[4 * PARTS];
     UNROLL for (int run = 0; run < runs; run++) load_run(y + RUNS * run, left, z + PARTS * run);
     UNROLL for (int i = 0; i < runs * PARTS; i++) {
         counts[i] = (vq)(z[i] >= by.floor);
-        z[i] = cooled(cool, z[i]);
+        z[i] = scaled_gap(to_z, z[i]);
         counts[i] &= (vq)(z[i] >= LEAST_LOG_WEIGHT);
         z[i] = (vd)((vq)z[i] & counts[i]);
     }

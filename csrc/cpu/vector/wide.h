@@ -12,7 +12,8 @@ static const char *wide_values(const lk_row *row, int32_t block, const lk_affine
         return block_start(row, row->scratch.members, block, sizeof(double));
     dense_block(row, block, room);
     const double cap = row->cap;
-    /* A cold row would magnify the last bit, in which `best` and the vector tanh may differ. */
+    /* A low temperature would magnify the last bit, in which `best` and the vector tanh may differ.
+     */
     if (cap > 1e-30 && cap < 1e30 && (by->is_identity || cap < 100 * by->temperature)) {
         UNROLL for (int i = 0; i < LK_BLOCK; i += WIDE_LANES)
             d_store(room + i, wide_softcap(d_load(room + i), cap, -2 / cap));
@@ -23,7 +24,7 @@ static const char *wide_values(const lk_row *row, int32_t block, const lk_affine
 }
 
 static lk_mass wide_mass(const lk_row *row, const lk_affine *by, float floor) {
-    const cooling cool = {by->best, 1, 1 / by->temperature};
+    const scaling to_z = {by->best, 1, 1 / by->temperature};
     vd total = {0}, moment = {0};
     for (int32_t block = 0; block < row->blocks; block++) {
         if (row->scratch.maxima[block] < floor) continue;
@@ -31,7 +32,7 @@ static lk_mass wide_mass(const lk_row *row, const lk_affine *by, float floor) {
         const char *y = wide_values(row, block, by, room);
         vd own_total = {0}, own_moment = {0};
         UNROLL for (int i = 0; i < LK_BLOCK; i += WIDE_LANES) {
-            vd z = d_max(cooled(cool, d_load(y + 8 * i)), d_splat(LEAST_LOG_WEIGHT / 2));
+            vd z = d_max(scaled_gap(to_z, d_load(y + 8 * i)), d_splat(LEAST_LOG_WEIGHT / 2));
             wide_power e = split_exp(z, 11);
             vd weight = d_fma(e.scale, e.rest, e.scale);
             own_total += weight;
@@ -43,7 +44,7 @@ static lk_mass wide_mass(const lk_row *row, const lk_affine *by, float floor) {
 }
 
 static float wide_map(const lk_row *row, const lk_affine *by, lk_dtype dtype, void *out) {
-    const cooling cool = cooling_of(by->best, by->temperature);
+    const scaling to_z = scaling_of(by->best, by->temperature);
     /* The vector tanh may pass `best` by a bit, but no log-probability is above 0. */
     const double shift = by->shift, ceiling = by->is_identity ? INFINITY : 0;
     vd top = d_splat(-INFINITY);
@@ -58,7 +59,7 @@ static float wide_map(const lk_row *row, const lk_affine *by, lk_dtype dtype, vo
             vd v = d_load(y + 8 * i);
             nans |= (vq)(v != v);
             most = d_max(most, v);
-            vd z = cooled(cool, v);
+            vd z = scaled_gap(to_z, v);
             d_store(to + i, d_select(z > ceiling, d_splat(ceiling), z) + shift);
         }
         top = d_max(top, most);

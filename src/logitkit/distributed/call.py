@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from logitkit.checks import check_integer
+from logitkit.checks import Errors, check_choice, check_integer
 from logitkit.distributed import agreement
 from logitkit.distributed.communicator import Communicator, Message
 from logitkit.kernels import Rows, fresh_seed, like, on_device, to_host
@@ -119,6 +119,7 @@ class Call:
             arguments = self._prepare(work.__name__, offset, given)
             if not self.full_width:
                 self._gather(np.empty(0))
+            check_choice("errors", arguments["errors"], Errors)
             return work(self, self._shard(arguments), **arguments)
         except Exception as error:
             if self._has_exchanged:
@@ -149,7 +150,9 @@ class Call:
         adjustments = {name: arguments.pop(name) for name in _ADJUSTMENTS}
         if self.width:
             return Slice(self._logits, self._span[0], self.full_width, **adjustments)
-        nothing = self._like_logits(np.full((*self.batch, 1), -math.inf))
+        nothing = np.full((*self.batch, 1), -math.inf)
+        if on_device(self._logits):  # where its mask may lie
+            nothing = to_device_of(self._logits, nothing)
         return Slice(nothing, 0, self.full_width, **adjustments)
 
     def _gather(
@@ -188,17 +191,10 @@ class Call:
         if any(each.assumed_full_width != full_width for each in headers):
             raise _WidthChanged
 
-    def _like_logits(self, array: NDArray[Any]) -> Any:
-        return (
-            to_device_of(self._logits, array)
-            if on_device(self._logits)
-            else like(self._logits, array)
-        )
-
     def _deliver(self, result: Any) -> Any:
         """As the kernels would give it for these logits."""
         if isinstance(result, tuple):
             return tuple(map(self._deliver, result))
-        return (
-            self._like_logits(result) if result.ndim or on_device(self._logits) else result.item()
-        )
+        if on_device(self._logits):
+            return to_device_of(self._logits, result)
+        return like(self._logits, result) if result.ndim else result.item()

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec
 
 from torch.distributed import ProcessGroup
 
-from logitkit.checks import Errors, check_choice, check_integer
+from logitkit.checks import Errors, check_integer
 from logitkit.distributed.call import Call
 from logitkit.kernels.partial import Draw, Partial, RoundQuery, Slice, combine
 from logitkit.kernels.partial.summary import ID
@@ -32,6 +32,10 @@ def _collective(function: Callable[_P, Any]) -> Callable[_P, Any]:
     return call
 
 
+def _run(work: Callable[..., Any], logits: Any, offset: int, group: Any, **arguments: Any) -> Any:
+    return Call(group, logits).run(work, offset, **arguments)
+
+
 @_collective
 def sample(
     logits: Any,
@@ -53,27 +57,10 @@ def sample(
     group: ProcessGroup | None = None,
 ) -> Any:
     """The token that `lk.sample` draws from each whole row. Without a seed, ranks still agree."""
-    return Call(group, logits).run(
-        _sample,
-        offset,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        temperature_last=temperature_last,
-        softcap=softcap,
-        logit_bias=logit_bias,
-        mask=mask,
-        vocab_size=vocab_size,
-        seed=seed,
-        step=step,
-        sequence=sequence,
-        errors=errors,
-    )
+    return _run(_sample, **locals())
 
 
 def _sample(call: Call, shard: Slice, errors: Errors, **settings: Any) -> Any:
-    check_choice("errors", errors, Errors)
     draw = Draw(call.batch, **settings)
     draw.fresh_seed = call.fresh_seed
     # Some engines say "off" with a top_k of the vocabulary's size, which must not send it all.
@@ -100,19 +87,10 @@ def argmax(
     group: ProcessGroup | None = None,
 ) -> Any:
     """The best token of each whole row; among ties, the lowest id."""
-    return Call(group, logits).run(
-        _argmax,
-        offset,
-        softcap=softcap,
-        logit_bias=logit_bias,
-        mask=mask,
-        vocab_size=vocab_size,
-        errors=errors,
-    )
+    return _run(_argmax, **locals())
 
 
 def _argmax(call: Call, shard: Slice, errors: Errors) -> Any:
-    check_choice("errors", errors, Errors)
     return combine(call.exchange(lambda: shard.reduce(k=1))).argmax(errors)
 
 
@@ -132,22 +110,10 @@ def nll(
     group: ProcessGroup | None = None,
 ) -> Any:
     """The negative log-probability of each row's target, an id of the whole vocabulary."""
-    return Call(group, logits).run(
-        _nll,
-        offset,
-        targets=targets,
-        temperature=temperature,
-        softcap=softcap,
-        logit_bias=logit_bias,
-        mask=mask,
-        vocab_size=vocab_size,
-        ignore_index=ignore_index,
-        errors=errors,
-    )
+    return _run(_nll, **locals())
 
 
 def _nll(call: Call, shard: Slice, errors: Errors, **settings: Any) -> Any:
-    check_choice("errors", errors, Errors)
     if settings["targets"] is None:
         raise TypeError("targets must be token ids, got None")
     return combine(call.exchange(lambda: shard.reduce(**settings))).nll(errors)
@@ -168,21 +134,10 @@ def top_logprobs(
     group: ProcessGroup | None = None,
 ) -> Any:
     """(ids, log-probabilities) of each whole row's n best tokens, best first."""
-    return Call(group, logits).run(
-        _top_logprobs,
-        offset,
-        n=n,
-        temperature=temperature,
-        softcap=softcap,
-        logit_bias=logit_bias,
-        mask=mask,
-        vocab_size=vocab_size,
-        errors=errors,
-    )
+    return _run(_top_logprobs, **locals())
 
 
 def _top_logprobs(call: Call, shard: Slice, errors: Errors, n: Any, temperature: Any) -> Any:
-    check_choice("errors", errors, Errors)
     count = check_integer("n", n, 0, call.full_width)
     k = min(count, call.width)
     parts = call.exchange(lambda: shard.reduce(k=k, weigh=True, temperature=temperature))

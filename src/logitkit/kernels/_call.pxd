@@ -10,7 +10,7 @@ from logitkit.kernels._settings cimport is_plain, store_setting
 
 
 cdef enum:
-    ARENA_WORDS = 16
+    ARENA_WORDS = 24
 
 
 @cython.final

@@ -13,17 +13,8 @@ from libc.stdint cimport INT64_MAX, INT64_MIN, UINT32_MAX, uint32_t, uint64_t
 from logitkit.kernels cimport _cuda as cuda
 from logitkit.kernels cimport _arrays as arrays
 from logitkit.kernels._arrays cimport as_numpy, device_library, lay_out, shape_of, zeroed
-from logitkit.kernels._settings cimport (
-    SETTING_NAMES,
-    bias_items,
-    integer,
-    is_plain,
-    one_per_row,
-    real,
-    seed_of,
-    store_biases,
-    store_setting,
-)
+from logitkit.kernels._settings cimport SETTING_NAMES, bias_items, integer, is_plain, one_per_row
+from logitkit.kernels._settings cimport real, seed_of, store_biases, store_setting
 
 cnp.import_array()
 

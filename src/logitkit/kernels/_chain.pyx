@@ -17,27 +17,10 @@ from logitkit.kernels cimport _cuda as cuda
 from logitkit.kernels._arrays cimport borrow_mask, require_backend, shape_of, zeroed
 from logitkit.kernels._call cimport Call, open_call, raise_failure
 from logitkit.kernels._launch cimport DeviceState
-from logitkit.kernels._results cimport (
-    deliver,
-    new_array,
-    new_reports,
-    new_scalar,
-    row_writer,
-    top_tokens,
-    write_rows,
-)
-from logitkit.kernels._settings cimport (
-    SETTING_NAMES,
-    bias_items,
-    ids_of,
-    integer,
-    real,
-    seed_of,
-    store_biases,
-    store_setting,
-    token_array,
-    whole_number,
-)
+from logitkit.kernels._results cimport deliver, new_array, new_reports, new_scalar, row_writer
+from logitkit.kernels._results cimport top_tokens, write_rows
+from logitkit.kernels._settings cimport SETTING_NAMES, bias_items, ids_of, integer, real, seed_of
+from logitkit.kernels._settings cimport store_biases, store_setting, token_array, whole_number
 
 cnp.import_array()
 
@@ -273,7 +256,7 @@ cdef class Chain:
         return self.write(self.open(logits, None, None, "raise", adjusted), c.lk_filter_logits)
 
     cdef object write(self, Call call, row_writer kernel):
-        cdef list chains = claim(call, [self])
+        cdef tuple chains = claim(call, (self,))
         try:
             return write_rows(call, kernel, None).reshape(-1)
         finally:
@@ -282,7 +265,7 @@ cdef class Chain:
     def top_ids(self, logits, k, logit_bias, bint adjusted):
         """The best k of that row, or all its finite tokens."""
         cdef Call call = self.open(logits, None, logit_bias, "raise", adjusted)
-        cdef list chains = claim(call, [self])
+        cdef tuple chains = claim(call, (self,))
         try:
             ids = top_tokens(call, min(k, call.native.rows.width), False)[0]
         finally:
@@ -293,7 +276,7 @@ cdef class Chain:
         """How many tokens survive the leading cuts."""
         cdef Call call = self.open(logits, mask, logit_bias, "raise", adjusted)
         cdef int64_t count
-        cdef list chains = claim(call, [self])
+        cdef tuple chains = claim(call, (self,))
         try:
             call.finish(c.lk_sampler_count_leaders(call.start(), &count))
         finally:
@@ -307,7 +290,7 @@ cdef class Chain:
             uniform = &call.draws(None, None, None, draw).uniform
         cdef int64_t *token
         result = new_scalar(call, cnp.NPY_INT64, &token)
-        sample_into(call, [self], uniform, token)
+        sample_into(call, (self,), uniform, token)
         return token[0] if result is None else result
 
     cdef int keep_report(self, const c.lk_report *report, int64_t token) except -1:
@@ -343,7 +326,7 @@ cdef cnp.ndarray widened(c.lk_ids tokens):
     return array
 
 
-cdef Call open_batch(list chains, logits, errors):
+cdef Call open_batch(tuple chains, logits, errors):
     cdef Call call = open_call(logits, errors)
     if call.native.rows.count != len(chains):
         raise ValueError(
@@ -354,16 +337,17 @@ cdef Call open_batch(list chains, logits, errors):
     return call
 
 
-cdef int fit_all(Call call, list chains) except -1:
+cdef int fit_all(Call call, tuple chains) except -1:
     for chain in chains:
         if chain is not None:
             (<Chain?>chain).fit(call)
     return 0
 
 
-cdef list claim(Call call, list chains):
+cdef tuple claim(Call call, tuple chains):
     """Gives each chain an equal share of the rows. `release` must follow, unless this raises."""
     cdef Py_ssize_t row, i, count = len(chains), rows = call.native.rows.count
+    cdef Py_ssize_t share = rows // count if rows > count else 1
     cdef c.lk_sampler **samplers = <c.lk_sampler **>call.allocate(rows, sizeof(void *))
     cdef Chain chain
     if call.launch is not None:
@@ -379,18 +363,18 @@ cdef list claim(Call call, list chains):
             release(chains[:i])
             raise
         chain.busy = True
-        for row in range(i * (rows // count), (i + 1) * (rows // count)):
+        for row in range(i * share, (i + 1) * share):
             samplers[row] = chain.native
     call.native.samplers = samplers
     return chains
 
 
-cdef void release(list chains) noexcept:
+cdef void release(tuple chains) noexcept:
     for chain in chains:
         (<Chain>chain).busy = False
 
 
-cdef void roll_back(list chains) noexcept:
+cdef void roll_back(tuple chains) noexcept:
     """Forgets what a call that failed has recorded in the claimed chains."""
     cdef Chain chain
     for chain in chains:
@@ -399,7 +383,7 @@ cdef void roll_back(list chains) noexcept:
         )
 
 
-cdef int64_t most_logprobs(Call call, list chains) except -2:
+cdef int64_t most_logprobs(Call call, tuple chains) except -2:
     """-1 if no chain wants a report."""
     cdef int64_t most = -1
     for chain in chains:
@@ -410,7 +394,7 @@ cdef int64_t most_logprobs(Call call, list chains) except -2:
     return most
 
 
-cdef c.lk_report *host_reports(Call call, list chains, bint final) except NULL:
+cdef c.lk_report *host_reports(Call call, tuple chains, bint final) except NULL:
     """Room for the chains that want this kind of report."""
     cdef c.lk_report *reports = <c.lk_report *>call.allocate(len(chains), sizeof(c.lk_report))
     cdef Chain chain
@@ -424,7 +408,7 @@ cdef c.lk_report *host_reports(Call call, list chains, bint final) except NULL:
     return reports
 
 
-cdef int sample_into(Call call, list chains, const double *uniforms, int64_t *tokens) except -1:
+cdef int sample_into(Call call, tuple chains, const double *uniforms, int64_t *tokens) except -1:
     cdef int64_t k = most_logprobs(call, chains)
     cdef c.lk_report *reports = NULL
     cdef Chain chain
@@ -451,8 +435,9 @@ cdef int sample_into(Call call, list chains, const double *uniforms, int64_t *to
     return 0
 
 
-def sample_chains(list chains, logits, mask, errors):
+def sample_chains(chains, logits, mask, errors):
     """One draw for each chain, from its row. If it raises, no chain has changed."""
+    chains = tuple(chains)
     cdef Call call = open_batch(chains, logits, errors)
     cdef int64_t *tokens
     call.adjust(None, None, mask, None)
@@ -461,11 +446,12 @@ def sample_chains(list chains, logits, mask, errors):
     return deliver(call, result)
 
 
-def report_raw(list chains, logits):
+def report_raw(chains, logits):
     """For the chains that want it, reports on their last token in the model's own distribution.
 
     None stands for a row to pass over.
     """
+    chains = tuple(chains)
     cdef Call call = open_batch(chains, logits, "mark")
     cdef Py_ssize_t row, count = len(chains)
     most_logprobs(call, chains)
@@ -487,11 +473,12 @@ def report_raw(list chains, logits):
             (<Chain>chains[row]).keep_report(&reports[row], targets[row])
 
 
-def verify_chains(list chains, logits, tokens, bint by_ratio, draft_logits):
+def verify_chains(chains, logits, tokens, bint by_ratio, draft_logits):
     """The tokens that each chain records, [chains, draft length + 1], padded with -1.
 
     If it raises, no chain has changed.
     """
+    chains = tuple(chains)
     cdef Call call = open_call(logits, "raise")
     cdef Py_ssize_t count = len(chains)
     fit_all(call, chains)
@@ -533,11 +520,12 @@ def verify_chains(list chains, logits, tokens, bint by_ratio, draft_logits):
     return result
 
 
-def best_extensions(list chains, logits, list scores, k):
+def best_extensions(chains, logits, list scores, k):
     """The k best (score, log-probability, beam, token) over all beams, or all that are finite.
 
     Each beam has a row, a score so far, and a chain with its history. It waits for a device.
     """
+    chains = tuple(chains)
     cdef Call call = open_batch(chains, logits, "raise")
     cdef Py_ssize_t row, count = len(chains)
     cdef int64_t wanted = integer(k, "k", 1, c.LK_MAX_VOCABULARY)

@@ -38,7 +38,9 @@ cdef extern from "common/backend.h":
 
     ctypedef struct lk_backend:
         int32_t device_type
-        c.lk_status (*fetch_tokens)(c.lk_sampler *, lk_device_state *, int32_t, char *error) noexcept nogil
+        c.lk_status (*fetch_tokens)(
+            c.lk_sampler *, lk_device_state *, int32_t, char *error
+        ) noexcept nogil
         void (*set_shape)(int32_t cluster_size, bint split) noexcept
 
     ctypedef struct lk_launch_context:

@@ -3,14 +3,8 @@
 cimport cython
 from libc.stdint cimport int64_t, uintptr_t
 
-from logitkit.kernels._arrays cimport (
-    borrow_on_device,
-    describe_mask,
-    device_library,
-    require_backend,
-    shape_of,
-    zeroed,
-)
+from logitkit.kernels._arrays cimport borrow_on_device, describe_mask, device_library
+from logitkit.kernels._arrays cimport require_backend, shape_of, zeroed
 from logitkit.kernels._dlpack cimport current_stream
 from logitkit.kernels._settings cimport is_plain
 

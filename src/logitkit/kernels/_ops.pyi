@@ -1,5 +1,5 @@
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeAlias
+from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeAlias, TypedDict, Unpack
 
 from numpy.typing import NDArray
 
@@ -11,101 +11,44 @@ _Flag: TypeAlias = bool | Sequence[bool] | NDArray[Any]
 _Bias: TypeAlias = Mapping[int, float] | Sequence[Mapping[int, float] | None] | None
 _Errors: TypeAlias = Literal["raise", "mark"]
 
+class _Adjustments(TypedDict, total=False):
+    softcap: _Real
+    logit_bias: _Bias
+    mask: Any
+    vocab_size: _Integer
+    errors: _Errors
+
+class _Tempered(_Adjustments, total=False):
+    temperature: _Real
+
+class _Cuts(_Tempered, total=False):
+    top_k: _Integer
+    top_p: _Real
+    min_p: _Real
+    temperature_last: _Flag
+
 def sample(
     logits: _Logits,
     *,
-    temperature: _Real = 1.0,
-    top_k: _Integer = None,
-    top_p: _Real = None,
-    min_p: _Real = None,
-    temperature_last: _Flag = False,
-    softcap: _Real = None,
-    logit_bias: _Bias = None,
-    mask: Any = None,
-    vocab_size: _Integer = None,
     seed: _Integer = None,
     step: _Integer = None,
     sequence: _Integer = None,
     draw: _Real = None,
-    errors: _Errors = "raise",
+    **settings: Unpack[_Cuts],
 ) -> Any: ...
-def argmax(
-    logits: _Logits,
-    *,
-    softcap: _Real = None,
-    logit_bias: _Bias = None,
-    mask: Any = None,
-    vocab_size: _Integer = None,
-    errors: _Errors = "raise",
-) -> Any: ...
+def argmax(logits: _Logits, **settings: Unpack[_Adjustments]) -> Any: ...
 def top_k(
-    logits: _Logits,
-    k: SupportsIndex,
-    *,
-    softcap: _Real = None,
-    logit_bias: _Bias = None,
-    mask: Any = None,
-    vocab_size: _Integer = None,
-    errors: _Errors = "raise",
+    logits: _Logits, k: SupportsIndex, **settings: Unpack[_Adjustments]
 ) -> tuple[Any, Any]: ...
 def top_logprobs(
-    logits: _Logits,
-    n: SupportsIndex,
-    *,
-    temperature: _Real = 1.0,
-    softcap: _Real = None,
-    logit_bias: _Bias = None,
-    mask: Any = None,
-    vocab_size: _Integer = None,
-    errors: _Errors = "raise",
+    logits: _Logits, n: SupportsIndex, **settings: Unpack[_Tempered]
 ) -> tuple[Any, Any]: ...
-def logsumexp(
-    logits: _Logits,
-    *,
-    temperature: _Real = 1.0,
-    softcap: _Real = None,
-    logit_bias: _Bias = None,
-    mask: Any = None,
-    vocab_size: _Integer = None,
-    errors: _Errors = "raise",
-) -> Any: ...
-def entropy(
-    logits: _Logits,
-    *,
-    temperature: _Real = 1.0,
-    softcap: _Real = None,
-    logit_bias: _Bias = None,
-    mask: Any = None,
-    vocab_size: _Integer = None,
-    errors: _Errors = "raise",
-) -> Any: ...
+def logsumexp(logits: _Logits, **settings: Unpack[_Tempered]) -> Any: ...
+def entropy(logits: _Logits, **settings: Unpack[_Tempered]) -> Any: ...
 def nll(
-    logits: _Logits,
-    targets: Any,
-    *,
-    temperature: _Real = 1.0,
-    softcap: _Real = None,
-    logit_bias: _Bias = None,
-    mask: Any = None,
-    vocab_size: _Integer = None,
-    ignore_index: int = -100,
-    errors: _Errors = "raise",
+    logits: _Logits, targets: Any, *, ignore_index: int = -100, **settings: Unpack[_Tempered]
 ) -> Any: ...
-def filter_logits(
-    logits: _Logits,
-    *,
-    temperature: _Real = 1.0,
-    top_k: _Integer = None,
-    top_p: _Real = None,
-    min_p: _Real = None,
-    temperature_last: _Flag = False,
-    softcap: _Real = None,
-    logit_bias: _Bias = None,
-    mask: Any = None,
-    vocab_size: _Integer = None,
-    out: Any = None,
-    errors: _Errors = "raise",
-) -> Any: ...
+def filter_logits(logits: _Logits, *, out: Any = None, **settings: Unpack[_Cuts]) -> Any: ...
 def softcap(
     logits: _Logits,
     cap: SupportsFloat | Sequence[Any],
@@ -114,17 +57,7 @@ def softcap(
     out: Any = None,
     errors: _Errors = "raise",
 ) -> Any: ...
-def log_softmax(
-    logits: _Logits,
-    *,
-    temperature: _Real = 1.0,
-    softcap: _Real = None,
-    logit_bias: _Bias = None,
-    mask: Any = None,
-    vocab_size: _Integer = None,
-    out: Any = None,
-    errors: _Errors = "raise",
-) -> Any: ...
+def log_softmax(logits: _Logits, *, out: Any = None, **settings: Unpack[_Tempered]) -> Any: ...
 def merge(
     rows: Sequence[_Logits],
     weights: _Weights = None,

@@ -4,6 +4,7 @@ from typing import Any, SupportsIndex
 from numpy.typing import NDArray
 
 from logitkit.kernels._rows import Rows
+from logitkit.kernels.partial.summary import RoundQuery
 
 def summarise(
     rows: Rows,
@@ -12,10 +13,8 @@ def summarise(
     settings: Mapping[str, Any],
     targets: Any = None,
     ignore_index: SupportsIndex = -100,
-    noise: tuple[Any, Any, Any] | None = None,
-    limits: NDArray[Any] | None = None,
-    exactly: bool = False,
-) -> Any: ...
+    query: RoundQuery | None = None,
+) -> NDArray[Any]: ...
 def combine_tables(tables: list[NDArray[Any]], k: int) -> NDArray[Any]: ...
 def sample_listed(
     y: NDArray[Any], ids: NDArray[Any], settings: Mapping[str, Any], noise: tuple[Any, Any, Any]

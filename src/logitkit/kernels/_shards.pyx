@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from logitkit.kernels._arrays import to_host
+
 cimport numpy as cnp
 from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t
 from libc.string cimport memcpy
@@ -29,25 +31,25 @@ cdef Call open_with(object logits, object settings):
     return call
 
 
-def summarise(rows, k, bint weigh, settings, targets=None, ignore_index=-100, noise=None,
-              limits=None, bint exactly=False):
-    """lk_summarise. `noise` is (seed, step, sequence)."""
+def summarise(rows, k, bint weigh, settings, targets=None, ignore_index=-100, query=None):
+    """lk_summarise, on the host. `query` is the RoundQuery of a draw."""
     cdef Call call = open_with(rows, settings)
-    cdef c.lk_shard_query query = c.lk_shard_query(
-        sizeof(c.lk_shard_query), integer(k, "k", 0, c.LK_MAX_VOCABULARY), weigh, exactly, NULL,
+    cdef c.lk_shard_query native = c.lk_shard_query(
+        sizeof(c.lk_shard_query), integer(k, "k", 0, c.LK_MAX_VOCABULARY), weigh, False, NULL,
         integer(ignore_index, "ignore_index", INT64_MIN, INT64_MAX), NULL, NULL,
     )
     if targets is not None:
-        query.targets = call.targets(targets)
-    if noise is not None:
-        query.draws = call.draws(noise[0], noise[1], noise[2], None)
-    if limits is not None:
-        limits = np.ascontiguousarray(limits, np.float64).reshape(call.native.rows.count, TOKEN)
-        query.limits = <c.lk_shard_token *>cnp.PyArray_DATA(limits)
+        native.targets = call.targets(targets)
+    if query is not None:
+        seed, step, sequence = query.noise
+        native.draws, native.exactly = call.draws(seed, step, sequence, None), query.exactly
+    if query is not None and query.limits is not None:
+        limits = np.ascontiguousarray(query.limits, float).reshape(call.native.rows.count, TOKEN)
+        native.limits = <c.lk_shard_token *>cnp.PyArray_DATA(limits)
     cdef double *numbers
-    table = new_result(call, cnp.NPY_FLOAT64, &numbers, SUMMARY + TOKEN * query.k)
-    call.finish(c.lk_summarise(call.start(), &query, numbers))
-    return table
+    table = new_result(call, cnp.NPY_FLOAT64, &numbers, SUMMARY + TOKEN * native.k)
+    call.finish(c.lk_summarise(call.start(), &native, numbers))
+    return to_host(table)
 
 
 def combine_tables(list tables, int64_t k):

@@ -105,6 +105,8 @@ def _legal_leaders(row: Row, allowed: Allowed, *, by_winner: bool) -> NDArray[np
             return fewest
         if not legal or (kept := row.count_survivors(most)) > legal:
             continue
-        if kept == row.count_survivors(fewest) or (by_winner and row.peek(most) == row.peek(fewest)):
+        if kept == row.count_survivors(fewest) or (
+            by_winner and row.peek(most) == row.peek(fewest)
+        ):
             return fewest
     return None

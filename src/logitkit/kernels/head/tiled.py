@@ -51,7 +51,7 @@ class TiledHead:
         normalized: bool = False,
     ) -> Any:
         def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
-            return tiles.reduce(states, _adjustments(own), k=1).argmax(errors)
+            return tiles.reduce(states, own, k=1).argmax(errors)
 
         logit_bias = with_bans(logit_bias, self._suppressed)
         settings = {"logit_bias": logit_bias, "mask": mask, "errors": errors}
@@ -70,8 +70,7 @@ class TiledHead:
         normalized: bool = False,
     ) -> Any:
         def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
-            query = {name: own[name] for name in ("targets", "temperature", "ignore_index")}
-            return tiles.reduce(states, _adjustments(own), **query).nll(errors)
+            return tiles.reduce(states, own).nll(errors)
 
         settings = {"targets": targets, "temperature": temperature, "ignore_index": ignore_index}
         settings |= {"logit_bias": logit_bias, "mask": mask, "errors": errors}
@@ -89,8 +88,7 @@ class TiledHead:
         normalized: bool = False,
     ) -> Any:
         def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
-            query = {"k": n, "weigh": True, "temperature": own["temperature"]}
-            whole = tiles.reduce(states, _adjustments(own), **query)
+            whole = tiles.reduce(states, own, k=n, weigh=True)
             return whole.top_logprobs(errors, wide=states.dtype.itemsize > 4)
 
         is_short = check_integer("n", n, 0, self.vocab_size) <= _LONGEST_LIST
@@ -188,10 +186,6 @@ class TiledHead:
 def _shaped(array: Any, shape: tuple[int, ...]) -> Any:
     """A torch view takes microseconds, even one that changes nothing."""
     return array if array.shape == shape else array.reshape(shape)
-
-
-def _adjustments(settings: Settings) -> dict[str, Any]:
-    return {name: settings[name] for name in ("softcap", "logit_bias", "mask")}
 
 
 def _like(hidden: Any, result: Any) -> Any:

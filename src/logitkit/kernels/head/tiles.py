@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from logitkit.kernels import report_tokens, to_host
-from logitkit.kernels.head.blocks import even_spans
+from logitkit.kernels.head.blocks import Settings, even_spans
 from logitkit.kernels.head.layer import Layer
 from logitkit.kernels.partial import Partial, Slice, combine
 
 _PARTS_AT_ONCE = 16
+_QUERIED = ("targets", "temperature", "ignore_index")
 
 
 class Tiles:
@@ -27,8 +28,8 @@ class Tiles:
         for span in even_spans(self._width, self._size // len(states)):
             yield span, self._tile(states, span)
 
-    def reduce(self, states: Any, adjustments: dict[str, Any], **query: Any) -> Partial:
-        return self._combined(self.slices(states), adjustments, query)
+    def reduce(self, states: Any, settings: Settings, **query: Any) -> Partial:
+        return self._combined(self.slices(states), settings, query)
 
     def report(self, states: Any, targets: Any, n: int) -> tuple[Any, ...]:
         """As `report_tokens`, for targets that exist.
@@ -60,8 +61,10 @@ class Tiles:
         return logprobs, ranks, *whole.top_logprobs(wide=True)
 
     def _combined(
-        self, tiles: Iterator[tuple[slice, Any]], adjustments: dict[str, Any], query: dict[str, Any]
+        self, tiles: Iterator[tuple[slice, Any]], settings: Settings, query: dict[str, Any]
     ) -> Partial:
+        query |= {name: settings[name] for name in _QUERIED if name in settings}
+        adjustments = {name: settings.get(name) for name in ("softcap", "logit_bias", "mask")}
         parts: list[Partial] = []
         for span, tile in tiles:
             parts.append(Slice(tile, span.start, self._width, **adjustments).reduce(**query))

@@ -28,38 +28,17 @@ class Draw:
         self,
         batch: tuple[int, ...],
         *,
-        temperature: Any = 1.0,
-        top_k: Any = None,
-        top_p: Any = None,
-        min_p: Any = None,
-        temperature_last: Any = False,
         seed: Any = None,
         step: Any = None,
         sequence: Any = None,
+        **cuts: Any,
     ) -> None:
-        given = {
-            "temperature": temperature,
-            "top_k": top_k,
-            "top_p": top_p,
-            "min_p": min_p,
-            "temperature_last": temperature_last,
-        }
-        self.cuts = _shards.read_settings(batch, given)
+        self.cuts = _shards.read_settings(batch, cuts)
         self.cuts["top_k"][(self.cuts["top_p"] == 0) | (self.cuts["temperature"] == 0)] = 1
         self._noise = (seed, step, sequence)
         self._batch = batch
         # The seed of rows that have none. Processes that share a draw must agree on it.
         self.fresh_seed = fresh_seed()
-
-    @property
-    def uses_noise(self) -> NDArray[np.bool_]:
-        """The rows whose slices need the noise."""
-        return np.asarray(self.cuts["top_k"] <= 0)
-
-    @property
-    def is_seeded(self) -> bool:
-        seed = self._noise[0]
-        return seed is not None and not (_is_list(seed) and None in np.array(seed, object))
 
     def decide(
         self, gather: Callable[[RoundQuery], Sequence[Partial]], errors: Errors = "raise"
@@ -68,16 +47,14 @@ class Draw:
 
         It is called once, unless a row has top-p or min-p without top-k.
         """
-        cuts, uses_noise = self.cuts, self.uses_noise
+        cuts = self.cuts
+        has_k = cuts["top_k"] > 0
         whole = self._run(gather, None, weigh=True)
         refused = whole.refused(errors)
         # Winners are not cut here: a slice whose winner fails may hold the next one.
-        uncut = {
-            "top_p": np.where(uses_noise, 1, cuts["top_p"]),
-            "min_p": cuts["min_p"] * ~uses_noise,
-        }
+        uncut = {"top_p": np.where(has_k, cuts["top_p"], 1), "min_p": cuts["min_p"] * has_k}
         winners = self._winners(whole, {**cuts, **uncut})
-        untested = uses_noise & ~refused & ((cuts["top_p"] < 1) | (cuts["min_p"] > 0))
+        untested = ~has_k & ~refused & ((cuts["top_p"] < 1) | (cuts["min_p"] > 0))
         if untested.any():
             with np.errstate(all="ignore"):
                 winners = self._test(gather, whole, winners, untested)
@@ -136,7 +113,7 @@ class Draw:
 
     def _seeded_noise(self) -> tuple[Any, Any, Any]:
         seed, step, sequence = self._noise
-        if self.is_seeded:
+        if seed is not None and not (_is_list(seed) and None in np.array(seed, object)):
             return self._noise
         if seed is None and sequence is None:
             return self.fresh_seed, 0 if step is None else step, None

@@ -1,9 +1,7 @@
 """A slice of the vocabulary, and the questions that it answers alone."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from logitkit.kernels._arrays import to_host
 from logitkit.kernels._rows import shard
 from logitkit.kernels._shards import summarise
 from logitkit.kernels.partial.summary import Partial, RoundQuery
@@ -12,27 +10,11 @@ from logitkit.kernels.partial.summary import Partial, RoundQuery
 class Slice:
     """Logits whose column i is token `first_id + i`, of `full_width` in all.
 
-    The adjustments are those of the kernels, and count ids in the whole vocabulary.
+    The adjustments are the kernels' softcap, logit_bias, mask and vocab_size, for the whole row.
     """
 
-    def __init__(
-        self,
-        logits: Any,
-        first_id: int,
-        full_width: int,
-        *,
-        softcap: Any = None,
-        logit_bias: Mapping[int, float] | Any = None,
-        mask: Any = None,
-        vocab_size: Any = None,
-    ) -> None:
-        self._rows = shard(logits, first_id, full_width)
-        self._adjustments = {
-            "softcap": softcap,
-            "logit_bias": logit_bias,
-            "mask": mask,
-            "vocab_size": vocab_size,
-        }
+    def __init__(self, logits: Any, first_id: int, full_width: int, **adjustments: Any) -> None:
+        self._rows, self._adjustments = shard(logits, first_id, full_width), adjustments
 
     def reduce(
         self,
@@ -50,14 +32,11 @@ class Slice:
         """
         weigh = weigh or targets is not None
         settings = {"temperature": temperature, **self._adjustments}
-        return Partial(to_host(summarise(self._rows, k, weigh, settings, targets, ignore_index)))
+        return Partial(summarise(self._rows, k, weigh, settings, targets, ignore_index))
 
     def candidates(self, query: RoundQuery) -> Partial:
         """The slice's tokens that could win this round of a Draw."""
         k = min(int(query.cuts["top_k"].max(initial=1)), self._rows.shape[-1])
         k = k if query.limits is None else 1
         settings = {**query.cuts, **self._adjustments}
-        table = summarise(
-            self._rows, k, query.weigh, settings, None, 0, query.noise, query.limits, query.exactly
-        )
-        return Partial(to_host(table))
+        return Partial(summarise(self._rows, k, query.weigh, settings, query=query))
