@@ -65,7 +65,7 @@ struct lk_launch_context {
     /* Values on the device, which override the call's settings, draws and targets. */
     lk_column columns[LK_COLUMN_COUNT];
     bool seeded, mask_on_host;
-    lk_device_state *const *device_states; /* one for each of the call's samplers */
+    lk_device_state **device_states; /* one for each of the call's samplers */
     /* lk_sampler_sample writes its reports here, since an lk_report lies in host memory. */
     lk_results reports;
 };

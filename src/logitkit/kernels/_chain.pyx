@@ -238,7 +238,7 @@ cdef class Chain:
             )
         self.fit(call)
         call.adjust(None, logit_bias, mask, None)
-        call.native.adjusted, call.torch = adjusted, None
+        call.native.samplers, call.native.adjusted, call.torch = &self.native, adjusted, None
         return call
 
     cdef inline int fit(self, Call call) except -1:
@@ -246,6 +246,16 @@ cdef class Chain:
         if self.raw.vocab_size and not 0 < call.settings.vocab_size < self.raw.vocab_size:
             call.settings.vocab_size = self.raw.vocab_size
         return self.bitmask_words and call.check_bitmask(self.bitmask_words, self.raw.vocab_size)
+
+    cdef inline int claim(self, Call call) except -1:
+        """Marks it busy, with its history up to date where the call's logits lie."""
+        if call.launch is None:
+            self.idle()
+        else:
+            call.launch.add_state(self.state_on(call.launch.context.device), call.native.rows.count)
+        self.unused()
+        self.busy = True
+        return 0
 
     def adjust(self, logits, mask, logit_bias):
         """The row after the biases, bans and leading penalties."""
@@ -256,31 +266,31 @@ cdef class Chain:
         return self.write(self.open(logits, None, None, "raise", adjusted), c.lk_filter_logits)
 
     cdef object write(self, Call call, row_writer kernel):
-        cdef tuple chains = claim(call, (self,))
+        self.claim(call)
         try:
             return write_rows(call, kernel, None).reshape(-1)
         finally:
-            release(chains)
+            self.busy = False
 
     def top_ids(self, logits, k, logit_bias, bint adjusted):
         """The best k of that row, or all its finite tokens."""
         cdef Call call = self.open(logits, None, logit_bias, "raise", adjusted)
-        cdef tuple chains = claim(call, (self,))
+        self.claim(call)
         try:
             ids = top_tokens(call, min(k, call.native.rows.width), False)[0]
         finally:
-            release(chains)
+            self.busy = False
         return ids[ids >= 0]
 
     def count_survivors(self, logits, mask, logit_bias, bint adjusted):
         """How many tokens survive the leading cuts."""
         cdef Call call = self.open(logits, mask, logit_bias, "raise", adjusted)
         cdef int64_t count
-        cdef tuple chains = claim(call, (self,))
+        self.claim(call)
         try:
             call.finish(c.lk_sampler_count_leaders(call.start(), &count))
         finally:
-            release(chains)
+            self.busy = False
         return count
 
     def sample(self, logits, mask, logit_bias, draw, errors, bint adjusted):
@@ -290,7 +300,14 @@ cdef class Chain:
             uniform = &call.draws(None, None, None, draw).uniform
         cdef int64_t *token
         result = new_scalar(call, cnp.NPY_INT64, &token)
-        sample_into(call, (self,), uniform, token)
+        if self.logprobs >= 0:
+            sample_into(call, (self,), uniform, token)
+        else:  # The batch's bookkeeping would cost 100 ns.
+            self.claim(call)
+            try:
+                call.finish(c.lk_sampler_sample(call.start(), uniform, token, NULL))
+            finally:
+                self.busy = False
         return token[0] if result is None else result
 
     cdef int keep_report(self, const c.lk_report *report, int64_t token) except -1:
@@ -344,29 +361,24 @@ cdef int fit_all(Call call, tuple chains) except -1:
     return 0
 
 
-cdef tuple claim(Call call, tuple chains):
+cdef int claim_all(Call call, tuple chains) except -1:
     """Gives each chain an equal share of the rows. `release` must follow, unless this raises."""
     cdef Py_ssize_t row, i, count = len(chains), rows = call.native.rows.count
     cdef Py_ssize_t share = rows // count if rows > count else 1
     cdef c.lk_sampler **samplers = <c.lk_sampler **>call.allocate(rows, sizeof(void *))
     cdef Chain chain
-    if call.launch is not None:
-        device = call.launch.context.device
-        call.launch.use_states([(<Chain?>each).state_on(device) for each in chains])
     for i in range(count):
         try:
             chain = <Chain?>chains[i]
-            if call.launch is None:
-                chain.idle()
-            chain.claimed_at = c.lk_sampler_history(chain.unused()).tokens.count
+            chain.claim(call)
         except BaseException:
             release(chains[:i])
             raise
-        chain.busy = True
+        chain.claimed_at = c.lk_sampler_history(chain.native).tokens.count
         for row in range(i * share, (i + 1) * share):
             samplers[row] = chain.native
     call.native.samplers = samplers
-    return chains
+    return 0
 
 
 cdef void release(tuple chains) noexcept:
@@ -418,7 +430,7 @@ cdef int sample_into(Call call, tuple chains, const double *uniforms, int64_t *t
         arrays = new_reports(call, (len(chains),), k, &call.launch.context.reports)
     elif k >= 0:
         reports = host_reports(call, chains, True)
-    claim(call, chains)
+    claim_all(call, chains)
     try:
         call.finish(c.lk_sampler_sample(call.start(), uniforms, tokens, reports))
     except BaseException:
@@ -507,7 +519,7 @@ def verify_chains(chains, logits, tokens, bint by_ratio, draft_logits):
         drafts.logits = &proposal
     cdef int64_t *recorded
     result = new_array(call, (count, length + 1), cnp.NPY_INT64, &recorded)
-    claim(call, chains)
+    claim_all(call, chains)
     try:
         call.finish(c.lk_verify(call.start(), &drafts, recorded))
     except BaseException:
@@ -536,7 +548,7 @@ def best_extensions(chains, logits, list scores, k):
     cdef double *totals = <double *>cnp.PyArray_DATA(so_far)
     cdef c.lk_extension *found
     result = new_array(call, (count * each, sizeof(c.lk_extension) // 8), cnp.NPY_INT64, &found)
-    claim(call, chains)
+    claim_all(call, chains)
     try:
         call.finish(c.lk_beam_step(call.start(), totals, each, found))
     finally:

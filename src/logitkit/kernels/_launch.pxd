@@ -25,4 +25,4 @@ cdef class Launch:
     cdef bint borrow_column(self, int column, object values, str name, tuple shape,
                             c.lk_setting_kind kind) except -1
     cdef object empty(self, tuple shape, str dtype, void **address)
-    cdef int use_states(self, list states) except -1
+    cdef int add_state(self, DeviceState state, size_t most) except -1

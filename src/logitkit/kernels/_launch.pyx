@@ -93,12 +93,13 @@ cdef class Launch:
         address[0] = <void *><uintptr_t>start
         return array
 
-    cdef int use_states(self, list states) except -1:
-        """One for each of the call's samplers."""
-        cdef cnp.ndarray memory = zeroed(len(states), sizeof(void *))
-        cdef cuda.lk_device_state **pointers = <cuda.lk_device_state **>cnp.PyArray_DATA(memory)
-        for i in range(len(states)):
-            pointers[i] = &(<DeviceState>states[i]).native
-        self.kept.append(memory)
-        self.states, self.context.device_states = states, pointers
+    cdef int add_state(self, DeviceState state, size_t most) except -1:
+        """That of the call's next sampler, of at most `most`."""
+        if self.states is None:
+            pointers = zeroed(most, sizeof(void *))
+            self.kept.append(pointers)
+            self.states = []
+            self.context.device_states = <cuda.lk_device_state **>cnp.PyArray_DATA(pointers)
+        self.context.device_states[len(self.states)] = &state.native
+        self.states.append(state)
         return 0
