@@ -2,10 +2,11 @@
 
 #include <stdatomic.h>
 
-#include "check.h"
+#include "common/errors.h"
 #include "common/float_mode.h"
+#include "report.h"
 #include "threads.h"
-#include "vector/vector.h"
+#include "write.h"
 
 /* Waking a thread takes about as long as scanning this many logits. */
 #define LOGITS_PER_THREAD (1 << 18)
@@ -20,12 +21,12 @@ typedef struct failure {
 
 typedef struct batch {
     const lk_call *call;
-    const lk_kernel *kernel;
-    const void *arguments;
+    const lk_request *request;
+    lk_row_function *run_row;
     const lk_vector *vector;
     uintptr_t scratch;
     size_t scratch_per_thread;
-    int64_t rows_per_turn;
+    int64_t rows_per_chunk;
     _Atomic int64_t next_row;
     failure *failures; /* each thread's first */
 } batch;
@@ -46,9 +47,17 @@ static size_t scratch_per_thread(const lk_rows *rows) {
     return lk_scratch_carve(&unused, 0, rows);
 }
 
-size_t lk_scratch_size(const lk_rows *rows) {
-    if (!rows || !lk_shape_is_valid(rows)) return 0;
+size_t lk_cpu_scratch_size(const lk_rows *rows) {
     return scratch_per_thread(rows) * (size_t)useful_threads(rows) + 63;
+}
+
+static void mark_refused(const lk_row *row, const lk_request *request) {
+    if (request->operation == LK_OP_BEAM)
+        lk_pad_extensions(row, request, 0);
+    else if (!lk_writes_rows(request->operation))
+        lk_mark_results(request, row->index);
+    else if (request->output->layout.data)
+        lk_fill(row, lk_output_row_of(row, request->output), row->begin, NAN);
 }
 
 static void run_rows(batch *job, int thread, int64_t first, int64_t end) {
@@ -61,17 +70,17 @@ static void run_rows(batch *job, int thread, int64_t first, int64_t end) {
     for (row.index = first; row.index < end; row.index++) {
         row.settings = lk_settings_of(job->call, row.index);
         row.sampler = job->call->samplers ? job->call->samplers[row.index] : NULL;
-        lk_status status = job->kernel->run(&row, job->arguments);
+        lk_status status = job->run_row(&row, job->request);
         if (status == LK_OK) continue;
         if (job->failures[thread].status == LK_OK)
-            job->failures[thread] = (failure){row.index, status, lk_row_culprit(&row, status)};
-        job->kernel->mark(&row, job->arguments);
+            job->failures[thread] = (failure){row.index, status, lk_row_bad_token(&row, status)};
+        mark_refused(&row, job->request);
     }
 }
 
-static void take_turns(void *shared, int thread) {
+static void run_chunks(void *shared, int thread) {
     batch *job = shared;
-    int64_t count = job->call->rows.count, size = job->rows_per_turn;
+    int64_t count = job->call->rows.count, size = job->rows_per_chunk;
     lk_float_mode mode = lk_enter_float_mode();
     for (int64_t first; (first = atomic_fetch_add(&job->next_row, size)) < count;)
         run_rows(job, thread, first, first + size < count ? first + size : count);
@@ -89,17 +98,12 @@ static lk_status report(lk_call *call, failure first) {
     return first.status;
 }
 
-static __attribute__((noinline)) lk_status check_and_run(lk_call *call, const lk_kernel *kernel,
-                                                         const void *arguments, int64_t group) {
-    if (call->rows.device != LK_CPU) return lk_refuse(call, -1, "device must be LK_CPU");
-    lk_status status = lk_check_call(call);
-    if (status == LK_OK) status = kernel->check(call, arguments);
-    if (status != LK_OK) return status;
+lk_status lk_cpu_run(lk_call *call, const lk_request *request, lk_row_function *run_row) {
     const lk_rows *rows = &call->rows;
     failure failures[LK_MAX_THREADS];
     batch job = {.call = call,
-                 .kernel = kernel,
-                 .arguments = arguments,
+                 .request = request,
+                 .run_row = run_row,
                  .vector = lk_current_vector(),
                  .scratch = ((uintptr_t)call->scratch + 63) & ~(uintptr_t)63,
                  .scratch_per_thread = scratch_per_thread(rows),
@@ -107,29 +111,21 @@ static __attribute__((noinline)) lk_status check_and_run(lk_call *call, const lk
     if (!call->scratch || call->scratch_size < job.scratch_per_thread + 63)
         return lk_refuse(call, -1, "scratch must have at least %zu bytes, got %zu",
                          job.scratch_per_thread + 63, call->scratch ? call->scratch_size : 0);
+    int64_t group = lk_rows_per_sequence(request); /* one thread runs these rows, in order */
     int threads = rows->count > group ? useful_threads(rows) : 1;
     while ((size_t)threads * job.scratch_per_thread + 63 > call->scratch_size) threads--;
     for (int thread = 0; thread < threads; thread++) failures[thread].status = LK_OK;
     if (threads == 1) {
         run_rows(&job, 0, 0, rows->count);
     } else {
-        job.rows_per_turn = group * (1 + LOGITS_PER_THREAD / 4 / row_cost(rows) / group);
-        lk_parallel(threads, take_turns, &job);
+        job.rows_per_chunk = group * (1 + LOGITS_PER_THREAD / 4 / row_cost(rows) / group);
+        lk_parallel(threads, run_chunks, &job);
     }
+    if (request->operation == LK_OP_BEAM && rows->count)
+        lk_sort_extensions(request->extensions, (size_t)(rows->count * request->results.k));
     const failure *first = NULL;
     for (int thread = 0; thread < threads; thread++)
         if (failures[thread].status != LK_OK && (!first || failures[thread].row < first->row))
             first = &failures[thread];
     return first ? report(call, *first) : LK_OK;
-}
-
-lk_status lk_run_in_groups(lk_call *call, const lk_kernel *kernel, const void *arguments,
-                           int64_t group) {
-    if (!call || call->size != sizeof *call) return LK_BAD_ARGUMENT;
-    call->error_row = -1;
-    call->error[0] = '\0';
-    lk_float_mode mode = lk_enter_float_mode();
-    lk_status status = check_and_run(call, kernel, arguments, group);
-    lk_leave_float_mode(mode);
-    return status;
 }

@@ -1,17 +1,6 @@
 #include "rank.h"
 
-#include "vector/vector.h"
-
-enum { FEW = 12, BUCKETS = 512, MOST_LEVELS = 4 };
-
-lk_token lk_first_ranked(const lk_row *row, const double *y, const int32_t *ids, size_t count,
-                         lk_token best) {
-    for (size_t i = 0; i < count; i++) {
-        lk_token token = {y[i], ids[i], (int32_t)i};
-        if (y[i] >= best.y && y[i] > -INFINITY && lk_ranks_before(row, token, best)) best = token;
-    }
-    return best;
-}
+enum { FEW = 12, BUCKETS = 512, MAX_LEVELS = 4 };
 
 /* Equal slices of the range of y, best first. The mapping is monotone, so buckets rank as their
  * tokens do. */
@@ -64,7 +53,7 @@ static void sort(const lk_row *row, lk_token *tokens, lk_token *spare, size_t co
     }
     size_t buckets = 3 * count < BUCKETS ? 3 * count : BUCKETS;
     slicing slices = slice_range(least, top, buckets);
-    if (count <= FEW || slices.scale == 0 || level == MOST_LEVELS) {
+    if (count <= FEW || slices.scale == 0 || level == MAX_LEVELS) {
         merge_sort(row, tokens, spare, count);
         return;
     }

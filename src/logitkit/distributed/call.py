@@ -1,6 +1,6 @@
 """One call across the ranks, which all finish it or all raise.
 
-Each exchange carries, beside its numbers, all that could make ranks part ways: a failure, the
+Each exchange carries, to_device_of its numbers, all that could make ranks part ways: a failure, the
 shard's place, and fingerprints of the arguments. What follows an exchange depends on nothing else.
 """
 
@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from logitkit.checks import check_integer
+from logitkit.checks import Errors, check_choice, check_integer
 from logitkit.distributed import agreement
-from logitkit.distributed.wire import Message, Wire
+from logitkit.distributed.communicator import Communicator, Message
 from logitkit.kernels import Rows, fresh_seed, like, on_device, to_host
-from logitkit.kernels.arrays import beside
+from logitkit.kernels.arrays import to_device_of
 from logitkit.kernels.partial import Partial, Slice
 from logitkit.kernels.partial.summary import MAX_VOCABULARY
 
@@ -56,8 +56,8 @@ class _WidthChanged(Exception):
 
 class Call:
     def __init__(self, group: Any, logits: Any = None) -> None:
-        self._wire = Wire(group, logits)
-        self._memory = _MEMORIES.setdefault(self._wire.group, _Memory())
+        self._communicator = Communicator(group, logits)
+        self._memory = _MEMORIES.setdefault(self._communicator.group, _Memory())
         self._logits = logits
         self._span = (0, -1)
         self._fingerprints: dict[str, int] = {}
@@ -98,9 +98,9 @@ class Call:
     def exchange(
         self, reduce: Callable[[], Partial], rows: NDArray[np.bool_] | None = None
     ) -> list[Partial]:
-        """Every rank's Partial, on the host. With `rows`, the others are not sent, and hold 0."""
+        """Every rank's Partial. With `rows`, the others are not sent, and hold 0."""
         try:
-            table = reduce().on_host().table
+            table = reduce().table
         except Exception as error:
             self.fail(error)
         parts = []
@@ -119,6 +119,7 @@ class Call:
             arguments = self._prepare(work.__name__, offset, given)
             if not self.full_width:
                 self._gather(np.empty(0))
+            check_choice("errors", arguments["errors"], Errors)
             return work(self, self._shard(arguments), **arguments)
         except Exception as error:
             if self._has_exchanged:
@@ -149,7 +150,9 @@ class Call:
         adjustments = {name: arguments.pop(name) for name in _ADJUSTMENTS}
         if self.width:
             return Slice(self._logits, self._span[0], self.full_width, **adjustments)
-        nothing = self._placed(np.full((*self.batch, 1), -math.inf))
+        nothing = np.full((*self.batch, 1), -math.inf)
+        if on_device(self._logits):  # where its mask may lie
+            nothing = to_device_of(self._logits, nothing)
         return Slice(nothing, 0, self.full_width, **adjustments)
 
     def _gather(
@@ -167,7 +170,7 @@ class Call:
             columns,
         )
         headers, fingerprints, bodies = [], [], []
-        for message in self._wire.gather(np.concatenate([[*own, *prints], numbers])):
+        for message in self._communicator.gather(np.concatenate([[*own, *prints], numbers])):
             headers.append(header := _Header(*map(int, message[:_HEADER].tolist())))
             fingerprints.append(message[_HEADER : _HEADER + header.fingerprint_count].tolist())
             bodies.append(message[_HEADER + header.fingerprint_count :])
@@ -188,11 +191,10 @@ class Call:
         if any(each.assumed_full_width != full_width for each in headers):
             raise _WidthChanged
 
-    def _placed(self, array: NDArray[Any]) -> Any:
-        return beside(self._logits, array) if on_device(self._logits) else like(self._logits, array)
-
     def _deliver(self, result: Any) -> Any:
         """As the kernels would give it for these logits."""
         if isinstance(result, tuple):
             return tuple(map(self._deliver, result))
-        return self._placed(result) if result.ndim or on_device(self._logits) else result.item()
+        if on_device(self._logits):
+            return to_device_of(self._logits, result)
+        return like(self._logits, result) if result.ndim else result.item()

@@ -12,7 +12,7 @@ from logitkit.kernels.head.blocks import Settings, even_spans, in_blocks
 from logitkit.kernels.head.layer import Layer
 from logitkit.kernels.head.tiles import Tiles
 
-# A product streams the weights once for each block of positions, so blocks should be tall. The host
+# A product streams the weights once for each block of positions, so blocks should be tall. The CPU
 # therefore slices the vocabulary, into tiles that stay in the cache. A draw needs whole rows, and a
 # GPU does best with them too: they take one launch, where combining slices takes dozens.
 SLICE_BYTES, ROWS_BYTES, DEVICE_ROWS_BYTES = 2**24, 80 * 10**6, 118 * 10**6
@@ -51,7 +51,7 @@ class TiledHead:
         normalized: bool = False,
     ) -> Any:
         def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
-            return tiles.reduce(states, _adjustments(own), k=1).argmax(errors)
+            return tiles.reduce(states, own, k=1).argmax(errors)
 
         logit_bias = with_bans(logit_bias, self._suppressed)
         settings = {"logit_bias": logit_bias, "mask": mask, "errors": errors}
@@ -70,8 +70,7 @@ class TiledHead:
         normalized: bool = False,
     ) -> Any:
         def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
-            query = {name: own[name] for name in ("targets", "temperature", "ignore_index")}
-            return tiles.reduce(states, _adjustments(own), **query).nll(errors)
+            return tiles.reduce(states, own).nll(errors)
 
         settings = {"targets": targets, "temperature": temperature, "ignore_index": ignore_index}
         settings |= {"logit_bias": logit_bias, "mask": mask, "errors": errors}
@@ -89,8 +88,7 @@ class TiledHead:
         normalized: bool = False,
     ) -> Any:
         def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
-            query = {"k": n, "weigh": True, "temperature": own["temperature"]}
-            whole = tiles.reduce(states, _adjustments(own), **query)
+            whole = tiles.reduce(states, own, k=n, weigh=True)
             return whole.top_logprobs(errors, wide=states.dtype.itemsize > 4)
 
         is_short = check_integer("n", n, 0, self.vocab_size) <= _LONGEST_LIST
@@ -104,6 +102,15 @@ class TiledHead:
             raise TypeError(f"{min(fixed)} belongs to the head: give it to Head")
         settings["logit_bias"] = with_bans(settings.get("logit_bias"), self._suppressed)
         return self._run(kernels.sample, None, hidden, normalized, {"sequence": None, **settings})
+
+    def report_targets(self, normalized: Any, targets: Any, n: int) -> Any:
+        """`report_tokens`, for normalised hidden states. Scoring reads its results with this."""
+
+        def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
+            return tiles.report(states, own["targets"], n)
+
+        chosen, settings = sliced if n <= _LONGEST_LIST else None, {"targets": targets, "n": n}
+        return self._run(kernels.report_tokens, chosen, normalized, True, settings)
 
     def logits(self, hidden: Any, *, normalized: bool = False) -> Any:
         """All of them, in float32; in float64 for such weights. NaN is passed on."""
@@ -176,23 +183,9 @@ class TiledHead:
         return _shaped(states, (positions, self.hidden_size)), shape[:-1]
 
 
-def report_targets(head: TiledHead, normalized: Any, targets: Any, n: int) -> Any:
-    """`report_tokens`, for normalised hidden states."""
-
-    def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
-        return tiles.report(states, own["targets"], n)
-
-    chosen = sliced if n <= _LONGEST_LIST else None
-    return head._run(kernels.report_tokens, chosen, normalized, True, {"targets": targets, "n": n})
-
-
 def _shaped(array: Any, shape: tuple[int, ...]) -> Any:
     """A torch view takes microseconds, even one that changes nothing."""
     return array if array.shape == shape else array.reshape(shape)
-
-
-def _adjustments(settings: Settings) -> dict[str, Any]:
-    return {name: settings[name] for name in ("softcap", "logit_bias", "mask")}
 
 
 def _like(hidden: Any, result: Any) -> Any:

@@ -2,7 +2,7 @@
 
 With top-k, the slices' k best hold all survivors. Without it, each slice gives its winner, and the
 best of those is tested against min-p and top-p. A winner that fails excludes all that rank after
-it, so the slices race again, with the same noise, among the tokens before it. That same round
+it, so the slices draw again, with the same noise, among the tokens before it. That same round
 weighs those tokens, which is the test of top-p.
 """
 
@@ -13,80 +13,56 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitkit.checks import Errors
-from logitkit.kernels import _native
+from logitkit.kernels import _shards, fresh_seed
 from logitkit.kernels.partial import summary
-from logitkit.kernels.partial.summary import ID, LIST, RANKED, Heat, Partial, Y, combine
+from logitkit.kernels.partial.summary import ID, LIST, RANKED, Partial, RoundQuery, Y, combine
 
 # Bounds the relative error of the ratio of two masses that were summed in float32.
-_DOUBT = 5e-5
-
-
-def _fetched(value: Any) -> Any:
-    return _native.to_host(value) if _native.on_device(value) else value
+_MASS_ERROR = 5e-5
 
 
 class Draw:
-    """The settings of `sample`, for a batch of this shape."""
+    """The settings of `sample`, for a batch of this shape. They lie on the host."""
 
     def __init__(
         self,
         batch: tuple[int, ...],
         *,
-        temperature: Any = 1.0,
-        top_k: Any = None,
-        top_p: Any = None,
-        min_p: Any = None,
-        temperature_last: Any = False,
         seed: Any = None,
         step: Any = None,
         sequence: Any = None,
+        **cuts: Any,
     ) -> None:
-        given = {
-            "temperature": temperature,
-            "top_k": top_k,
-            "top_p": top_p,
-            "min_p": min_p,
-            "temperature_last": temperature_last,
-        }
-        self.cuts = _native.read_settings(batch, {n: _fetched(v) for n, v in given.items()})
+        self.cuts = _shards.read_settings(batch, cuts)
         self.cuts["top_k"][(self.cuts["top_p"] == 0) | (self.cuts["temperature"] == 0)] = 1
-        self._noise = (_fetched(seed), _fetched(step), _fetched(sequence))
+        self._noise = (seed, step, sequence)
         self._batch = batch
         # The seed of rows that have none. Processes that share a draw must agree on it.
-        self.fresh_seed = _native.fresh_seed()
-
-    @property
-    def raced(self) -> NDArray[np.bool_]:
-        """The rows whose slices need the noise."""
-        return np.asarray(self.cuts["top_k"] <= 0)
-
-    @property
-    def is_seeded(self) -> bool:
-        seed = self._noise[0]
-        return seed is not None and not (_is_list(seed) and None in np.array(seed, object))
+        self.fresh_seed = fresh_seed()
 
     def decide(
-        self, gather: Callable[[Heat], Sequence[Partial]], errors: Errors = "raise"
+        self, gather: Callable[[RoundQuery], Sequence[Partial]], errors: Errors = "raise"
     ) -> NDArray[np.int64]:
-        """The tokens, on the host. `gather` gives every slice's `candidates` for a heat.
+        """The tokens. `gather` gives every slice's `candidates` for a round.
 
         It is called once, unless a row has top-p or min-p without top-k.
         """
-        cuts, raced = self.cuts, self.raced
+        cuts = self.cuts
+        has_k = cuts["top_k"] > 0
         whole = self._run(gather, None, weigh=True)
         refused = whole.refused(errors)
         # Winners are not cut here: a slice whose winner fails may hold the next one.
-        uncut = {"top_p": np.where(raced, 1, cuts["top_p"]), "min_p": cuts["min_p"] * ~raced}
+        uncut = {"top_p": np.where(has_k, cuts["top_p"], 1), "min_p": cuts["min_p"] * has_k}
         winners = self._winners(whole, {**cuts, **uncut})
-        in_doubt = raced & ~refused & ((cuts["top_p"] < 1) | (cuts["min_p"] > 0))
-        if in_doubt.any():
+        untested = ~has_k & ~refused & ((cuts["top_p"] < 1) | (cuts["min_p"] > 0))
+        if untested.any():
             with np.errstate(all="ignore"):
-                winners = self._test(gather, whole, winners, in_doubt)
+                winners = self._test(gather, whole, winners, untested)
         return np.where(refused, -1, winners[..., ID]).astype(np.int64)
 
     def _test(
         self,
-        gather: Callable[[Heat], Sequence[Partial]],
+        gather: Callable[[RoundQuery], Sequence[Partial]],
         first: Partial,
         winners: NDArray[np.float64],
         pending: NDArray[np.bool_],
@@ -100,33 +76,35 @@ class Draw:
             weight = np.exp((winners[..., Y] - best) / temperature)
             likely = weight >= self.cuts["min_p"]
             # At most all the other tokens rank before a winner.
-            surely_inside = (top_p == 1) | (weight > (1 - top_p + _DOUBT) * mass)
+            surely_inside = (top_p == 1) | (weight > (1 - top_p + _MASS_ERROR) * mass)
             pending = pending & ~(likely & surely_inside)
             if not pending.any():
                 return winners
-            heat = self._run(gather, np.where(pending[..., None], winners, -1), weigh=exactly)
+            whole = self._run(gather, np.where(pending[..., None], winners, -1), weigh=exactly)
             if exactly:
-                mass = np.where(pending, heat.table[..., summary.MASS], mass)
-            before, share = heat.table[..., summary.MASS_BEFORE], top_p * mass
+                mass = np.where(pending, whole.table[..., summary.MASS], mass)
+            before, share = whole.table[..., summary.MASS_BEFORE], top_p * mass
             too_close = (
-                pending & likely & (abs(before - share) < (0 if exactly else _DOUBT) * share)
+                pending & likely & (abs(before - share) < (0 if exactly else _MASS_ERROR) * share)
             )
             inside = (before == 0) | (likely & ~too_close & (before < share))
             pending, exactly = pending & ~inside, bool(too_close.any())
             if (outside := pending & ~too_close).any():
-                runners_up = self._winners(heat, {"temperature": self.cuts["temperature"]})
-                winners = np.where(outside[..., None], runners_up, winners)
+                next_winners = self._winners(whole, {"temperature": self.cuts["temperature"]})
+                winners = np.where(outside[..., None], next_winners, winners)
 
     def _run(
-        self, gather: Callable[[Heat], Sequence[Partial]], limits: Any, *, weigh: bool
+        self, gather: Callable[[RoundQuery], Sequence[Partial]], limits: Any, *, weigh: bool
     ) -> Partial:
-        heat = Heat(self.cuts, self._seeded_noise(), limits, weigh, weigh and limits is not None)
-        parts = [part.on_host() for part in gather(heat)]
+        query = RoundQuery(
+            self.cuts, self._seeded_noise(), limits, weigh, weigh and limits is not None
+        )
+        parts = gather(query)
         return combine(parts, sum(part.count for part in parts))
 
     def _winners(self, whole: Partial, cuts: dict[str, Any]) -> NDArray[np.float64]:
         """(id, y, x) for each row."""
-        columns = _native.sample_listed(
+        columns = _shards.sample_listed(
             whole.listed(Y), whole.listed(ID), cuts, self._seeded_noise()
         )
         lists = whole.table[..., LIST:].reshape(columns.size, whole.count, RANKED)
@@ -135,7 +113,7 @@ class Draw:
 
     def _seeded_noise(self) -> tuple[Any, Any, Any]:
         seed, step, sequence = self._noise
-        if self.is_seeded:
+        if seed is not None and not (_is_list(seed) and None in np.array(seed, object)):
             return self._noise
         if seed is None and sequence is None:
             return self.fresh_seed, 0 if step is None else step, None
