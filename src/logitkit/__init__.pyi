@@ -1,10 +1,12 @@
 """The public names. `__init__.py` reads this file, and imports each at its first use."""
 
 from . import distributed as distributed, reference as reference
+from .constraints import Constraint as Constraint
 from .decoding.beam import Hypothesis as Hypothesis, beam_search as beam_search
 from .decoding.fusion import fuse as fuse, incompatibility as incompatibility
 from .decoding.gate import GateReport as GateReport, gate as gate
 from .decoding.generation import generate as generate, stream as stream
+from .decoding.reply import IncompleteError as IncompleteError, ToolCall as ToolCall
 from .decoding.result import Drafting as Drafting, Generation as Generation
 from .decoding.scoring import Score as Score, score as score
 from .engine import Engine as Engine, Feed as Feed

@@ -4,10 +4,14 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any, Generic, Protocol, TypeVar
 
-from logitkit.checks import check_integer
+from logitkit.checks import check_integer, check_tokens
+from logitkit.constraints import Constraint
+from logitkit.engine import Grammar, JsonSchema
 from logitkit.kernels import Rows
+from logitkit.token_text import puts_space_before_texts
 
 Parts = TypeVar("Parts")
 
@@ -23,6 +27,7 @@ class BaseEngine(ABC, Generic[Parts]):
 
     name: str
     vocab_size: int
+    end_tokens: frozenset[int]
     max_sequences: int
     _closed_state = "is closed"
 
@@ -39,6 +44,19 @@ class BaseEngine(ABC, Generic[Parts]):
         token = check_integer("a token id", token, 0, self.vocab_size - 1)
         return self._vocabulary.token_bytes(token, special=special)
 
+    def detokenize(self, tokens: Iterable[int], *, special: bool = False) -> str:
+        ids = check_tokens(tokens, self.vocab_size)
+        data = b"".join(self.token_bytes(token, special=special) for token in ids)
+        text = data.decode(errors="replace")
+        return text.removeprefix(" ") if puts_space_before_texts(self) else text
+
+    def grammar(self, gbnf: str | None = None, *, json_schema: JsonSchema | None = None) -> Grammar:
+        if json_schema is None:
+            return self._gbnf_grammar(gbnf)
+        if gbnf is not None:
+            raise ValueError("give a grammar or a json_schema, not both")
+        return Constraint(self, json_schema=json_schema)
+
     def close(self) -> None:
         with self._lock:
             self._expire_rows()
@@ -47,6 +65,9 @@ class BaseEngine(ABC, Generic[Parts]):
     @property
     @abstractmethod
     def _vocabulary(self) -> Vocabulary: ...
+
+    @abstractmethod
+    def _gbnf_grammar(self, gbnf: str | None) -> Grammar: ...
 
     @property
     def _parts(self) -> Parts:

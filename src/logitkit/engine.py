@@ -1,17 +1,19 @@
 """The protocol between decoding methods and the engines that run models."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypedDict, Unpack, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from logitkit.checks import check_integer, check_tokens
+from logitkit.checks import bounded_list, check_integer, check_tokens
 from logitkit.kernels import Rows
 from logitkit.kernels.head import TiledHead
 
-Message = Mapping[str, str]
-JsonSchema = Mapping[str, Any] | str
+Message = Mapping[str, Any]
+Tool = Mapping[str, Any]
+JsonSchema = Mapping[str, Any] | str | type[Any]
+"""A dict, JSON text, or the class of a pydantic model."""
 
 MAX_SEQUENCES = 256
 LONGEST_DRAFT = 16
@@ -20,6 +22,18 @@ LONGEST_DRAFT = 16
 
 class UnencodableError(ValueError):
     """A text has a character that the vocabulary has no tokens for."""
+
+
+class UnusedToolsError(ValueError):
+    """A chat was given tools, and the model's template would not show them."""
+
+
+class ChatOptions(TypedDict, total=False):
+    """How messages become a prompt."""
+
+    tools: Sequence[Tool] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool
 
 
 class Feed(NamedTuple):
@@ -92,7 +106,9 @@ class Engine(Tokenizer, Protocol):
     def version(self) -> int:
         """Grows whenever the cache changes, so that a paused loop can tell that it has."""
 
-    def tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
+    def tokenize_chat(
+        self, messages: Sequence[Message], **options: Unpack[ChatOptions]
+    ) -> list[int]:
         """The prompt for the assistant's next turn. The messages' text stays text."""
 
     def grammar(self, gbnf: str | None = None, *, json_schema: JsonSchema | None = None) -> Grammar:
@@ -119,6 +135,13 @@ class Engine(Tokenizer, Protocol):
 
     def close(self) -> None:
         """Release the model. Using the engine afterwards raises; closing again does nothing."""
+
+
+class LoadedEngine(Engine, Protocol):
+    """What logitkit's own engines add, and decoding does not need."""
+
+    def detokenize(self, tokens: Iterable[int], *, special: bool = False) -> str:
+        """The text of these tokens. Special tokens add nothing unless `special`."""
 
 
 @runtime_checkable
@@ -152,6 +175,23 @@ def suppressed_tokens_of(tokenizer: Tokenizer) -> frozenset[int]:
 def check_engine(engine: object) -> None:
     if not isinstance(engine, Engine):
         raise TypeError(f"expected an engine from logitkit.load, got {type(engine).__name__}")
+
+
+def check_tools(tools: Iterable[Tool]) -> list[Tool]:
+    """The tools as a new list, each with its "function", as the OpenAI API has them."""
+    if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
+        raise TypeError(f"tools must be a list of dicts, got {type(tools).__name__}")
+    checked: dict[str, Tool] = {}
+    for index, tool in enumerate(bounded_list(tools, "tools")):
+        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
+            raise TypeError(f"tool {index} must be a dict whose 'function' has a 'name'")
+        if not isinstance(function.get("parameters") or {}, Mapping):
+            raise TypeError(f"the 'parameters' of tool {name!r} must be a dict")
+        if name in checked:
+            raise ValueError(f"two tools are named {name!r}")
+        checked[name] = {"type": "function", "function": function}
+    return list(checked.values())
 
 
 def check_feeds(engine: Engine, feeds: Sequence[Feed], lengths: Sequence[int]) -> list[Feed]:

@@ -5,7 +5,8 @@ import pytest
 from decoding.table_engine import TableEngine
 
 import logitkit as lk
-from logitkit.decoding.loop import Continuation, decode
+from logitkit.decoding.continuation import Continuation
+from logitkit.decoding.loop import decode
 from logitkit.decoding.request import Request
 from logitkit.decoding.result import Timings
 from logitkit.sampler import Sampler

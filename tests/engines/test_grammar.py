@@ -1,6 +1,5 @@
 """The grammar object: it agrees with llama.cpp, and never lets it abort."""
 
-import json
 import re
 
 import numpy as np
@@ -125,49 +124,6 @@ def test_forms_of_a_grammar(engine):
         engine.grammar('root ::= "a"', json_schema={})
 
 
-NULLABLE = {"type": ["object", "null"], "properties": {"n": {"type": "integer"}}, "required": ["n"]}
-REFERRING = {"type": "array", "items": {"$ref": "#/$defs/x"}, "$defs": {"x": {"type": "boolean"}}}
-
-
-@pytest.mark.parametrize(
-    ("schema", "valid", "invalid"),
-    [
-        ({"type": "string"}, ['"a\\n"', '"é"'], ['"a\n"', '"\t"', "1"]),
-        (
-            {"enum": ['a"b', "c\\d", "e\n", "🦙"]},
-            ['"a\\"b"', '"c\\\\d"', '"e\\n"', '"🦙"'],
-            ['"e\n"'],
-        ),
-        ({"type": ["string", "null"], "enum": ["a", None]}, ['"a"', "null"], ['"b"']),
-        (NULLABLE, ['{"n": 1}', "null"], ["{}", '{"n": "a"}']),
-        ({"properties": {"minimum": {"type": "null"}}}, ['{"minimum": null}'], ['{"minimum": 1}']),
-        ({"type": "string", "maxLength": 255}, ['"a"'], [f'"{"a" * 256}"']),
-        ({"pattern": r"^a]+[\]x]{2}}$"}, ['"a]]x]}"'], ['"a]a]xx}"', '"a]xx"']),
-        ({"type": "string", "enum": ["a"], "maxLength": 2**31}, ['"a"'], ['"b"']),
-        ({"type": "string", "minLength": 2.0, "maxLength": None}, ['"ab"'], ['"a"']),
-        (REFERRING, ["[true, false]"], ["[1]"]),
-    ],
-)
-def test_json_schemas(engine, schema, valid, invalid):
-    text = json.dumps(schema)
-    for form in (schema, text):
-        assert [each for each in valid + invalid if follows(engine, each, None, form)] == valid
-    assert json.dumps(schema) == text
-
-
-@pytest.mark.parametrize(
-    ("schema", "cause"),
-    [
-        ("{", "Expecting"),
-        ("[]", "expected an object"),
-        ({"type": "text"}, 'type must be one of .* got "text"'),
-        ({"type": "string", "maxLength": "4"}, 'maxLength must be an integer >= 0, got "4"'),
-        ('{"type": "string", "minLength": NaN}', "minLength must be an integer"),
-        ({"properties": {"ab": {}}, "required": "ab"}, "required must be a list"),
-        ({"$ref": "#/absent"}, "absent"),
-        ({"properties": {"age": {"type": "integer", "minimum": 0}}}, "cannot enforce 'minimum'"),
-    ],
-)
-def test_invalid_schemas(engine, schema, cause):
-    with pytest.raises(ValueError, match=f"invalid json_schema: .*{cause}"):
-        engine.grammar(json_schema=schema)
+def test_an_engine_gives_a_schemas_grammar_too(engine):
+    schema = {"type": "integer", "minimum": 3}
+    assert [follows(engine, text, None, schema) for text in "23"] == [False, True]

@@ -9,7 +9,8 @@ from gpu.engines import OnHost, Unpipelined, load, model_on, never_waiting, spoi
 from support.tiny_vocabulary import IDS
 
 import logitkit as lk
-from logitkit.decoding.loop import Continuation, decode
+from logitkit.decoding.continuation import Continuation
+from logitkit.decoding.loop import decode
 from logitkit.decoding.request import Request
 from logitkit.decoding.result import Timings
 

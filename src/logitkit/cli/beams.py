@@ -4,10 +4,11 @@ import argparse
 from typing import Any
 
 from logitkit.cli.flags import add_flag
+from logitkit.cli.replies import check_complete, public_fields
 from logitkit.cli.terminal import to_json, write, write_texts
 from logitkit.decoding.beam import Hypothesis, beam_search
 from logitkit.decoding.beam.rules import Rules
-from logitkit.decoding.request import Prompt
+from logitkit.decoding.prompt import Prompt
 from logitkit.engine import Engine
 from logitkit.sampler.beams import check_beam_settings
 
@@ -56,7 +57,10 @@ def run(engine: Engine, prompt: Prompt, options: dict[str, Any], *, as_json: boo
     finally:
         if as_json:
             for each in found:
-                fields = {k: v for k, v in vars(each).items() if not k.endswith("_history")}
+                fields = {
+                    k: v for k, v in public_fields(each).items() if not k.endswith("_history")
+                }
                 write(to_json(fields) + "\n")
         else:
             write_texts([each.text for each in found])
+    check_complete([each.finish_reason for each in found], options)

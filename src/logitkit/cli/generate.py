@@ -4,16 +4,15 @@ import argparse
 import sys
 from contextlib import ExitStack, closing
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from logitkit.checks import check_integer
-from logitkit.cli import beams, drafts, models, sampling
-from logitkit.cli.inputs import read_file, read_text, standard_input
+from logitkit.cli import beams, drafts, models, replies, sampling
+from logitkit.cli.inputs import read_text, standard_input
 from logitkit.cli.terminal import say, to_json, write, write_texts
 from logitkit.decoding.fusion import fuse
-from logitkit.decoding.generation import Stream, generate, stream
-from logitkit.decoding.request import Prompt
+from logitkit.decoding.generation import generate, stream
+from logitkit.decoding.prompt import Prompt
 from logitkit.decoding.result import Generation
 from logitkit.decoding.sampling import check_settings
 from logitkit.engine import MAX_SEQUENCES, Engine, Tokenizer
@@ -40,23 +39,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help=f"how far; 1 is not at all (default: {_DEFAULT_GUIDANCE})",
     )
-    parser.add_argument("--max-tokens", type=int, metavar="N", help="end after N tokens")
-    parser.add_argument(
-        "--stop", action="append", metavar="TEXT", help="end before TEXT (repeatable)"
-    )
     parser.add_argument(
         "--stats", action="store_true", help="report the seed and the speed on standard error"
     )
     parser.add_argument(
         "--json", action="store_true", help="print the whole result as JSON, when it is complete"
     )
-    shape = parser.add_argument_group("the answer's form").add_mutually_exclusive_group()
-    shape.add_argument("--grammar", metavar="GBNF", help="a grammar that the answer follows")
-    shape.add_argument("--grammar-file", type=Path, metavar="FILE", help="the same, from a file")
-    shape.add_argument("--json-schema", metavar="JSON", help="a schema that the answer follows")
-    shape.add_argument(
-        "--json-schema-file", type=Path, metavar="FILE", help="the same, from a file"
-    )
+    replies.add_flags(parser)
     group = parser.add_argument_group("sampling")
     group.add_argument("--seed", type=int, metavar="N", help="repeat a run (default: a fresh seed)")
     group.add_argument("--samples", type=int, metavar="N", help="draw N answers at once")
@@ -69,17 +58,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     # Mistakes that need no model are reported before one is downloaded.
     settings = sampling.given_settings(arguments)
-    forms = {}
-    for name in ("grammar", "json_schema"):
-        file = getattr(arguments, f"{name}_file")
-        forms[name] = read_file(file) if file else getattr(arguments, name)
-    search = beams.given_options(arguments, settings | forms)
+    forms = replies.given_options(arguments)
+    search = beams.given_options(arguments, settings)
     if search is None:
         settings = sampling.with_defaults(settings)
     check_settings(arguments.seed, settings)
     if "logprobs" in settings and not arguments.json:
         raise ValueError("--logprobs needs --json, which prints them")
-    check_integer("--max-tokens", arguments.max_tokens or 0, 0)
     samples = 1 if arguments.samples is None else check_integer("--samples", arguments.samples, 1)
     if arguments.guidance is not None and arguments.negative_prompt is None:
         raise ValueError("--guidance needs --negative-prompt")
@@ -97,7 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
             settings |= drafts.load_options(arguments, engine, resources)
             _sample(engine, prompt, settings | forms | {"seed": arguments.seed}, arguments)
         else:
-            beams.run(engine, prompt, settings | search, as_json=arguments.json)
+            beams.run(engine, prompt, settings | forms | search, as_json=arguments.json)
 
 
 def _sample(
@@ -108,7 +93,7 @@ def _sample(
     streaming = arguments.samples is None and not arguments.json
     try:
         if streaming:
-            _print(stream(engine, prompt, **options), results)
+            replies.print_stream(stream(engine, prompt, **options), results)
         else:
             results = generate(engine, prompt, n=arguments.samples or 1, **options)
     except BaseException as error:
@@ -120,9 +105,10 @@ def _sample(
         elif not streaming:
             write_texts([result.text for result in results])
         for result in results if arguments.stats else ():
-            print(_describe(result), file=sys.stderr)
+            print(describe(result), file=sys.stderr)
     for reason in dict.fromkeys(reason for result in results for reason in result.fallbacks):
         say(f"went on without a model: {reason}")
+    replies.check_complete([result.finish_reason for result in results], options)
     if any(result.finish_reason == "context" for result in results):
         say(f"cut short by the context of {engine.context_length} tokens (--n-ctx)")
 
@@ -157,35 +143,24 @@ def _as_prompt(text: str, arguments: argparse.Namespace) -> Prompt:
     return [*system, {"role": "user", "content": text}]
 
 
-def _print(chunks: Stream, results: list[Generation]) -> None:
-    """However the stream ends, its last line is ended and its result is added."""
-    written = 0
-    try:
-        for chunk in chunks:
-            written += len(chunk)
-            write(chunk, flush=True)
-    finally:
-        results.append(chunks.generation)
-        text = results[-1].text
-        write(text[written:] + ("\n" if text and not text.endswith("\n") else ""))
-
-
 def _as_json(result: Generation, tokenizer: Tokenizer) -> str:
     logprobs = [_describe_logprobs(entry, tokenizer) for entry in result.logprobs]
     fields = {"timings": asdict(result.timings), "logprobs": logprobs}
-    return to_json(vars(result) | fields | {"drafting": drafts.as_fields(result.drafting)})
+    return to_json(
+        replies.public_fields(result) | fields | {"drafting": drafts.as_fields(result.drafting)}
+    )
 
 
 def _describe_logprobs(entry: Logprobs, tokenizer: Tokenizer) -> dict[str, Any]:
-    def describe(token: int, logprob: float) -> dict[str, Any]:
+    def entry_of(token: int, logprob: float) -> dict[str, Any]:
         text = tokenizer.token_bytes(token, special=True).decode(errors="replace")
         return {"token": int(token), "text": text, "logprob": logprob}
 
-    top = list(map(describe, entry.top_ids, entry.top_logprobs))
-    return describe(entry.token, entry.logprob) | {"rank": entry.rank, "top": top}
+    top = list(map(entry_of, entry.top_ids, entry.top_logprobs))
+    return entry_of(entry.token, entry.logprob) | {"rank": entry.rank, "top": top}
 
 
-def _describe(generation: Generation) -> str:
+def describe(generation: Generation) -> str:
     return (
         f"seed {generation.seed}; "
         f"{len(generation.prompt_tokens)} prompt tokens in {generation.timings.prompt:.2f} s; "

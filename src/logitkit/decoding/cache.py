@@ -27,8 +27,8 @@ class Cache:
     def __init__(self, engine: Engine, prompt: Sequence[int], *, reuse: bool) -> None:
         self._engine, self._prompt = engine, prompt
         # A fusion's member may see a prompt of its own, which must start over with a new text.
-        is_fusion = provenance_of(engine).method != "single"
-        self._reusable = len(prompt) - 1 if is_fusion else engine.context_length
+        self._is_fusion = provenance_of(engine).method != "single"
+        self._reusable = len(prompt) - 1 if self._is_fusion else engine.context_length
         self.forgets = False
         """Whether stepping back has cost more tokens than were asked for."""
         if shared := self._shared_length() if reuse else 0:
@@ -50,7 +50,7 @@ class Cache:
 
     def feed(self, texts: Mapping[int, list[int]], draft: Sequence[int] = ()) -> Rows:
         """For each sequence, the rows after its text and after each token of the draft."""
-        if len(self) < len(self._prompt) < len(texts.get(0, ())):
+        if self._is_fusion and len(self) < len(self._prompt) < len(texts.get(0, ())):
             # A fusion takes all before the first output for the prompt.
             self._feed([Feed(0, self._prompt[len(self) :])])
         return self._feed(

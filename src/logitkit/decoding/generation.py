@@ -4,26 +4,27 @@ from collections.abc import Iterator
 from typing import Any, Unpack, overload
 
 from logitkit.checks import check_integer
-from logitkit.decoding.loop import Continuation, decode
-from logitkit.decoding.request import Prompt, Request
+from logitkit.decoding.continuation import Continuation
+from logitkit.decoding.loop import decode
+from logitkit.decoding.prompt import Prompt
+from logitkit.decoding.reply import Delta, ReplyOptions, split_reply_options
+from logitkit.decoding.request import Request
 from logitkit.decoding.result import Generation, Timings
 from logitkit.decoding.sampling import make_sampler
 from logitkit.decoding.speculation import Draft, DraftOptions, Speculation
 from logitkit.decoding.stops import Stop
-from logitkit.engine import Engine, JsonSchema
+from logitkit.engine import Engine
 from logitkit.sampler import Sampler
 from logitkit.sampler.settings import SamplerOptions
 from logitkit.sampler.verification import Rule
 
 
-class GenerationOptions(SamplerOptions, total=False):
+class GenerationOptions(SamplerOptions, ReplyOptions, total=False):
     """The keywords of `generate` and `stream`."""
 
     max_tokens: int | None
     stop: Stop
     seed: int | None
-    grammar: str | None
-    json_schema: JsonSchema | None
     draft: Draft
     draft_rule: Rule
     draft_length: int | None
@@ -39,6 +40,15 @@ class Stream(Iterator[str]):
         self._chunks = decode(request, continuations, self._timings)
 
     def __next__(self) -> str:
+        while not (text := self._next_delta().text):
+            pass
+        return text
+
+    def with_reasoning(self) -> Iterator[Delta]:
+        """Read the stream as (reasoning, text) pairs instead, to show a thought as it is made."""
+        return iter(self._next_delta, None)
+
+    def _next_delta(self) -> Delta:
         try:
             return next(self._chunks)[1]
         except StopIteration:
@@ -78,8 +88,10 @@ def generate(
     """Continue a text or a list of token ids, or answer a list of chat messages.
 
     It ends at an end token, at a `stop` string, after `max_tokens` or when the context is full.
-    The text follows `grammar` (GBNF) or `json_schema`. `seed`, `preset` and the settings are those
-    of `Sampler`, and `dry_breakers` and `banned_sequences` may hold strings.
+    The text follows one of `json_schema`, `regex`, `choices`, `lark` and `grammar` (GBNF).
+    A chat takes `tools`, `tool_choice`, `chat_template_kwargs`, `continue_final_message` and
+    `reasoning_budget`. `seed`, `preset` and the settings are those of `Sampler`, and
+    `dry_breakers` and `banned_sequences` may hold strings.
     The engine's cache is cleared first, but with `reuse_prompt` it keeps what the last call
     left of this prompt, which may change a seeded text unless the engine is invariant.
     `draft` is a smaller engine or "lookup", whose guesses are checked several at a time, by
@@ -110,24 +122,22 @@ def _start(
     max_tokens: int | None = None,
     stop: Stop = None,
     seed: int | None = None,
-    grammar: str | None = None,
-    json_schema: JsonSchema | None = None,
     draft: Draft = None,
     draft_rule: Rule = "coupled",
     draft_length: int | None = None,
     reuse_prompt: bool = False,
     **settings: Any,
 ) -> Stream:
-    request = Request(engine, prompt, max_tokens, stop, settings.get("end_tokens"), reuse_prompt)
+    reply, settings = split_reply_options(settings)
+    ends = settings.get("end_tokens")
+    request = Request(engine, prompt, max_tokens, stop, ends, reuse_prompt, reply)
     drafts = DraftOptions(draft, draft_rule, draft_length)
     request.check_sequences("n", count)
-    drafts.check(settings | {"grammar": grammar, "json_schema": json_schema}, count)
-    settings = settings | {"end_tokens": request.stop_token_ids}
+    drafts.check(settings | reply, count)
+    settings = request.sampler_settings(settings)
 
     def continuation(sampler: Sampler) -> Continuation:
-        free = grammar is None and json_schema is None
-        form = None if free else engine.grammar(grammar, json_schema=json_schema)
-        each = Continuation(request, sampler, form)
+        each = Continuation(request, sampler)
         if drafts.source is not None:  # The sampler's seed is settled only now.
             each.speculation = Speculation(drafts, request, sampler)
         return each

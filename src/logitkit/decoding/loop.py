@@ -1,104 +1,35 @@
 """The decoding loop: continuations of one prompt, advanced together."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from time import perf_counter
 
 from logitkit.decoding.arrays import checked_token
 from logitkit.decoding.cache import Cache
-from logitkit.decoding.fusion import provenance_of
+from logitkit.decoding.continuation import Continuation
+from logitkit.decoding.reply import Delta
 from logitkit.decoding.request import Request
-from logitkit.decoding.result import FinishReason, Generation, Timings
-from logitkit.decoding.sampling import sample_token
-from logitkit.decoding.speculation import Speculation
-from logitkit.engine import Engine, Grammar, Pipelined
+from logitkit.decoding.result import Timings
+from logitkit.engine import Engine, Pipelined
 from logitkit.kernels import Rows, on_device, to_host
-from logitkit.sampler import Logprobs, Sampler, sample_batch
-
-
-class Continuation:
-    """One sequence in the making."""
-
-    def __init__(self, request: Request, sampler: Sampler, grammar: Grammar | None = None) -> None:
-        self.sampler = sampler
-        self.speculation: Speculation | None = None
-        self.context = list(request.prompt)
-        self._grammar = grammar
-        self._has_logprobs = "logprobs" in sampler.settings
-        self.finish_reason: FinishReason | None = "length" if request.max_tokens == 0 else None
-        self._request = request
-        self._text = request.text_stream()
-        self._steps: list[tuple[int, bytes, Logprobs | None]] = []
-        self._provenance = provenance_of(request.engine)._replace(fallbacks=())
-        sampler.reset(request.prompt)
-
-    @property
-    def can_sample_in_batch(self) -> bool:
-        """Whether its sampler alone decides each token."""
-        return self.speculation is None and self._grammar is None
-
-    @property
-    def can_run_ahead(self) -> bool:
-        """No pass follows the last token, and reading logprobs would wait for one."""
-        is_last = len(self._steps) + 1 == self._request.token_limit
-        return not is_last and not self._has_logprobs
-
-    def advance(self, tokens: Iterable[int], draft: Sequence[int]) -> list[str]:
-        """Take tokens until one is not the draft's. Return the text now final."""
-        self._provenance = provenance_of(self._request.engine)
-        start, chunks = len(self.context), []
-        for token, guess in zip(tokens, [*draft, None], strict=False):
-            if chunk := self._append(token):
-                chunks.append(chunk)
-            if token != guess or self.finish_reason:
-                break
-        if self.speculation:
-            self.speculation.advance(self.context[start:])
-        return chunks
-
-    def draws(self, rows: Rows, draft: Sequence[int]) -> Iterable[int]:
-        if draft and self.speculation and self.speculation.by_ratio:
-            return self.speculation.verify_by_ratio(rows)
-        # Lazily, so that no sampler, grammar or processor sees what follows a miss.
-        return (sample_token(self.sampler, rows[i], self._grammar) for i in range(len(draft) + 1))
-
-    def _append(self, token: int) -> str:
-        """Record a token, and return the text that it makes final."""
-        piece = self._request.piece(token)
-        self._steps.append((token, piece, self.sampler.logprobs))
-        self.context.append(token)
-        reason = self._request.finish_reason(token, len(self._steps))
-        chunk = self._text.push(piece, last=reason is not None)
-        self.finish_reason = "stop" if self._text.stopped else reason
-        return chunk
-
-    def result(self, timings: Timings) -> Generation:
-        """Rebuilt from the steps, so that text and tokens agree wherever Ctrl-C struck."""
-        data = b"".join(piece for _, piece, _ in self._steps)
-        return Generation(
-            text=self._request.text_stream().push(data, last=True),
-            tokens=[token for token, _, _ in self._steps],
-            finish_reason=self.finish_reason or "interrupted",
-            seed=self.sampler.seed,
-            prompt_tokens=list(self._request.prompt),
-            timings=replace(timings),
-            logprobs=[entry for _, _, entry in self._steps if entry is not None],
-            drafting=self.speculation.drafting if self.speculation else None,
-            **self._provenance._asdict(),
-        )
+from logitkit.sampler import sample_batch
 
 
 def decode(
     request: Request, continuations: Sequence[Continuation], timings: Timings
-) -> Iterator[tuple[int, str]]:
-    """Run continuation i in the engine's sequence i, and yield (i, text) as text becomes final.
+) -> Iterator[tuple[int, Delta]]:
+    """Run continuation i in the engine's sequence i, and yield (i, delta) as text becomes final.
 
-    Each round feeds every text's last token, and a lone one's draft, and draws from the rows.
+    Each round feeds every text's new tokens, and a lone one's draft, and draws from the rows.
     A `Pipelined` engine is shown the tokens before they are read, and so starts the next round.
     """
     if request.max_tokens == 0:
         return
     live = dict(enumerate(continuations))
+    with timings.adding_to("sampling"):
+        deltas = [(i, delta) for i, each in live.items() for delta in each.fast_forward()]
+    if continuations[0].finish_reason:  # The same tokens are forced in all texts.
+        yield from ((i, delta) for i, delta in deltas if any(delta))
+        return
     speculation = continuations[0].speculation
     with timings.adding_to("prompt"):
         cache = Cache(request.engine, request.prompt, reuse=request.reuse_prompt)
@@ -110,7 +41,7 @@ def decode(
             with timings.adding_to("prompt"):
                 cache.prefill()
         with timings.adding_to("prompt" if first and not draft else "decode"):
-            texts = {0: request.prompt} if first else {i: each.context for i, each in live.items()}
+            texts = {0: live[0].context} if first else {i: each.context for i, each in live.items()}
             held, started = len(cache), perf_counter()
             batch = cache.feed(texts, draft)
             if speculation:
@@ -130,20 +61,21 @@ def decode(
             draws = _draw_in_turn(live, batch, draft, shared=first)
         # A device is still busy with the prompt when the first draw begins.
         with timings.adding_to("prompt" if is_queued and first and not draft else "sampling"):
-            chunks = [
-                (i, chunk)
+            deltas += [
+                (i, delta)
                 for (i, each), tokens in zip(live.items(), draws, strict=True)
-                for chunk in each.advance(tokens, draft)
+                for delta in each.advance(tokens, draft)
             ]
         first = False
         with timings.adding_to("decode"):
             others_go_on = any(each.finish_reason is None for each in live.values())
             for i, each in list(live.items()):
                 # The others may need the room of one that has ended.
-                cache.keep(i, 0 if each.finish_reason and others_go_on else len(each.context) - 1)
+                cache.keep(i, 0 if each.finish_reason and others_go_on else each.evaluated)
                 if each.finish_reason:
                     del live[i]
-        yield from chunks
+        yield from ((i, delta) for i, delta in deltas if any(delta))
+        deltas = []
 
 
 def _draw_in_turn(

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Literal
 
+from logitkit.decoding.reply.answer import Answer, FinishReason
 from logitkit.sampler import Logprobs
-
-FinishReason = Literal["end", "stop", "length", "context", "interrupted", "error"]
 
 
 @dataclass
@@ -52,15 +51,13 @@ class Drafting:
 
 
 @dataclass(frozen=True)
-class Generation:
+class Generation(Answer):
     """A continuation. `tokens` has every token drawn; `text` omits the end token or stop string.
 
     With the setting `logprobs`, that field has an entry for each token; else it is empty.
     `method` is "single", or a fusion's mode; `fallbacks` says why any of its members dropped out.
     """
 
-    text: str
-    tokens: list[int]
     finish_reason: FinishReason
     seed: int
     prompt_tokens: list[int] = field(repr=False)

@@ -5,11 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 from logitkit.checks import bounded_list
+from logitkit.constraints import Constraint
 from logitkit.decoding.arrays import read_token
-from logitkit.decoding.token_text import ban_sequences, breaker_sequences
 from logitkit.engine import Grammar, Tokenizer, UnencodableError, suppressed_tokens_of
 from logitkit.kernels.bias import with_bans
 from logitkit.sampler import Sampler
+from logitkit.token_text import ban_sequences, breaker_sequences
 
 DRY_BREAKERS = ("\n", ":", '"', "*")  # llama.cpp's
 
@@ -55,6 +56,9 @@ def check_settings(seed: int | None, settings: Mapping[str, Any]) -> None:
 def sample_token(sampler: Sampler, row: Any, grammar: Grammar | None) -> int:
     if grammar is None:
         return read_token(sampler.sample(row))
-    token = read_token(sampler.sample(row, allowed=grammar.allowed))
+    if isinstance(grammar, Constraint):
+        token = read_token(sampler.sample(row, mask=grammar.bitmask()))
+    else:
+        token = read_token(sampler.sample(row, allowed=grammar.allowed))
     grammar.accept(token)
     return token

@@ -1,18 +1,28 @@
 """Chat messages to tokens. Only the template's markers count; the messages stay text."""
 
-import functools
 import re
 import secrets
 import string
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
-from logitkit.engine import Message
+from logitkit.checks import check_bool
+from logitkit.engine import Message, Tool, UnusedToolsError, check_tools
+from logitkit.engines.messages import normalize_messages
 from logitkit.engines.vocabulary import Vocabulary, any_of
 
-Template = Callable[[list[Any]], str]
-"""From messages to the prompt for the next turn. It comes with the model, so runs in a sandbox."""
+# logitkit or the library gives these to every template.
+_RESERVED = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+
+
+class Template(Protocol):
+    """A model's chat template. It comes with the model, so it runs in a sandbox."""
+
+    def source(self, tools: list[Any] | None) -> str:
+        """Its Jinja text. Some models have another for chats with tools."""
+
+    def render(self, messages: list[Any], add_generation_prompt: bool, **variables: Any) -> str: ...
 
 
 class Escaper:
@@ -23,10 +33,12 @@ class Escaper:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._nonce = f"{secrets.randbits(128):039d}"
+        self._nonce = _nonce()
         self._escapes: dict[str, str] = {}
 
-    def escape_messages(self, messages: Sequence[Any], render: Template) -> list[Any]:
+    def escape_messages(
+        self, messages: Sequence[Any], render: Callable[[list[Any]], str]
+    ) -> list[Any]:
         """A template that joins or edits messages could assemble a marker from their parts.
 
         That shows as more markers than it writes with the first character of all markers escaped.
@@ -114,36 +126,82 @@ class Escaper:
 
 
 def tokenize_chat(
-    messages: Sequence[Message], template: Template | None, vocabulary: Vocabulary, model: str
+    messages: Sequence[Message],
+    template: Template | None,
+    vocabulary: Vocabulary,
+    model: str,
+    *,
+    tools: Sequence[Tool] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    continue_final_message: bool = False,
 ) -> list[int]:
     if template is None:
         raise ValueError(
             f"{model} has no chat template: give it a text to continue "
             "(on the command line, with --raw)"
         )
-    _check(messages)
+    check_bool("continue_final_message", continue_final_message)
+    listed = check_tools(() if tools is None else tools) or None
+    source = template.source(listed)
+    chat = normalize_messages(messages, source)
+    variables = _template_variables(chat_template_kwargs, listed, source, model)
     escaper = Escaper(vocabulary)
-    render = functools.partial(_render, template)
-    return escaper.tokenize(render(escaper.escape_messages(messages, render)))
+    variables = {name: escaper.escape_markers(value, name) for name, value in variables.items()}
+
+    def render(messages: list[Any]) -> str:
+        try:
+            return template.render(messages, not continue_final_message, **variables)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise ValueError(f"the model's chat template failed: {error}") from error
+
+    escaped = escaper.escape_messages(chat, render)
+    _check_tool_results(escaped, render, model)
+    if not continue_final_message:
+        return escaper.tokenize(render(escaped))
+    if chat[-1]["role"] != "assistant" or chat[-1].get("tool_calls"):
+        raise ValueError("continue_final_message needs an assistant's text as the last message")
+    escaped[-1]["content"] += (cut := _nonce())
+    prompt, found, _ = render(escaped).partition(cut)
+    if not found:
+        raise ValueError(f"the chat template of {model} drops the message that is to be continued")
+    return escaper.tokenize(prompt)
 
 
-def _render(template: Template, messages: list[Any]) -> str:
-    try:
-        return template(messages)
-    except Exception as error:  # A template is a program, and may raise anything.
-        raise ValueError(f"the model's chat template failed: {error}") from error
+def _template_variables(
+    given: Mapping[str, Any] | None, tools: list[Any] | None, source: str, model: str
+) -> dict[str, Any]:
+    """Jinja passes over a variable that the template never reads."""
+    if not isinstance(given := {} if given is None else given, Mapping):
+        raise TypeError(f"chat_template_kwargs must be a dict, got {type(given).__name__}")
+    words = set(re.findall(r"\w+", source))
+    for name in given:
+        if name in _RESERVED:
+            raise ValueError(f"chat_template_kwargs cannot set {name!r}")
+        if name not in words:
+            raise ValueError(f"chat_template_kwargs: the template of {model} has no {name!r}")
+    if not tools:
+        return dict(given)
+    if not (names := words & {"tools", "xml_tools"}):  # The second is SmolLM3's.
+        raise UnusedToolsError(
+            f"tools are unsupported by the chat template of {model}, which would not show them: "
+            'describe them in a message, and force a call with tool_choice="required"'
+        )
+    return {**given, min(names): tools}
 
 
-def _check(messages: Sequence[Message]) -> None:
-    if not isinstance(messages, Sequence) or isinstance(messages, str):
-        raise TypeError(f"messages must be a list, got {type(messages).__name__}")
-    if not messages:
-        raise ValueError("there are no messages to answer")
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
-            raise TypeError(f"message {index} must be a dict with a 'role' and a 'content'")
-        for key, value in message.items():
-            if not isinstance(value, str):
-                raise TypeError(
-                    f"{key!r} of message {index} must be a str, got {type(value).__name__}"
-                )
+def _check_tool_results(
+    messages: list[Any], render: Callable[[list[Any]], str], model: str
+) -> None:
+    """Some templates skip a role that they do not know."""
+    if any(each["role"] == "tool" for each in messages):
+        mark = _nonce()
+        marked = [each | {"content": mark} if each["role"] == "tool" else each for each in messages]
+        if mark not in render(marked):
+            raise ValueError(
+                f"the chat template of {model} drops messages with the role 'tool': "
+                "give the result in a user's message"
+            )
+
+
+def _nonce() -> str:
+    return f"{secrets.randbits(128):039d}"

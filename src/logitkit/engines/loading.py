@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from logitkit.checks import check_bool
-from logitkit.engine import Engine
+from logitkit.engine import LoadedEngine
 from logitkit.extras import needs_extra
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def load(
     flash_attn: bool | None = None,
     kv_type: str | None = None,
     invariant: bool = False,
-) -> Engine:
+) -> LoadedEngine:
     """Load a model with llama.cpp or transformers. An option that does not apply raises.
 
     Args:
@@ -119,7 +119,7 @@ def _needs_transformers(model: object, file: str | None) -> bool:
     return torch is not None and isinstance(model, torch.nn.Module)
 
 
-def _measured(engine: LlamaEngine | TransformersEngine) -> Engine:
+def _measured(engine: LlamaEngine | TransformersEngine) -> LoadedEngine:
     from logitkit.engines.invariance import find_variation
 
     variation = find_variation(engine)

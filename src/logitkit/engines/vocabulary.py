@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
-from logitkit.decoding.token_text import tokenize_mid_text
 from logitkit.engine import UnencodableError
+from logitkit.token_text import tokenize_mid_text
 
 # Templates also build markers from parts, as in `'<|' + role + '|>'`.
 _MARKER_NAME = re.compile(r"^<[|\uff5c].*>$|(?i:system|user|assistant|developer|turn)|INST|SYS")

@@ -532,7 +532,7 @@ def verify_chains(chains, logits, tokens, bint by_ratio, draft_logits):
     return result
 
 
-def best_extensions(chains, logits, list scores, k):
+def best_extensions(chains, logits, list scores, k, mask):
     """The k best (score, log-probability, beam, token) over all beams, or all that are finite.
 
     Each beam has a row, a score so far, and a chain with its history. It waits for a device.
@@ -547,6 +547,7 @@ def best_extensions(chains, logits, list scores, k):
     cdef cnp.ndarray so_far = np.array([real(score, "scores") for score in scores], np.float64)
     cdef double *totals = <double *>cnp.PyArray_DATA(so_far)
     cdef c.lk_extension *found
+    call.adjust(None, None, mask, None)
     result = new_array(call, (count * each, sizeof(c.lk_extension) // 8), cnp.NPY_INT64, &found)
     claim_all(call, chains)
     try:

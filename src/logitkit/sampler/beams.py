@@ -28,8 +28,8 @@ def check_beam_settings(settings: Mapping[str, Any]) -> None:
 
 
 def extend(
-    samplers: Sequence[Sampler], logits: Any, scores: list[float], k: int
+    samplers: Sequence[Sampler], logits: Any, scores: list[float], k: int, mask: Any = None
 ) -> list[Candidate]:
     """The k best one-token extensions of all beams, best first, from one native call."""
     chains = [sampler._chain for sampler in samplers]
-    return [Candidate(*each) for each in best_extensions(chains, logits, scores, k)]
+    return [Candidate(*each) for each in best_extensions(chains, logits, scores, k, mask)]

@@ -6,7 +6,9 @@ from logitkit.checks import check_bool
 from logitkit.decoding.beam.beams import Hypothesis
 from logitkit.decoding.beam.rules import EarlyStopping, LengthForm, Rules
 from logitkit.decoding.beam.search import Search
-from logitkit.decoding.request import Prompt, Request
+from logitkit.decoding.prompt import Prompt
+from logitkit.decoding.reply import ReplyOptions, split_reply_options
+from logitkit.decoding.request import Request
 from logitkit.decoding.sampling import make_sampler
 from logitkit.decoding.stops import Stop
 from logitkit.engine import Engine
@@ -15,6 +17,10 @@ from logitkit.sampler.beams import check_beam_settings
 from logitkit.sampler.settings import Settings
 
 __all__ = ["Hypothesis", "beam_search"]
+
+
+class BeamOptions(Settings, ReplyOptions, total=False):
+    """The further keywords of `beam_search`."""
 
 
 def beam_search(
@@ -31,7 +37,7 @@ def beam_search(
     diversity_penalty: float = 0.0,
     groups: int | None = None,
     history: bool = False,
-    **settings: Unpack[Settings],
+    **options: Unpack[BeamOptions],
 ) -> list[Hypothesis]:
     """The likeliest continuations that a search of this width finds, best first.
 
@@ -46,18 +52,20 @@ def beam_search(
             taken it.
         groups: By default one, or with a diversity penalty one for each beam.
         history: Keep each step's logits and log-probabilities.
-        settings: A Sampler's penalties, bans, bias, mask, temperature, top-k, top-p and min-p.
+        options: A Sampler's penalties, bans, bias, mask, temperature, top-k, top-p and min-p; and
+            the constraints and chat options of `generate`.
 
     An exception on the way, Ctrl-C included, carries the best so far as `.hypotheses`.
     """
     rules = Rules.checked(
         beams, results, length_penalty, length_form, early_stopping, diversity_penalty, groups
     )
+    reply, settings = split_reply_options(options)
     check_beam_settings(settings)
     check_bool("history", history)
-    request = Request(engine, prompt, max_tokens, stop, settings.get("end_tokens"))
+    request = Request(engine, prompt, max_tokens, stop, settings.get("end_tokens"), options=reply)
     request.check_sequences("beams", rules.beams)
-    sampler = make_sampler(engine, 0, {**settings, "end_tokens": request.stop_token_ids})
+    sampler = make_sampler(engine, 0, request.sampler_settings(settings))
     shape = {"softcap": settings.get("softcap"), "vocab_size": settings.get("vocab_size")}
     search = Search(request, rules, sampler, shape if history else None)
     try:

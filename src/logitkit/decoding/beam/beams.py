@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from logitkit.decoding.reply import Answer, ReplyParser
+from logitkit.decoding.reply.answer import FinishReason
 from logitkit.decoding.request import Request
-from logitkit.decoding.result import FinishReason
-from logitkit.decoding.text import TextStream
 from logitkit.kernels import log_softmax
 
 
 @dataclass(frozen=True)
-class Hypothesis:
+class Hypothesis(Answer):
     """One result of a beam search.
 
     `token_logprobs` are those that the search added up, penalties included; `logprob` is their sum,
@@ -23,8 +23,6 @@ class Hypothesis:
     `logprobs_history` have the model's whole row for each token.
     """
 
-    text: str
-    tokens: list[int]
     score: float
     logprob: float
     token_logprobs: list[float] = field(repr=False)
@@ -43,7 +41,7 @@ class Path:
     token: int
     logprob: float
     logits: NDArray[Any] | None
-    text: TextStream  # to find stop strings
+    parser: ReplyParser  # to find stop strings
 
     def steps(self) -> list[Path]:
         steps, path = [], self
@@ -60,7 +58,6 @@ class Finished(NamedTuple):
 
     def hypothesis(self, request: Request, history: bool) -> Hypothesis:
         steps = self.path.steps()
-        data = b"".join(request.piece(step.token) for step in steps)
         logits = logprobs = None
         if history:
             rows = [step.logits for step in steps if step.logits is not None]
@@ -69,7 +66,7 @@ class Finished(NamedTuple):
             )
             logprobs = log_softmax(logits)
         return Hypothesis(
-            text=request.text_stream().push(data, last=True),
+            **request.reply.read(request.reply.piece(step.token) for step in steps),
             tokens=[step.token for step in steps],
             score=self.score,
             logprob=self.path.total,

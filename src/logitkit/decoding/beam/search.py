@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from logitkit.decoding.beam.beams import Finished, Hypothesis, Path
 from logitkit.decoding.beam.rules import Rules
+from logitkit.decoding.reply import ReplyGrammar
+from logitkit.decoding.reply.answer import FinishReason
 from logitkit.decoding.request import Request
-from logitkit.decoding.result import FinishReason
 from logitkit.engine import Feed, clear_cache
 from logitkit.kernels import Rows, filter_logits, to_host
 from logitkit.sampler import Sampler
@@ -19,6 +22,7 @@ class Beam(NamedTuple):
     path: Path
     sampler: Sampler
     sequence: int
+    grammar: ReplyGrammar | None
 
 
 class Child(NamedTuple):
@@ -39,7 +43,8 @@ class Search:
         """`history` is None, or the softcap and vocab_size of the rows to keep."""
         self._request, self._rules, self._history = request, rules, history
         sampler.reset(request.prompt)
-        root = Beam(Path(None, 0, 0.0, -1, 0.0, None, request.text_stream()), sampler, 0)
+        start = Path(None, 0, 0.0, -1, 0.0, None, request.reply.parser())
+        root = Beam(start, sampler, 0, request.reply.grammar())
         self._groups = [Group([root]) for _ in range(rules.groups)]
         # Enough that, whichever of them are end tokens, a group's worth is left.
         self._candidates = max(2, 1 + len(request.stop_token_ids)) * rules.group_size
@@ -114,7 +119,9 @@ class Search:
         """The diversity penalty steers this choice, and is no part of any score."""
         samplers = [beam.sampler for beam in group.live]
         totals = [beam.path.total for beam in group.live]
-        found = extend(samplers, rows, totals, count + len(taken) * len(samplers))
+        masks = [beam.grammar.bitmask() for beam in group.live if beam.grammar]
+        mask = np.stack(masks) if masks else None
+        found = extend(samplers, rows, totals, count + len(taken) * len(samplers), mask)
         penalty = self._rules.diversity_penalty
         return sorted(found, key=lambda each: penalty * taken[each.token] - each.score)[:count]
 
@@ -129,20 +136,20 @@ class Search:
             if len(children) == size:
                 break
             parent = group.live[beam]
-            length, text = parent.path.length + 1, parent.path.text
+            length, parser = parent.path.length + 1, parent.path.parser
             reason = request.finish_reason(token, length)
             if request.has_stop_strings:
-                text = text.copy()
-                text.push(request.piece(token), last=reason is not None)
-            path = Path(parent.path, length, total, token, logprob, kept[beam], text)
-            if (reason := "stop" if text.stopped else reason) is None:
+                parser = parser.copy()
+                parser.push(request.reply.piece(token), last=reason is not None)
+            path = Path(parent.path, length, total, token, logprob, kept[beam], parser)
+            if (reason := "stop" if parser.stopped else reason) is None:
                 children.append(Child(parent, path))
             elif rank < size:
                 finished.append(self._finish(path, reason))
         return children, finished
 
     def _assign_sequences(self, children: list[list[Child]]) -> None:
-        """A beam's first child takes over its sequence and sampler; the others get copies."""
+        """A beam's first child takes over its sequence and state; the others get copies."""
         engine = self._request.engine
         inherited = {child.parent.sequence for group in children for child in group}
         for sequence in {
@@ -153,15 +160,18 @@ class Search:
         claimed: set[int] = set()
 
         def assigned(child: Child) -> Beam:
-            _, sampler, sequence = child.parent
+            _, sampler, sequence, grammar = child.parent
             if sequence in claimed:
                 sampler, sequence = sampler.copy(), next(free)
+                grammar = grammar and grammar.copy()
                 engine.fork(child.parent.sequence, sequence)
             claimed.add(sequence)
-            return Beam(child.path, sampler, sequence)
+            return Beam(child.path, sampler, sequence, grammar)
 
         live = [[assigned(child) for child in group] for group in children]
         for group, beams in zip(self._groups, live, strict=True):
             group.live = beams
             for beam in beams:
                 beam.sampler.accept(beam.path.token)
+                if beam.grammar:
+                    beam.grammar.accept(beam.path.token)

@@ -7,8 +7,8 @@ from logitkit.decoding.fusion.engine import FusedEngine, Provenance, engines_in,
 from logitkit.decoding.fusion.members import assign_slots
 from logitkit.decoding.fusion.merging import Merger
 from logitkit.decoding.fusion.vocabulary import incompatibility, list_engines
-from logitkit.decoding.request import Prompt
-from logitkit.engine import Engine
+from logitkit.decoding.prompt import Prompt
+from logitkit.engine import Engine, LoadedEngine
 
 __all__ = ["Provenance", "engines_in", "fuse", "incompatibility", "provenance_of"]
 
@@ -21,7 +21,7 @@ def fuse(
     plausibility: float | None = None,
     prompts: Sequence[Prompt | None] | None = None,
     fallback: bool = False,
-) -> Engine:
+) -> LoadedEngine:
     """An Engine that feeds every member the same tokens and merges their logits.
 
     Args:

@@ -1,7 +1,8 @@
 """The Engine that a fusion is."""
 
+import copy
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +13,10 @@ from logitkit.decoding.arrays import check_same_side, checked_token
 from logitkit.decoding.fusion.members import Member, context_length
 from logitkit.decoding.fusion.merging import Merger
 from logitkit.engine import (
+    ChatOptions,
     Engine,
     Feed,
     Grammar,
-    JsonSchema,
     Message,
     check_feeds,
     suppressed_tokens_of,
@@ -80,11 +81,13 @@ class FusedEngine(BaseEngine[list[Member]]):
     def _vocabulary(self) -> Engine:
         return self._first
 
-    def tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
-        return self._first.tokenize_chat(messages)
+    def tokenize_chat(
+        self, messages: Sequence[Message], **options: Unpack[ChatOptions]
+    ) -> list[int]:
+        return self._first.tokenize_chat(messages, **options)
 
-    def grammar(self, gbnf: str | None = None, *, json_schema: JsonSchema | None = None) -> Grammar:
-        return _Trimmed(self._first.grammar(gbnf, json_schema=json_schema), self.vocab_size)
+    def _gbnf_grammar(self, gbnf: str | None) -> Grammar:
+        return _Trimmed(self._first.grammar(gbnf), self.vocab_size)
 
     def tokens(self, sequence: int) -> list[int]:
         return list(self._cached[self._check_sequence(sequence)])
@@ -271,3 +274,6 @@ class _Trimmed(NamedTuple):
 
     def accept(self, token: int) -> None:
         self.grammar.accept(token)
+
+    def __copy__(self) -> "_Trimmed":
+        return _Trimmed(copy.copy(self.grammar), self.vocab_size)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from logitkit.decoding.fusion.merging import Merger
-from logitkit.decoding.request import Prompt, tokenize_prompt
+from logitkit.decoding.prompt import Prompt, tokenize_prompt
 from logitkit.engine import Engine, Feed
 
 

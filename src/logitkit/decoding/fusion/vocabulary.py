@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 
 from logitkit.checks import bounded_list
-from logitkit.decoding.token_text import pieces_of
 from logitkit.engine import Engine
+from logitkit.token_text import pieces_of
 
 _MAX_ENGINES = 1024  # LK_MAX_BUFFERS
 # Converters fill a padded output layer with nothing, or with such names.

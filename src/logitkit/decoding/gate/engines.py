@@ -13,7 +13,7 @@ from logitkit.checks import check_integer
 from logitkit.decoding.gate.generators import Generators
 from logitkit.decoding.gate.plan import Plan
 from logitkit.decoding.generation import generate, stream
-from logitkit.decoding.request import tokenize_prompt
+from logitkit.decoding.prompt import tokenize_prompt
 from logitkit.engine import LONGEST_DRAFT, Engine, Feed, clear_cache
 from logitkit.kernels import filter_logits, to_host
 

@@ -1,18 +1,18 @@
 """`score`."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
 from logitkit.checks import check_integer
 from logitkit.decoding.cache import common_length
 from logitkit.decoding.fusion import engines_in, incompatibility
-from logitkit.decoding.request import Prompt
+from logitkit.decoding.prompt import Prompt
 from logitkit.decoding.scoring.accumulator import Accumulator
 from logitkit.decoding.scoring.reader import Reader
 from logitkit.decoding.scoring.result import Score
 from logitkit.decoding.scoring.tokenized import Text, TokenizedText, listed, tokenize_texts
 from logitkit.decoding.scoring.windows import Chunking, Window, Windowing, even_chunks
-from logitkit.engine import Engine, check_engine
+from logitkit.engine import ChatOptions, Engine, check_engine
 
 Progress = Callable[[int, int], object]
 _MOST_CHANGED = 4
@@ -52,11 +52,13 @@ class Scorer:
         self._bos = engine.tokenize("")
         self._prefix: list[int] = []
 
-    def prepare(self, texts: Sequence[Text], context: Prompt | None) -> list[Accumulator]:
+    def prepare(
+        self, texts: Sequence[Text], context: Prompt | None, **chat: Unpack[ChatOptions]
+    ) -> list[Accumulator]:
         """An empty accumulator for each text. All that is wrong with the input shows here."""
         if context is not None and self.windowing.whole_chunks:
             raise ValueError("llama.cpp's chunking takes no context")
-        tokenized_texts = tokenize_texts(self.engine, texts, context)
+        tokenized_texts = tokenize_texts(self.engine, texts, context, **chat)
         for index, tokenized in enumerate(tokenized_texts):
             self._check(tokenized, f"text {index}" if len(texts) > 1 else "the text")
         return [
@@ -140,6 +142,7 @@ def score(  # type: ignore[overload-overlap]  # A str is a sequence of texts too
     chunking: Chunking = "sliding",
     against: Engine | None = None,
     progress: Progress | None = None,
+    **chat: Unpack[ChatOptions],
 ) -> Score: ...
 
 
@@ -155,6 +158,7 @@ def score(
     chunking: Chunking = "sliding",
     against: Engine | None = None,
     progress: Progress | None = None,
+    **chat: Unpack[ChatOptions],
 ) -> list[Score]: ...
 
 
@@ -169,6 +173,7 @@ def score(
     chunking: Chunking = "sliding",
     against: Engine | None = None,
     progress: Progress | None = None,
+    **chat: Unpack[ChatOptions],
 ) -> Score | list[Score]:
     """Score a text or a list of token ids. A list of either gives a list of scores.
 
@@ -184,12 +189,13 @@ def score(
         chunking: "llama.cpp" scores the tokens that `llama-perplexity -c window` does.
         against: A reference model, for `.comparison`.
         progress: Called after each pass with the tokens scored so far, and their total.
+        chat: For messages: `tools`, `chat_template_kwargs` and `continue_final_message`.
     """
     if progress is not None and not callable(progress):
         raise TypeError(f"progress must be a function, got {progress!r}")
     scorer = Scorer(engine, top, window, stride, chunking, against)
     texts, several = _read_texts(text_or_tokens)
-    accumulators = scorer.prepare(texts, context)
+    accumulators = scorer.prepare(texts, context, **chat)
 
     def result() -> Score | list[Score]:
         return (

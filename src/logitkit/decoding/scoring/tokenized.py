@@ -5,16 +5,16 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
 from logitkit.checks import bounded_list, check_tokens
 from logitkit.decoding.cache import common_length
-from logitkit.decoding.request import Prompt, tokenize_prompt
+from logitkit.decoding.prompt import Prompt, refuse_chat_options, tokenize_prompt
 from logitkit.decoding.scoring.result import Ids
-from logitkit.decoding.token_text import puts_space_before_texts, tokenize_mid_text
-from logitkit.engine import Engine, UnencodableError
+from logitkit.engine import ChatOptions, Engine, UnencodableError
+from logitkit.token_text import puts_space_before_texts, tokenize_mid_text
 
 Text = str | Sequence[int] | Ids
 
@@ -44,10 +44,10 @@ def listed(value: object, name: str, forms: str) -> list[Any]:
 
 
 def tokenize_texts(
-    engine: Engine, texts: Sequence[Text], context: Prompt | None
+    engine: Engine, texts: Sequence[Text], context: Prompt | None, **chat: Unpack[ChatOptions]
 ) -> list[TokenizedText]:
     with _naming("context"):
-        before = _Context(engine, context)
+        before = _Context(engine, context, chat)
     tokenized_texts = []
     for index, text in enumerate(texts):
         with _naming(f"text {index}" if len(texts) > 1 else None):
@@ -74,17 +74,21 @@ class _Context:
     line is one token at the end of a text, and two before a word.
     """
 
-    def __init__(self, engine: Engine, context: Prompt | None) -> None:
+    def __init__(self, engine: Engine, context: Prompt | None, chat: ChatOptions) -> None:
         self._engine = engine
         self._text = context if isinstance(context, str) else None
-        self._is_chat = False
+        self._is_chat, self._continues = False, bool(chat.get("continue_final_message"))
+        if context is None or isinstance(context, str):
+            refuse_chat_options(chat)
         if isinstance(context, str):
             tokens = engine.tokenize(context)  # Unlike in a prompt, special tokens stay text.
         elif context is None:
             tokens = []
         else:
             forms = "a text, a list of token ids or a list of messages"
-            tokens, self._is_chat = tokenize_prompt(engine, listed(context, "context", forms))
+            tokens, self._is_chat = tokenize_prompt(
+                engine, listed(context, "context", forms), **chat
+            )
         self.ids = np.array(tokens, np.int64)
         self._tokens = tokens or engine.tokenize("")
         self._is_blank = not any(map(engine.token_bytes, self._tokens))
@@ -108,11 +112,12 @@ class _Context:
     def _answered_by(self, text: str, alone: list[int]) -> TokenizedText:
         """Only the end of the template is read again, since markers in messages must stay text."""
         engine, start = self._engine, len(self._tokens) - 1
+        adds_space = puts_space_before_texts(engine) and not self._continues
         while start > 0 and engine.token_bytes(self._tokens[start]).isspace():
             start -= 1
         for first in (start, start + 1):
             tail = b"".join(map(engine.token_bytes, self._tokens[first:])).decode(errors="replace")
-            if not tail or (not tail[-1].isspace() and puts_space_before_texts(engine)):
+            if not tail or (not tail[-1].isspace() and adds_space):
                 break  # The answer starts as a text does.
             with suppress(UnencodableError):
                 if tokenize_mid_text(engine, tail, special=False) == self._tokens[first:] and (
@@ -121,7 +126,8 @@ class _Context:
                     )
                 ):
                     return joined
-        return self._passage(len(self._tokens), [], alone, text)
+        tokens = tokenize_mid_text(engine, text, special=False) if self._continues else alone
+        return self._passage(len(self._tokens), [], tokens, text)
 
     def _joined(self, start: int, tokens: list[int], text: str) -> TokenizedText | None:
         """`tokens` are those of the context from `start` on, and of the text.

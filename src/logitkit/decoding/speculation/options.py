@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from logitkit.checks import check_choice, check_integer
 from logitkit.decoding.fusion import engines_in, incompatibility
+from logitkit.decoding.reply.format import CONSTRAINTS
 from logitkit.engine import LONGEST_DRAFT, Engine
 from logitkit.sampler.settings import Works, unsupported
 from logitkit.sampler.verification import Rule
@@ -32,10 +33,12 @@ class DraftOptions(NamedTuple):
             raise ValueError(f"a draft serves one text at a time, not {count} samples")
         if self.length is not None:
             check_integer("draft_length", self.length, 0, LONGEST_DRAFT)
-        for name in ("grammar", "json_schema", *unsupported(settings, Works.DRAFTS)):
+        for name in (*CONSTRAINTS, "reasoning_budget", *unsupported(settings, Works.DRAFTS)):
             value = settings.get(name)
             if self.rule == "ratio" and value is not False and value not in (None, [], ()):
                 raise ValueError(f"the ratio rule takes no {name}: use the coupled rule")
+        if self.rule == "ratio" and settings.get("tool_choice", "auto") not in ("auto", "none"):
+            raise ValueError("the ratio rule cannot force a tool call: use the coupled rule")
 
     def check_engines(self, target: Engine) -> None:
         if (self.length or 0) >= target.max_outputs:

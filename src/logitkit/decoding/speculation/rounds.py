@@ -78,3 +78,8 @@ class Speculation:
             tokens=before.tokens + len(tokens),
         )
         self._drafter.advance(tokens)
+
+    def skip(self, tokens: Sequence[int]) -> None:
+        """These tokens were forced, between two rounds."""
+        self.drafting = replace(self.drafting, tokens=self.drafting.tokens + len(tokens))
+        self._drafter.advance(tokens)

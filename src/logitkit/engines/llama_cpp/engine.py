@@ -1,18 +1,17 @@
 """The Engine for llama.cpp. It checks every argument, because llama.cpp aborts on bad ones."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import llama_cpp
 
 from logitkit.base_engine import BaseEngine
 from logitkit.checks import check_integer
-from logitkit.engine import Feed, JsonSchema, Message, check_feeds
+from logitkit.engine import ChatOptions, Feed, Message, check_feeds
 from logitkit.engines.chat import tokenize_chat
 from logitkit.engines.llama_cpp.chat import ChatTemplate
 from logitkit.engines.llama_cpp.context import Context, ContextOptions, Entry
 from logitkit.engines.llama_cpp.grammar import Grammar
-from logitkit.engines.llama_cpp.json_schema import schema_to_gbnf
 from logitkit.engines.llama_cpp.model import Model
 from logitkit.engines.llama_cpp.native import native_call
 from logitkit.engines.llama_cpp.vocabulary import Vocabulary
@@ -55,14 +54,14 @@ class LlamaEngine(BaseEngine[_Parts]):
     def _vocabulary(self) -> Vocabulary:
         return self._parts.vocabulary
 
-    def tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
-        return tokenize_chat(messages, self._parts.chat, self._parts.vocabulary, self.name)
+    def tokenize_chat(
+        self, messages: Sequence[Message], **options: Unpack[ChatOptions]
+    ) -> list[int]:
+        return tokenize_chat(
+            messages, self._parts.chat, self._parts.vocabulary, self.name, **options
+        )
 
-    def grammar(self, gbnf: str | None = None, *, json_schema: JsonSchema | None = None) -> Grammar:
-        if json_schema is not None:
-            if gbnf is not None:
-                raise ValueError("give a grammar or a json_schema, not both")
-            gbnf = schema_to_gbnf(json_schema)
+    def _gbnf_grammar(self, gbnf: str | None) -> Grammar:
         return Grammar(self._parts.vocabulary, gbnf)
 
     def tokens(self, sequence: int) -> list[int]:

@@ -50,6 +50,14 @@ class Grammar:
             llama_cpp.llama_sampler_accept(self._handle.pointer, token)
             self._least_piece = _LEAST_SECOND_BYTE.get(self._piece(token)[-1:], b"")
 
+    def __copy__(self) -> "Grammar":
+        other = object.__new__(Grammar)
+        with self._alone():
+            clone = llama_cpp.llama_sampler_clone(self._handle.pointer)
+            handle = Handle(clone).own(llama_cpp.llama_sampler_free)
+            vars(other).update(vars(self), _handle=handle, _lock=threading.Lock())
+        return other
+
     @contextmanager
     def _alone(self) -> Iterator[None]:
         """Two threads in one grammar would crash. Waiting could last for ever after a fork."""

@@ -31,12 +31,20 @@ class Vocabulary(vocabulary.Vocabulary):
         self.suppressed_tokens: frozenset[int] = frozenset(
             suppressed[: count.value] if count else ()
         )
-        template = llama_cpp.llama_model_chat_template(model.pointer, None)
-        self.chat_template: str = (template or b"").decode(errors="replace")
+        self.chat_template, self.tool_template = (
+            (llama_cpp.llama_model_chat_template(model.pointer, name) or b"").decode(
+                errors="replace"
+            )
+            for name in (None, b"tool_use")
+        )
         is_sentencepiece = llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_SPM
         self._short_pieces = self._read_short_pieces() if is_sentencepiece else set()
         adds_bos = self.bos >= 0 and llama_cpp.llama_vocab_get_add_bos(vocab)
-        super().__init__(self._read_added(), [self.bos] if adds_bos else [], self.chat_template)
+        super().__init__(
+            self._read_added(),
+            [self.bos] if adds_bos else [],
+            self.chat_template + self.tool_template,
+        )
 
     def token_bytes(self, token: int, *, special: bool = False) -> bytes:
         count = -64

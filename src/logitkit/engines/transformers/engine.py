@@ -1,14 +1,14 @@
 """The Engine for transformers."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from logitkit.base_engine import BaseEngine
 from logitkit.checks import check_integer
-from logitkit.engine import Feed, Grammar, JsonSchema, Message, check_feeds
+from logitkit.engine import ChatOptions, Feed, Grammar, Message, check_feeds
 from logitkit.engines.chat import tokenize_chat
 from logitkit.engines.transformers.devices import download_later
 from logitkit.engines.transformers.head import suppressed_tokens
@@ -78,14 +78,16 @@ class TransformersEngine(BaseEngine[_Parts]):
     def _vocabulary(self) -> Vocabulary:
         return self._parts.vocabulary
 
-    def tokenize_chat(self, messages: Sequence[Message]) -> list[int]:
+    def tokenize_chat(
+        self, messages: Sequence[Message], **options: Unpack[ChatOptions]
+    ) -> list[int]:
         vocabulary = self._parts.vocabulary
-        return tokenize_chat(messages, vocabulary.chat_template, vocabulary, self.name)
+        return tokenize_chat(messages, vocabulary.chat_template, vocabulary, self.name, **options)
 
-    def grammar(self, gbnf: str | None = None, *, json_schema: JsonSchema | None = None) -> Grammar:
+    def _gbnf_grammar(self, gbnf: str | None) -> Grammar:
         raise ValueError(
-            f"grammars and JSON schemas need llama.cpp, but {self.name} runs on transformers "
-            "(a fusion takes its grammars from its first member)"
+            f"GBNF grammars need llama.cpp, but {self.name} runs on transformers: give "
+            "json_schema, regex, choices or lark (a fusion takes GBNF from its first member)"
         )
 
     def tokens(self, sequence: int) -> list[int]:

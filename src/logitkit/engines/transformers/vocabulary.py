@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Callable
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
@@ -13,7 +13,6 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from logitkit.base_engine import lock_across_forks
 from logitkit.engines import vocabulary
-from logitkit.engines.chat import Template
 from logitkit.engines.vocabulary import AddedToken
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -26,6 +25,22 @@ _SHOWN = {
 # Where one of these pairs ends a turn, `<|end|>` only ends a channel, and is shown too.
 _ENDS_OF_TURN = ({"<|call|>", "<|return|>"}, {"<|calls|>", "<|flush|>"})
 _switch_lock = lock_across_forks()  # Guards a backend's `encode_special_tokens`.
+
+
+class ChatTemplate(NamedTuple):
+    """See `logitkit.engines.chat.Template`."""
+
+    tokenizer: PreTrainedTokenizerBase
+
+    def source(self, tools: list[Any] | None) -> str:
+        return self.tokenizer.get_chat_template(None, tools)
+
+    def render(self, messages: list[Any], add_generation_prompt: bool, **variables: Any) -> str:
+        return str(
+            self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **variables
+            )
+        )
 
 
 class Vocabulary(vocabulary.Vocabulary):
@@ -56,13 +71,7 @@ class Vocabulary(vocabulary.Vocabulary):
         self._never_in_text = {self.markers[text].id: text for text in texts}
         self._mark = secrets.token_hex(16)
         backend.add_tokens([tokenizers.AddedToken(self._mark, normalized=False)])
-
-        def render(messages: list[Any]) -> str:
-            return str(
-                tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-            )
-
-        self.chat_template: Template | None = render if tokenizer.chat_template else None
+        self.chat_template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
 
     def token_bytes(self, token: int, *, special: bool = False) -> bytes:
         if token in self._special:

@@ -27,6 +27,7 @@ from logitkit.integrations.llama_cpp.private_api import check_private_api
 from logitkit.integrations.llama_cpp.prompts import has_own_tokenizer
 from logitkit.integrations.llama_cpp.reports import every_row, has_room_in_scores
 from logitkit.integrations.llama_cpp.sampler import AttachedSampler, Bias
+from logitkit.integrations.llama_cpp.schemas import SchemaGrammar
 from logitkit.integrations.llama_cpp.view import borrow_row
 from logitkit.kernels.bias import with_bans
 from logitkit.sampler import Sampler
@@ -175,6 +176,8 @@ def _make_sampler(
     if processors and isinstance(processors[-1], Bias):
         settings["logit_bias"] = with_bans(processors.pop().offsets, vocabulary.suppressed_tokens)
     sampler = Sampler(arguments.seed_of(llm._seed), **settings)
+    if isinstance(given["grammar"], SchemaGrammar):
+        return AttachedSampler(llm, sampler, processors, given["grammar"].constraint.copy())
     gbnf = "" if given["grammar"] is None else gbnf_of(given["grammar"])
     return AttachedSampler(llm, sampler, processors, Grammar(vocabulary, gbnf) if gbnf else None)
 

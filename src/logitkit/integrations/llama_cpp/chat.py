@@ -1,17 +1,16 @@
 """The chats of an attached `Llama`. Its handler writes the prompt, and the messages stay text."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from llama_cpp import Llama, llama_chat_format
-from llama_cpp.llama_grammar import LlamaGrammar
 
 from logitkit.decoding.stops import special_tokens_in, stop_strings, stop_tokens
 from logitkit.engines.chat import Escaper
-from logitkit.engines.llama_cpp.grammar import gbnf_of
 from logitkit.engines.llama_cpp.vocabulary import Vocabulary
 from logitkit.integrations.llama_cpp.logprobs import TokenText, WithBytes
 from logitkit.integrations.llama_cpp.prompts import has_own_tokenizer
+from logitkit.integrations.llama_cpp.schemas import SchemaGrammar, Schemas
 
 # These hand their whole prompt to the `Llama`. Others may tokenise it in ways of their own.
 _PLAIN_HANDLERS = {
@@ -35,14 +34,16 @@ class ChatHandler:
         if given["logprobs"] and given["top_logprobs"] is None:
             given["top_logprobs"] = 0  # Without a count, the handler ignores `logprobs`.
 
+        schemas = Schemas(self._vocabulary, given)
         escaped = self._escape(escaper := Escaper(self._vocabulary), llama, given)
         if self._name not in _PLAIN_HANDLERS or (escaped == given and has_own_tokenizer(llama)):
-            reply = self._handler(llama=_HandlersLlama(llama, self._vocabulary, None), **given)
+            chat = _Chat(self._vocabulary, None, schemas, given["stop"], [], [])
         else:
-            reply = self._handler(llama=_HandlersLlama(llama, self._vocabulary, escaper), **escaped)
-        if not given["logprobs"]:
-            return reply
-        return _each_with_bytes(reply) if given["stream"] else _with_bytes(reply)
+            chat = _Chat(self._vocabulary, escaper, schemas, given["stop"], [], [])
+            given = escaped
+            chat.tools.extend(given["tools"] or given["functions"] or ())
+        reply = self._handler(llama=_HandlersLlama(llama, chat), **given)
+        return _for_each_choice(reply, chat.complete_choice)
 
     def _escape(self, escaper: Escaper, llm: Llama, given: dict[str, Any]) -> dict[str, Any]:
         """The arguments with their markers escaped. A handler that cannot take those gets none."""
@@ -86,15 +87,40 @@ class _PromptCatcher(NamedTuple):
         raise _Caught(prompt)
 
 
+class _Chat(NamedTuple):
+    """One call of a handler."""
+
+    vocabulary: Vocabulary
+    escaper: Escaper | None
+    schemas: Schemas
+    stops: list[str]
+    """The caller's, without those that the handler adds."""
+    tools: list[Any]
+    """The handler's copies."""
+    finish_reasons: list[str]
+    """Those of the handler's completions."""
+
+    def note_choice(self, choice: dict[str, Any]) -> None:
+        self.finish_reasons.extend(filter(None, [choice["finish_reason"]]))
+
+    def complete_choice(self, choice: dict[str, Any]) -> None:
+        # Handlers report a call even if `max_tokens` cut its arguments short.
+        if choice.get("finish_reason") == "tool_calls" and "length" in self.finish_reasons:
+            choice["finish_reason"] = "length"
+        for entry in (choice.get("logprobs") or {}).get("content") or ():
+            for each in (entry, *entry["top_logprobs"]):
+                if isinstance(text := each["token"], TokenText):
+                    each.update(token=str(text), bytes=list(text.piece))
+
+
 class _HandlersLlama:
     """The `Llama` as one chat's handler sees it."""
 
     _llm: Llama
-    _vocabulary: Vocabulary
-    _escaper: Escaper | None
+    _chat: _Chat
 
-    def __init__(self, llm: Llama, vocabulary: Vocabulary, escaper: Escaper | None) -> None:
-        vars(self).update(_llm=llm, _vocabulary=vocabulary, _escaper=escaper)
+    def __init__(self, llm: Llama, chat: _Chat) -> None:
+        vars(self).update(_llm=llm, _chat=chat)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._llm, name)
@@ -107,20 +133,27 @@ class _HandlersLlama:
         return type(self._llm)
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
-        if self._escaper:
-            return self._escaper.tokenize(text.decode())
-        return self._llm.tokenize(text, add_bos, special)
+        if not self._chat.escaper:
+            return self._llm.tokenize(text, add_bos, special)
+        # The prompt is written. The handler converts a schema next, and hangs on some.
+        for tool in self._chat.tools:
+            tool.get("function", tool)["parameters"] = {"type": "object"}
+        return self._chat.escaper.tokenize(text.decode())
 
     def create_completion(self, prompt: str | list[int], *positional: Any, **given: Any) -> Any:
-        if self._escaper and isinstance(prompt, str):
-            prompt = self._escaper.tokenize(prompt)
-        if self._escaper and (grammar := given.get("grammar")):  # It may come of a tool's schema.
-            given["grammar"] = LlamaGrammar.from_string(self._escaper.unescape(gbnf_of(grammar)))
+        chat = self._chat
+        if (grammar := given.get("grammar")) and not isinstance(grammar, SchemaGrammar):
+            given["grammar"] = grammar = chat.schemas.in_place_of(grammar, prompt)
+        if isinstance(grammar, SchemaGrammar):
+            given["stop"] = chat.stops  # A string in the JSON may spell the format's.
+        if chat.escaper and isinstance(prompt, str):
+            prompt = chat.escaper.tokenize(prompt)
         if isinstance(stop := given.get("stop"), list):
             given["stop"] = list(filter(self._can_match, stop))
         if isinstance(count := given.get("logprobs"), int):
             given["logprobs"] = WithBytes(count)
-        return self._llm.create_completion(prompt, *positional, **given)
+        completion = self._llm.create_completion(prompt, *positional, **given)
+        return _for_each_choice(completion, chat.note_choice)
 
     __call__ = create_completion
 
@@ -128,7 +161,7 @@ class _HandlersLlama:
         """The caller's stop strings were checked. A format adds such as `<end_of_turn>\\n`."""
         if not stop or has_own_tokenizer(self._llm):
             return bool(stop)
-        return special_tokens_in(self._vocabulary, stop).keys() <= {stop}
+        return special_tokens_in(self._chat.vocabulary, stop).keys() <= {stop}
 
 
 def _handler_of(llm: Llama) -> Any:
@@ -147,14 +180,8 @@ def _check(given: dict[str, Any]) -> None:
     messages = given["messages"]
     if not isinstance(messages, list | tuple) or not all(isinstance(m, Mapping) for m in messages):
         raise TypeError(f"messages must be a list of dicts, got {messages!r:.60}")
-    # The handlers would drop one of each pair.
     if given["top_logprobs"] and not given["logprobs"]:
         raise ValueError("top_logprobs needs logprobs=True")
-    if (
-        given["grammar"] is not None
-        and (given["response_format"] or {}).get("type", "text") != "text"
-    ):
-        raise ValueError("give a grammar or a response_format, not both")
 
 
 def _texts_in(value: Any) -> Iterator[str]:
@@ -168,14 +195,10 @@ def _texts_in(value: Any) -> Iterator[str]:
             yield from _texts_in(each)
 
 
-def _with_bytes(reply: Any) -> Any:
-    for choice in reply["choices"]:
-        for entry in (choice.get("logprobs") or {}).get("content") or ():
-            for each in (entry, *entry["top_logprobs"]):
-                if isinstance(text := each["token"], TokenText):
-                    each.update(token=str(text), bytes=list(text.piece))
+def _for_each_choice(reply: Any, visit: Callable[[dict[str, Any]], None]) -> Any:
+    """The same reply, or a stream of the same chunks."""
+    if isinstance(reply, Iterator):
+        return (_for_each_choice(chunk, visit) for chunk in reply)
+    for choice in reply.get("choices", ()) if isinstance(reply, Mapping) else ():
+        visit(choice)
     return reply
-
-
-def _each_with_bytes(chunks: Iterator[Any]) -> Iterator[Any]:
-    yield from map(_with_bytes, chunks)

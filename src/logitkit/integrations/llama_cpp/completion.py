@@ -15,7 +15,6 @@ from llama_cpp import Llama, LogitsProcessorList
 from logitkit.checks import check_integer
 from logitkit.decoding.stops import special_tokens_in, stop_strings, stop_tokens
 from logitkit.decoding.text import TextStream
-from logitkit.decoding.token_text import puts_space_before_texts
 from logitkit.engines.llama_cpp.vocabulary import Vocabulary
 from logitkit.integrations.llama_cpp import arguments, prompts
 from logitkit.integrations.llama_cpp.logprobs import (
@@ -27,6 +26,7 @@ from logitkit.integrations.llama_cpp.logprobs import (
 )
 from logitkit.integrations.llama_cpp.reports import report_drawn, report_prompt
 from logitkit.integrations.llama_cpp.sampler import Bias
+from logitkit.token_text import puts_space_before_texts
 
 Chunk = dict[str, Any]
 _REPLACEMENT = "\ufffd".encode()

@@ -6,8 +6,8 @@ import llama_cpp
 from llama_cpp import Llama
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
-from logitkit.decoding.token_text import tokenize_mid_text
 from logitkit.engines.llama_cpp.vocabulary import Vocabulary
+from logitkit.token_text import tokenize_mid_text
 
 
 def tokenize(

@@ -67,3 +67,13 @@ def puts_space_before_texts(tokenizer: Tokenizer) -> bool:
     except UnencodableError:
         return False
     return b"".join(map(tokenizer.token_bytes, tokens)) == b" a"
+
+
+def lone_token(tokenizer: Tokenizer, text: str) -> int | None:
+    """The token that is this whole text, special or not."""
+    try:
+        tokens = tokenize_mid_text(tokenizer, text, special=True)
+    except UnencodableError:
+        return None
+    pieces = [tokenizer.token_bytes(token, special=True) for token in tokens]
+    return tokens[0] if pieces == [text.encode()] else None

@@ -1,0 +1,5 @@
+"""JSON schemas, regular expressions, choices and Lark grammars, enforced by llguidance."""
+
+from logitkit.constraints.constraint import Constraint, ConstraintOptions
+
+__all__ = ["Constraint", "ConstraintOptions"]
