@@ -77,7 +77,7 @@ def test_sequences_decoded_together_equal_those_decoded_alone():
     continuations = [Continuation(request, Sampler(5, sequence=i)) for i in range(4)]
     texts = [""] * 4
     for index, chunk in decode(request, continuations, Timings()):
-        texts[index] += chunk
+        texts[index] += chunk.text
     assert sum(bool(engine.tokens(i)) for i in range(4)) < 4
     assert texts == [lk.generate(engine, [0, 1], seed=5, sequence=i).text for i in range(4)]
     assert len(set(map(len, texts))) > 1

@@ -148,3 +148,17 @@ def test_invariance_is_measured(model):
     model.lm_head.register_forward_hook(lambda _layer, _inputs, logits: logits + 1e-5 * len(logits))
     with pytest.warns(RuntimeWarning, match="not invariant"):
         assert not load(model, invariant=True).invariant
+
+
+def test_constraints(model):
+    def constrained(engine):
+        form = {"json_schema": {"type": "array", "items": {"enum": [1, "ab", None]}, "maxItems": 3}}
+        return [
+            *lk.generate(engine, PROMPT, n=2, seed=1, repetition_penalty=1.5, **form),
+            lk.generate(engine, PROMPT, seed=2, draft="lookup", draft_length=2, **form),
+            *lk.beam_search(engine, PROMPT, 3, **form),
+        ]
+
+    ours, cpus = on_both(constrained, model)
+    assert [each.tokens for each in ours] == [each.tokens for each in cpus]
+    assert all(isinstance(each.parsed, list) for each in ours)

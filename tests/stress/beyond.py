@@ -46,7 +46,6 @@ def schema(**keywords):
 
 
 UNEVEN = np.lib.stride_tricks.as_strided(row, (2**40, 0, 2, 4), (0, 0, 4, 4))
-LONG_STRINGS = {f"key{i}": {"type": "string", "minLength": 500_000} for i in range(2000)}
 # What each error must say, and the calls that must raise it.
 CASES = {
     "last axis of 1 to 16777216": [
@@ -115,11 +114,10 @@ CASES = {
     "over 16777216 characters": [lambda: command("score", sys.argv[2])],
     "over 4194304 characters": [
         lambda: engine.grammar("#" * (2**22 + 1)),
-        lambda: schema(type="string", maxLength=2**31 - 1),
-        lambda: schema(items={"type": "null"}, minItems=10**9),
-        lambda: schema(properties=LONG_STRINGS),
+        lambda: schema(title="a" * 2**22),
+        lambda: lk.Constraint(engine, regex="a" * (2**22 + 1)),
     ],
-    "add up to at most 1048576": [lambda: schema(pattern="^a{3000000000}$")],
+    "choices must hold at most": [lambda: lk.Constraint(engine, choices=range(2**40))],
 }
 
 

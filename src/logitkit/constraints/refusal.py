@@ -1,18 +1,17 @@
 """Finding the keyword for which llguidance refuses a schema. Its messages give no path."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from logitkit.constraints.schema import subschemas
+from logitkit.constraints.schema import DEFINITIONS, subschemas, walk
 
-_DEFINITIONS = ("$defs", "definitions")
 _MOST_TRIES = 400
 
 
 def blame(root: dict[str, Any], cause: str, failure: Callable[[Mapping[str, Any]], str]) -> str:
     """Goes down to the innermost schema that fails in the same way, and then drops each keyword."""
-    known = dict(_walk(root, "#"))
-    shared = {key: root[key] for key in (*_DEFINITIONS, "x-guidance") if key in root}
+    known = dict(walk(root, "#"))
+    shared = {key: root[key] for key in (*DEFINITIONS, "x-guidance") if key in root}
     tries = iter(range(_MOST_TRIES, 0, -1))
 
     def fails(schema: Mapping[str, Any]) -> bool:
@@ -21,7 +20,7 @@ def blame(root: dict[str, Any], cause: str, failure: Callable[[Mapping[str, Any]
     path, seen = "#", {"#"}
     while True:
         schema = known[path]
-        inner = [each for key, each, _ in subschemas(schema, path) if key not in _DEFINITIONS]
+        inner = [each for key, each, _ in subschemas(schema, path) if key not in DEFINITIONS]
         inner += [target] if isinstance(target := schema.get("$ref"), str) else []
         failing = (each for each in inner if each in known.keys() - seen and fails(known[each]))
         if (found := next(failing, None)) is None:
@@ -33,12 +32,6 @@ def blame(root: dict[str, Any], cause: str, failure: Callable[[Mapping[str, Any]
         if keyword in cause or not fails({k: v for k, v in schema.items() if k != keyword}):
             return f"{keyword!r} at {path} cannot be enforced: {_plain(cause)}"
     return f"the schema at {path} cannot be enforced: {_plain(cause)}"
-
-
-def _walk(schema: dict[str, Any], path: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    yield path, schema
-    for _, child_path, child in subschemas(schema, path):
-        yield from _walk(child, child_path)
 
 
 def _plain(cause: str) -> str:

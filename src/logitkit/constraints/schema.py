@@ -4,13 +4,17 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 MAX_CHARACTERS = 2**22
 
 _WITH_SCHEMA = ("items", "additionalItems", "additionalProperties")
 _WITH_LIST = ("items", "prefixItems", "allOf", "anyOf", "oneOf")
-_WITH_DICT = ("properties", "patternProperties", "$defs", "definitions")
+DEFINITIONS = ("$defs", "definitions")
+_WITH_DICT = ("properties", "patternProperties", *DEFINITIONS)
+_COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
+_OF_MEMBERS = {*_WITH_SCHEMA, "prefixItems", "properties", "patternProperties", "required"}
 _COUNTS = {f"{end}{of}" for end in ("min", "max") for of in ("Length", "Items", "Properties")}
 _INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _EXACT = 2**53  # llguidance holds numbers as float64.
@@ -63,6 +67,12 @@ def subschemas(schema: Mapping[str, Any], path: str) -> Iterator[tuple[str, str,
                 yield keyword, f"{path}/{keyword}{step}", child
 
 
+def walk(schema: dict[str, Any], path: str) -> list[tuple[str, dict[str, Any]]]:
+    """The schema and all within it, each after its JSON pointer."""
+    inner = (walk(child, child_path) for _, child_path, child in subschemas(schema, path))
+    return [(path, schema), *chain.from_iterable(inner)]
+
+
 def prepare_schema(given: Any, name: str) -> dict[str, Any]:
     """A new dict from a dict, JSON text or a pydantic model's class."""
     if is_model_class(given):
@@ -80,7 +90,10 @@ def prepare_schema(given: Any, name: str) -> dict[str, Any]:
             raise ValueError(f"it has over {MAX_CHARACTERS} characters")
         if not isinstance(schema := json.loads(text), dict):
             raise ValueError(f"expected an object, got {text:.60}")
-        _narrow(schema, "#", decides_type=True)
+        for path, each in walk(schema, "#"):
+            _narrow(each, path)
+        for each in _standing_alone(schema):
+            _close(each)
         has_controls = re.search(r"\\u00[01]|\\u007f", json.dumps(schema, allow_nan=False))
     except json.JSONDecodeError as error:
         raise ValueError(f"invalid {name}: it is not JSON: {error}") from error
@@ -91,20 +104,53 @@ def prepare_schema(given: Any, name: str) -> dict[str, Any]:
     return schema | {"x-guidance": _LAYOUT | escapes}
 
 
-def _narrow(schema: dict[str, Any], path: str, *, decides_type: bool) -> None:
-    """`decides_type` is false where a type could hide that two branches of a oneOf overlap."""
-    for keyword, child_path, child in subschemas(schema, path):
-        is_value = keyword in (*_WITH_SCHEMA, "properties", "prefixItems")
-        _narrow(child, child_path, decides_type=decides_type and is_value)
+def _standing_alone(root: dict[str, Any]) -> list[dict[str, Any]]:
+    """The schemas that no other is combined with. Narrowing one cannot contradict a sibling, or
+    hide that two branches of a oneOf overlap.
+    """
+    alone: dict[str, dict[str, Any]] = {}
+    combined: list[str] = []
 
+    def visit(schema: dict[str, Any], path: str, is_alone: bool) -> None:
+        combining = schema.keys() & _COMBINING
+        is_alone &= len(combining) + bool(schema.keys() & _OF_MEMBERS) <= 1
+        if is_alone:
+            alone[path] = schema
+        elif "$ref" in schema:
+            combined.append(str(schema["$ref"]))
+        for keyword, child_path, child in subschemas(schema, path):
+            is_shared = keyword == "oneOf" or (keyword == "allOf" and len(schema[keyword]) > 1)
+            is_shared |= keyword in _OF_MEMBERS and "patternProperties" in schema
+            visit(child, child_path, keyword in DEFINITIONS or (is_alone and not is_shared))
+
+    visit(root, "#", True)
+    if not combined:
+        return list(alone.values())
+    # A schema that is referred to may refer to any other.
+    if not all(target.partition("#/")[2].startswith(DEFINITIONS) for target in combined):
+        return []
+    return [each for path, each in alone.items() if not path[2:].startswith(DEFINITIONS)]
+
+
+def _close(schema: dict[str, Any]) -> None:
+    """Who lists properties wants an object with those. Given leave, models add keys without end."""
+    if (
+        not isinstance(listed := schema.get("properties"), dict)
+        or {"enum", "const"} & schema.keys()
+    ):
+        return
+    schema.setdefault("type", "object")
+    needs_more = "minProperties" in schema or not listed.keys() >= set(schema.get("required", ()))
+    if listed and not needs_more:
+        schema.setdefault("additionalProperties", False)
+
+
+def _narrow(schema: dict[str, Any], path: str) -> None:
     def refuse(keyword: str, cause: str) -> ValueError:
         return ValueError(f"{keyword!r} at {path} cannot be enforced: {cause}")
 
     if "x-guidance" in schema:
         raise refuse("x-guidance", "logitkit sets llguidance's options")
-    # Such a schema allows any value but some objects. Its author wants an object.
-    if decides_type and "properties" in schema and not {"type", "enum", "const"} & schema.keys():
-        schema["type"] = "object"
     if schema.get("uniqueItems") is False:
         del schema["uniqueItems"]
     for keyword in schema.keys() & _COUNTS:

@@ -16,7 +16,6 @@ OPENING, CLOSING = "<tool_call>", "</tool_call>"
 _JSON_FORM = re.compile(rf"""{OPENING}\s*\{{\s*["'](name|arguments)["']""")
 _SPACE = re.compile(r"\s*")
 _CLOSING = re.compile(rf"\s*{CLOSING}\s*")
-_COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
 class ToolCall(NamedTuple):
@@ -95,10 +94,8 @@ def arguments_schema(tool: Tool) -> dict[str, Any]:
 
     function = tool["function"]
     schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
-    if "properties" in schema and not _COMBINING & schema.keys():
-        # A function would refuse an argument that it does not list.
-        is_listed = set(schema.get("required", ())) <= set(schema["properties"])
-        schema.setdefault("additionalProperties", not is_listed)
+    if schema.get("properties") == {} and not schema.get("required"):  # It takes no arguments.
+        schema.setdefault("additionalProperties", False)
     if schema["type"] != "object":
         raise ValueError(f"the parameters of tool {function['name']!r} must be of type object")
     checked_schema(schema, f"parameters of tool {function['name']!r}")
