@@ -21,7 +21,9 @@ static const char *properties_of(int device, const platform::DeviceProperties **
     if (!failure) failure = platform::prepare(map_rows, device, LK_THREADS, 0, &asked);
     if (!failure)
         failure = platform::prepare(decide_planned, device, LK_THREADS, LK_SHARED_TABLE, &asked);
-    if (!failure) failure = platform::prepare(decide, device, LK_THREADS, LK_SHARED_TABLE, &asked);
+    for (auto kernel : {decide<true>, decide<false>})
+        if (!failure)
+            failure = platform::prepare(kernel, device, LK_THREADS, LK_SHARED_TABLE, &asked);
     if (!failure) known[device] = asked;
     return failure;
 }
@@ -55,7 +57,8 @@ const char *lk_cuda_launch(lk_queue queue, lk_cuda_kernel kernel, const lk_job *
         bool may_skip = given->operation == LK_OP_NLL && given->cluster_size == 1;
         if (alike && call.plan.fast_path && !given->tables && !may_skip)
             return platform::launch(decide_planned, shape, queue.stream, call, *given);
-        return platform::launch(decide, shape, queue.stream, *given);
+        return platform::launch(given->operation == LK_OP_SUMMARISE ? decide<true> : decide<false>,
+                                shape, queue.stream, *given);
     }
     if (kernel == LK_WRITE_ROWS &&
         (!alike || !can_map(*given, first) || given->operation == LK_OP_ADJUST))

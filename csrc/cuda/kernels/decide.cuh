@@ -34,14 +34,17 @@ NOINLINE void sample() {
     if (reports && token.id >= 0) write_report(candidates, token);
 }
 
-/* False if the row is refused. */
-DEVICE bool answer_exactly() {
+/* False for NaN or +inf. */
+DEVICE bool adjust_and_find_best() {
     const bool adjusts = job.sparse && job.operation != LK_OP_BEAM;
     if (adjusts) list_sparse();
     if (adjusts || (row.cap > 0 && row.mass_temperature)) scan_again(false);
-    if (!find_best()) return false;
-    if (job.operation == LK_OP_SUMMARISE) return true; /* a shard may have no token left */
-    if (row.best == -INFINITY) return false;
+    return find_best();
+}
+
+/* False if the row is refused. */
+DEVICE bool answer_exactly() {
+    if (!adjust_and_find_best() || row.best == -INFINITY) return false;
     const Candidates whole = {WHOLE_ROW, 0, row.settings.temperature, 1};
     switch (job.operation) {
     case LK_OP_SAMPLE:
@@ -60,13 +63,11 @@ DEVICE bool answer_exactly() {
 }
 
 NOINLINE void finish_row() {
-    const bool is_valid = row.status == VALID ? answer_exactly() : row.status == SKIPPED;
-    if (job.operation == LK_OP_SUMMARISE)
-        write_shard_summary(is_valid);
-    else if (!is_valid)
+    if (row.status == SKIPPED) {
+        if (!thread() && job.operation == LK_OP_NLL) job.numbers[row.index] = 0;
+    } else if (row.status == REFUSED || !answer_exactly()) {
         mark_refused();
-    else if (row.status == SKIPPED && job.operation == LK_OP_NLL && !thread())
-        job.numbers[row.index] = 0;
+    }
 }
 
 /* A cluster's size is a power of two. */
@@ -82,6 +83,8 @@ NOINLINE bool settles_by_fast_path() {
     return found != UNSETTLED;
 }
 
+/* Shards have a kernel of their own, since their code makes the rest spill more registers. */
+template <bool OF_SHARD>
 __global__ void __launch_bounds__(LK_THREADS, 2) decide(const __grid_constant__ lk_job given) {
     const bool clustered = given.cluster_size > 1 && given.phase == LK_PHASE_BOTH;
     const int block_rank = block_rank_in(given.cluster_size);
@@ -96,7 +99,10 @@ __global__ void __launch_bounds__(LK_THREADS, 2) decide(const __grid_constant__ 
     if (row.uses_noise) draw_ceilings(row.noise, row.begin, row.blocks, row.extras);
     if (clustered) cluster_wait();
     __syncthreads();
-    if (row.status || !row.plan.fast_path || !settles_by_fast_path()) finish_row();
+    if constexpr (OF_SHARD)
+        write_shard_summary(row.status == VALID ? adjust_and_find_best() : row.status == SKIPPED);
+    else if (row.status || !row.plan.fast_path || !settles_by_fast_path())
+        finish_row();
 }
 
 NOINLINE void start_over(const lk_job &given, int64_t index) {

@@ -129,11 +129,14 @@ LK_INLINE void plan_row(const lk_job &given, Row &of) {
     of.zero = of.residual_total = 0;
     of.unit = 1;
 
-    const bool samples = given.operation == LK_OP_SAMPLE || given.operation == LK_OP_VERIFY ||
-                         (given.draws && settings.top_k <= 0);
+    const bool of_shard = given.operation == LK_OP_SUMMARISE;
+    const bool samples = of_shard
+                             ? given.draws && settings.top_k <= 0
+                             : given.operation == LK_OP_SAMPLE || given.operation == LK_OP_VERIFY;
     of.uses_noise = samples && settings.temperature > 0 && !given.draw.use_uniform;
-    const bool divides = lk_gives_probabilities(given.operation) || (given.weighs && !given.draws);
-    if (divides && settings.temperature == 0) of.status = REFUSED;
+    if (settings.temperature == 0 &&
+        (of_shard ? given.weighs && !given.draws : lk_gives_probabilities(given.operation)))
+        of.status = REFUSED;
     double temperature = of.status ? 0 : temperature_of_sum(given, of);
     bool summable = is_moderate(temperature) && !given.wide && !given.exact_total;
     of.mass_temperature = summable ? temperature : 0;

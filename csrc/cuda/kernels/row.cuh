@@ -68,7 +68,6 @@ struct Row {
     bool uses_noise;
     double uniform;
     int target;
-    double limit_x; /* of a shard's limit, which may be a token of another shard */
     /* After a rejected draft token, the draw is from max(p - q, 0): the survivors' weight, or 0. */
     double residual_total;
 
@@ -84,6 +83,7 @@ struct Row {
     float top;
     int top_block;
     double best;
+    double limit_x; /* of a shard's limit, which may be a token of another shard */
 };
 
 static __shared__ lk_job job;
