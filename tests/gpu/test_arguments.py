@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.device import capturing, put
+from support.device import HAS_GPU, capturing, put
 
 import logitkit as lk
 from logitkit.kernels import on_device, report_tokens, to_host
@@ -211,6 +211,14 @@ def test_a_capture_that_would_repeat_its_noise_raises(noise):
             lk.sample(logits, **noise)
         with pytest.raises(ValueError, match="Sampler cannot be captured"):
             lk.Sampler(1).sample(logits[0])
+
+
+@pytest.mark.skipif(HAS_GPU, reason="only the emulator fails on request")
+def test_a_cuda_failure_raises_even_when_errors_are_marked(monkeypatch):
+    monkeypatch.setenv("LOGITKIT_EMULATE_FAILURE", "launch failure")
+    for draw in lk.sample, lk.Sampler(1).sample:
+        with pytest.raises(RuntimeError, match="CUDA failed: launch failure"):
+            draw(put(ROWS[0]), errors="mark")
 
 
 def test_a_build_without_the_kernels_names_the_command():

@@ -284,6 +284,7 @@ const char *launch(void (*kernel)(Arguments...), LaunchConfig shape, void *,
     static std::mutex lock;
     std::lock_guard<std::mutex> guard(lock);
     if (shape.blocks < 1) return "invalid configuration argument";
+    if (const char *failure = getenv("LOGITKIT_EMULATE_FAILURE")) return failure;
     fibers::body = [&] { kernel(arguments...); };
     fibers::direction = -fibers::direction;
     blockDim.x = shape.threads;
