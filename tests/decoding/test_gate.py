@@ -12,6 +12,8 @@ import logitkit as lk
 from logitkit.decoding.gate import chi_square
 from logitkit.decoding.gate.histograms import compare
 
+pytestmark = pytest.mark.model  # Each test runs a toy model thousands of times.
+
 coupled = partial(speculative, rule="coupled")
 ratio = partial(speculative, rule="ratio")
 

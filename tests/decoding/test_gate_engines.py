@@ -7,6 +7,8 @@ from decoding.hash_engine import HashEngine
 import logitkit as lk
 from logitkit.kernels import Rows
 
+pytestmark = pytest.mark.model  # Each test runs a toy model thousands of times.
+
 QUICK = {"prompt": "abcabdabcab", "max_tokens": 24}
 
 

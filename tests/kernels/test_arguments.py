@@ -7,7 +7,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
 import logitkit as lk
 from logitkit import kernels
@@ -72,7 +71,6 @@ def test_bad_settings(settings, error, message):
         (lambda: lk.argmax(X + 1j), TypeError, "logits must hold real numbers"),
         (lambda: lk.argmax(None), TypeError, "logits must hold real numbers"),
         (lambda: lk.argmax(np.ma.array(X)), TypeError, "masked array"),
-        (lambda: lk.argmax(torch.empty(3, device="meta")), Exception, "(?i)meta"),
         (lambda: lk.top_k(X, 101), ValueError, r"k must be in \[0, 100\], got 101"),
         (lambda: lk.top_logprobs(X, -1), ValueError, r"n must be in \[0, 100\], got -1"),
         (lambda: lk.nll(X, [0, 100]), ValueError, r"row 1: targets .* \[0, 100\) .* got 100"),
@@ -121,12 +119,11 @@ def test_the_environment_forces_an_isa():
     assert "LOGITKIT_ISA must be one of" in run_python(code, LOGITKIT_ISA="mmx").stderr
 
 
-def test_the_kernels_need_only_numpy():
+def test_the_kernels_import_no_model_library():
     code = (
         "import sys, numpy; before = set(sys.modules); import logitkit; logitkit.sample([0.0]);"
         "added = {name.split('.')[0] for name in set(sys.modules) - before};"
         "print(*added - sys.stdlib_module_names - {'numpy'})"
     )
-    assert [name for name in run_python(code).stdout.split() if "cython" not in name] == [
-        "logitkit"
-    ]
+    added = {name for name in run_python(code).stdout.split() if "cython" not in name}
+    assert added == {"logitkit", "lazy_loader"}

@@ -7,7 +7,6 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import torch
 from support.strategies import DTYPES, pack
 
 import logitkit as lk
@@ -55,12 +54,6 @@ def unaligned(x):
         unaligned,
         memoryview,
         lk.Rows,
-        torch.tensor,
-        lambda x: torch.tensor(x, requires_grad=True),
-        lambda x: torch.tensor(x).half(),
-        lambda x: torch.tensor(x).bfloat16().transpose(0, 1).contiguous().transpose(0, 1),
-        lambda x: OnlyDLPack(torch.tensor(x).bfloat16()),
-        lambda x: OldDLPack(torch.tensor(x)),
     ],
 )
 def test_any_form_gives_the_same_tokens(isa, convert):
@@ -68,7 +61,23 @@ def test_any_form_gives_the_same_tokens(isa, convert):
     assert tokens.tolist() == reference.sample(LOGITS, **SETTINGS).tolist()
 
 
-def test_result_types():
+def test_any_tensor_gives_the_same_tokens(isa, torch):
+    tensor = torch.tensor(LOGITS)
+    for logits in (
+        tensor,
+        torch.tensor(LOGITS, requires_grad=True),
+        tensor.half(),
+        tensor.bfloat16().transpose(0, 1).contiguous().transpose(0, 1),
+        OnlyDLPack(tensor.bfloat16()),
+        OldDLPack(tensor),
+    ):
+        tokens = lk.sample(logits, **SETTINGS)
+        assert tokens.tolist() == reference.sample(LOGITS, **SETTINGS).tolist()
+    with pytest.raises(Exception, match=r"(?i)meta"):
+        lk.argmax(torch.empty(3, device="meta"))
+
+
+def test_result_types(torch):
     row = LOGITS[0, 0]
     assert type(lk.sample(row)) is type(lk.argmax(array.array("f", row))) is int
     assert type(lk.nll(row, 3)) is type(lk.entropy(torch.tensor(row))) is float
@@ -92,9 +101,9 @@ def test_an_empty_batch():
     assert lk.log_softmax(empty).shape == (0, 9)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_logits_are_read_in_place(dtype):
-    tensor = torch.zeros(4, 3, 100_000, dtype=dtype)
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_logits_are_read_in_place(torch, dtype):
+    tensor = torch.zeros(4, 3, 100_000, dtype=getattr(torch, dtype))
     assert lk.Rows(tensor[:, -1]).buffers[0].ctypes.data == tensor[:, -1].data_ptr()
     shifted = lk.Rows(tensor[:, :-1]).buffers[0]
     assert shifted.ctypes.data == tensor.data_ptr()
@@ -127,7 +136,7 @@ def test_nothing_is_written_or_read_past_the_row(isa, dtype, width):
 
 
 @pytest.mark.parametrize("kernel", ROW_KERNELS)
-def test_out(isa, kernel):
+def test_out(isa, torch, kernel):
     function = ROW_KERNELS[kernel]
     wanted = function(LOGITS)
     for out in np.empty_like(LOGITS), np.empty_like(LOGITS, order="F"), torch.empty(LOGITS.shape):
@@ -149,7 +158,7 @@ def test_an_error_in_place_loses_nothing(kernel):
     np.testing.assert_array_equal(logits, before)
 
 
-def test_everything_per_row():
+def test_everything_per_row(torch):
     rng = np.random.default_rng(1)
     flags = rng.random(LOGITS.shape) < 0.5
     settings = {
@@ -180,7 +189,7 @@ def test_short_masks():
     assert lk.argmax(rising, mask=np.ones(70, bool), vocab_size=70) == 69
 
 
-def test_nll_agrees_with_torch():
+def test_nll_agrees_with_torch(torch):
     logits, targets = torch.tensor(LOGITS), torch.tensor([[5, -100, 7], [0, 199, 3], [1, 1, -100]])
     wanted = torch.nn.functional.cross_entropy(logits[:, :-1].mT, targets, reduction="none")
     logits[0, 1] = np.nan  # ignored, so never read

@@ -2,10 +2,11 @@
 
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from ml_dtypes import bfloat16
+from scipy.special import softmax
 from support.strategies import DTYPES, pack
 
 import logitkit as lk
@@ -114,7 +115,7 @@ def test_a_float32_setting_is_widened_exactly():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_softcap_revives_no_ban(dtype):
-    lowest = torch.finfo(getattr(torch, np.dtype(dtype).name)).min
+    lowest = float(ml_dtypes.finfo(dtype).min)
     for ban in -INF, lowest:
         logits = np.array([0, 0, ban], dtype)
         assert lk.nll(logits, 0, softcap=1.0) == pytest.approx(np.log(2))
@@ -183,11 +184,11 @@ def test_merge_rules():
     assert lk.merge([a, b], [3, -1]).tolist() == [0, -INF, -INF]
     for mode in "logits", "probs":
         assert lk.merge([a, unread], [5, 0], mode).tolist() == lk.merge([a], mode=mode).tolist()
-    mean = (torch.tensor(a).softmax(0) + torch.tensor(b).softmax(0)) / 2
-    np.testing.assert_allclose(lk.merge([a, b], mode="probs"), mean.log(), atol=1e-6)
+    mean = (softmax(a) + softmax(b)) / 2
+    np.testing.assert_allclose(lk.merge([a, b], mode="probs"), np.log(mean), atol=1e-6)
 
 
-def test_flush_to_zero_changes_nothing():
+def test_flush_to_zero_changes_nothing(torch):
     logits = np.arange(200, dtype=np.float32) * np.float32(1e-45)
     halves = np.arange(200, dtype=np.uint16).view(np.float16)
     wanted = reference.sample(logits, temperature=3e-44, seed=1, step=0)

@@ -10,6 +10,8 @@ import pytest
 
 import logitkit as lk
 
+pytestmark = pytest.mark.model
+
 ROOT = Path(__file__).parents[2]
 LLAMA = Path(llama_cpp.__file__).parents[1]
 PROMPT = "Once upon a time, in a small village,"

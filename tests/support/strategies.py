@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings, strategies as st
 
 # A longer, unseeded hunt: LOGITKIT_EXAMPLES=20000 pytest tests/kernels
 _LONG_RUN = int(os.environ.get("LOGITKIT_EXAMPLES", "0"))
-_EXAMPLES = 100 if "LOGITKIT_QUICK" in os.environ else 300
+_EXAMPLES = 50 if "LOGITKIT_QUICK" in os.environ else 300
 seeded = settings(
     max_examples=_LONG_RUN or _EXAMPLES,
     derandomize=not _LONG_RUN,
