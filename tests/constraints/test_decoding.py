@@ -92,8 +92,16 @@ def test_the_same_tokens_alone_batched_and_drafted(scripted, seed, settings):
         assert not draft or result.drafting.tokens == len(result.tokens)
 
 
-def test_forced_tokens_take_no_pass(scripted):
-    result = lk.generate(scripted, "x", regex="The answer is [01], and that is [ab]!", seed=0)
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"regex": "The answer is=[89], and that is=[xy]!"},
+        {"lark": 'start: "The answer is=" /[89]/ ", and that is=" /[xy]/ "!"'},
+    ],
+    ids=["regex", "lark"],
+)
+def test_forced_tokens_take_no_pass(scripted, form):
+    result = lk.generate(scripted, "x", seed=0, **form)
     assert (scripted.passes, len(result.tokens) > 25) == (2, True)
     assert lk.generate(scripted, "x", choices=["only"], n=2)[1].parsed == "only"
     assert scripted.passes == 2
@@ -118,6 +126,21 @@ def test_a_text_that_is_cut_short_has_no_value(scripted):
             _ = result.parsed
     with pytest.raises(ValueError, match="parsed needs"):
         _ = lk.generate(scripted, "x", max_tokens=1).parsed
+
+
+def test_a_text_that_just_fits_is_complete(scripted):
+    assert lk.generate(scripted, "x", json_schema={"const": 321}, max_tokens=3).parsed == 321
+
+
+def test_a_lark_grammar_that_forces_text_for_ever_does_not_hang(scripted):
+    result = lk.generate(scripted, "x", lark='start: /=+/ "=>"', max_tokens=600)
+    assert (result.text, result.finish_reason) == ("=" * 600, "length")
+
+
+def test_begun_json_is_not_begun_again(scripted):
+    chat = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": '{"name": "'}]
+    with pytest.raises(ValueError, match="has begun the JSON"):
+        lk.generate(scripted, chat, continue_final_message=True, json_schema=RECORD)
 
 
 def test_a_further_end_token_ends_only_a_whole_text():
@@ -187,6 +210,8 @@ def test_real_models(request, fixture):
         *lk.beam_search(engine, chat, 2, **options),
     ]
     assert [list(each.parsed) for each in results] == [RECORD["required"]] * 5
+    texts = [each.text for each in lk.beam_search(engine, chat, choices=["Yes", "No", "Maybe"])]
+    assert len(set(texts)) == len(texts) > 1
     capital = lk.generate(engine, "France's capital is", choices=[" Rome", " Paris"], temperature=0)
     assert capital.parsed == " Paris"
 

@@ -1,10 +1,11 @@
 """Whatever the logits, a finished text validates. What cannot be enforced is refused."""
 
 import datetime
+import decimal
 import enum
 import json
 import uuid
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jsonschema
 import pydantic
@@ -34,13 +35,14 @@ def typed(kind, **keywords):
 
 
 COUNT, BOUND = st.integers(0, 4), st.integers(-30, 30)
+BOUNDS = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
 KEYS = st.sampled_from(["a", "ab", "name", 'q"', "é", "/", "\n"])
 PATTERNS = ["^.{1,20}$", "^[^@]+@[^@]+$", "^yes|no$", r"^\d{2}$", '"', r"^\\+$", r"^\w+$"]
 LEAVES = st.one_of(
     typed("string", minLength=COUNT, maxLength=COUNT, pattern=st.sampled_from(PATTERNS)),
     typed("string", format=st.sampled_from(["date", "ipv4", "uuid", "colour"])),
     typed("integer", minimum=BOUND, exclusiveMaximum=BOUND, multipleOf=st.integers(1, 7)),
-    typed("number", exclusiveMinimum=BOUND, maximum=BOUND),
+    typed("number", **dict.fromkeys(BOUNDS, st.integers(-8, 8).map(lambda n: n / 4))),
     st.builds(lambda values: {"enum": values}, st.lists(KEYS | BOUND | st.none(), min_size=1)),
     st.sampled_from([{}, {"type": ["boolean", "null"]}, {"$ref": "#/$defs/tree"}]),
 )
@@ -124,6 +126,18 @@ COLOUR = {"$defs": {"c": {"enum": ["red"]}}, "allOf": [{"$ref": "#/$defs/c"}]}
             ['"2023-02-30"', '"2023-02-29"', '"1900-02-29"', '"0000-01-01"', '"2023-04-31"'],
         ),
         ({"format": "date-time"}, ['"2024-01-01T00:00:59Z"'], ['"2024-01-01T00:00:60Z"']),
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, ["0.5", "0.001"], ["0", "0.0", "-0"]),
+        ({"minimum": -0.5, "exclusiveMaximum": 0}, ["-0.1"], ["-0", "0"]),
+        ({"maximum": 1, "exclusiveMaximum": True}, ["0.9"], ["1", "1.0"]),
+        (
+            {"type": "integer", "exclusiveMinimum": 0, "exclusiveMaximum": 2.5},
+            ["1", "2"],
+            ["0", "3"],
+        ),
+        ({"minimum": -3.4e38, "maximum": 3.4e38}, ["1.5"], ["9" * 40]),
+        ({"$ref": "#/x/y", "x": {"y": {"format": "date"}}}, ['"2024-02-29"'], ['"2023-02-29"']),
+        (NUMBERED | {"additionalProperties": {}, "title": "\0"}, ["{}"], ['{"\\u0061": "x"}']),
+        ({"properties": {f"p{i}": {} for i in range(600)}}, ['{"p7": 1, "p599": 2}'], ["1"]),
         ({}, ["1", '"a"', "[]", "null"], ["", "a"]),
         ({"type": "string", "maxLength": 500}, [f'"{"a" * 500}"'], [f'"{"a" * 501}"']),
         ({"type": "integer", "minimum": 0, "maximum": 2**63 - 1}, [str(2**62)], [str(2**63), "-1"]),
@@ -157,6 +171,7 @@ def inside(schema):
         (inside({"$ref": "#/absent"}), r"'\$ref' at #/.*items"),
         (inside({"minProperties": 2}), "'minProperties' at #/.*items"),
         (inside({"$ref": "#/$defs/d"}) | {"$defs": {"d": {"if": {}}}}, r"'if' at #/\$defs/d"),
+        ({"prefixItems": [{}] * 500 + [{"contains": {}}]}, "'contains' at #/prefixItems/500"),
         ({"x-guidance": {"lenient": True}, "not": {}}, "'x-guidance' at #"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
         ({"type": "string", "maxLength": "4"}, "'maxLength' at #"),
@@ -216,3 +231,46 @@ def test_pydantic_models():
     assert all(isinstance(each, Order) and each.link.scheme.startswith("http") for each in orders)
     with pytest.raises(TypeError, match="pydantic model's class"):
         lk.generate(engine, "x", json_schema=orders[0])
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog", "puppy"] = "dog"
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],
+        Annotated[float, pydantic.Field(gt=0, le=0.5)],
+        decimal.Decimal,
+        pydantic.condecimal(max_digits=4, decimal_places=2),
+        pydantic.condecimal(max_digits=3),
+        dict[int, bool],
+        dict[Literal["a", "b"], bool],
+        dict[enum.StrEnum("Key", ["c", "d"]), bool],
+        dict[uuid.UUID, bool],
+        dict[pydantic.constr(pattern="^k[0-9]$"), bool],
+        pydantic.NaiveDatetime,
+        pydantic.IPvAnyAddress,
+        pydantic.UUID4,
+        datetime.timedelta,
+        datetime.time,
+    ],
+    ids=lambda field: str(field)[:40],
+)
+def test_pydantic_accepts_each_finished_text(field):
+    model, engine = pydantic.create_model("One", x=(field, ...)), ScriptedEngine(bias={b"}": 1})
+    texts = (
+        lk.generate(engine, str(i), json_schema=model, seed=i, max_tokens=80) for i in range(12)
+    )
+    assert len([each.parsed for each in texts if each.finish_reason == "end"]) > 3
+
+
+@pytest.mark.parametrize("field", [pydantic.PastDate, pydantic.Json, pydantic.IPvAnyNetwork, set])
+def test_pydantic_rules_that_cannot_be_enforced(field):
+    with pytest.raises(ValueError, match="cannot be enforced"):
+        lk.Constraint(ENGINE, json_schema=pydantic.create_model("One", x=(field, ...)))

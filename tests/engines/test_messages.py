@@ -45,7 +45,8 @@ def test_parts_and_roles(load):
 
 def test_a_template_that_knows_them(load):
     engine = load(
-        "{# 'developer' #}{{ messages[0].role }}{{ messages[1].tool_calls[0].function.arguments.a }}"
+        "{# 'developer' #}{{ messages[0].role }}"
+        "{{ messages[1].tool_calls[0].function.arguments.a }}"
     )
     assert shown(engine, [{"role": "developer", "content": ""}, CALLING]) == "developer1"
 

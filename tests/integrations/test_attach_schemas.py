@@ -63,6 +63,8 @@ def test_a_forced_call(llm, options):
     jsonschema.validate(json.loads(choice["message"]["function_call"]["arguments"]), SCHEMA)
     assert choice["finish_reason"] == "tool_calls"
     assert TOOL["function"]["parameters"] is SCHEMA
+    reply = llm.create_chat_completion(CHAT, stop=",", **options)
+    assert reply["choices"][0]["finish_reason"] == "stop"
     short = options | {"max_tokens": 3}
     *_, last = llm.create_chat_completion(CHAT, stream=True, **short)
     for reply in (llm.create_chat_completion(CHAT, **short), last):

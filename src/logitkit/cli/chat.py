@@ -55,9 +55,9 @@ def run(arguments: argparse.Namespace) -> None:
             say(_HELP)
         messages: list[dict[str, Any]] = list(system)
         for text in _messages(_typed_lines() if is_terminal else _piped_lines()):
-            if text == "/exit":
+            if text.strip() == "/exit":
                 return
-            if text == "/clear":
+            if text.strip() == "/clear":
                 messages = list(system)
                 continue
             asked, results = [*messages, {"role": "user", "content": text}], list[Generation]()

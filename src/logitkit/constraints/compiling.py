@@ -4,24 +4,25 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from logitkit.checks import bounded_list
+from logitkit.constraints.forcing import may_force_forever
 from logitkit.constraints.refusal import blame
 from logitkit.constraints.schema import MAX_CHARACTERS, prepare_schema
-from logitkit.constraints.tokenizer import llguidance_tokenizer
-from logitkit.engine import Tokenizer
 
-# The default fuel refuses long lists of choices.
-_LIMITS = LLParserLimits(initial_lexer_fuel=20_000_000, verbose_errors=False)
+# The defaults refuse long lists of choices, and fail midway on 500 optional properties.
+_LIMITS = LLParserLimits(
+    max_items_in_row=200_000,
+    initial_lexer_fuel=20_000_000,
+    step_max_items=1_000_000,
+    verbose_errors=False,
+)
 
 
-def compile_matcher(
-    tokenizer: Tokenizer, end_tokens: frozenset[int], form: Mapping[str, Any]
-) -> LLMatcher:
+def compile_matcher(tokenizer: LLTokenizer, form: Mapping[str, Any]) -> LLMatcher:
     name, grammar = _grammar_of(form)
-    vocabulary = llguidance_tokenizer(tokenizer, end_tokens)
-    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
     if matcher.is_error():
         if name == "json_schema":
             checked_schema(form[name], name)
@@ -66,6 +67,8 @@ def _grammar_of(form: Mapping[str, Any]) -> tuple[str, str]:
         raise ValueError(f"invalid {name}: it has over {MAX_CHARACTERS} characters")
     if name == "regex":
         text = f"start: /{regex_to_lark(text, use_ascii='d')}/"
+    if may_force_forever(form):
+        text += '\n%llguidance {"no_forcing": true}'
     return name, LLMatcher.grammar_from_lark(text.removeprefix("\ufeff"))
 
 

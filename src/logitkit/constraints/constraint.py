@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitkit.checks import check_integer, check_tokens
+from logitkit.constraints.forcing import find_forced_tokens, may_force_forever
 from logitkit.engine import JsonSchema, Tokenizer
 from logitkit.extras import needs_extra
 
@@ -42,11 +43,14 @@ class Constraint:
     ) -> None:
         with needs_extra("constraints"):
             from logitkit.constraints.compiling import compile_matcher
+            from logitkit.constraints.tokenizer import vocabulary_of
 
         self._tokenizer = tokenizer  # llguidance calls it back, through a weak reference.
         self._vocab_size = tokenizer.vocab_size
         ends = tokenizer.end_tokens.union(check_tokens(end_tokens, self._vocab_size, "end_tokens"))
-        self._matcher = compile_matcher(tokenizer, ends, form)
+        self._vocabulary = vocabulary_of(tokenizer, ends)
+        self._matcher = compile_matcher(self._vocabulary.tokenizer, form)
+        self._may_force_forever = may_force_forever(form)
         self._end_tokens = ends
         self._forced: list[int] | None = None
         self._lock = threading.Lock()
@@ -56,7 +60,11 @@ class Constraint:
         """The tokens that must come next, whatever the model says. They need no draw."""
         if self._forced is None:
             with self._alone():
-                self._forced = self._matcher.compute_ff_tokens()
+                self._forced = (
+                    find_forced_tokens(self._matcher, self._vocabulary)
+                    if self._may_force_forever
+                    else self._matcher.compute_ff_tokens()
+                )
         return list(self._forced)
 
     @property

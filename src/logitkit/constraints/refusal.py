@@ -1,16 +1,25 @@
 """Finding the keyword for which llguidance refuses a schema. Its messages give no path."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from logitkit.constraints.schema import DEFINITIONS, subschemas, walk
+from logitkit.constraints.subschemas import DEFINITIONS, subschemas, walk_document
 
 _MOST_TRIES = 400
 
 
 def blame(root: dict[str, Any], cause: str, failure: Callable[[Mapping[str, Any]], str]) -> str:
     """Goes down to the innermost schema that fails in the same way, and then drops each keyword."""
-    known = dict(walk(root, "#"))
+    known = dict(walk_document(root))
+    if unknown := re.match(r'Unimplemented keys: \["(.*?)"', cause):
+        for path, schema in sorted(
+            known.items(), key=lambda each: each[0][2:].startswith(DEFINITIONS)
+        ):
+            if unknown[1] in schema:
+                return (
+                    f"{unknown[1]!r} at {path} cannot be enforced: llguidance does not support it"
+                )
     shared = {key: root[key] for key in (*DEFINITIONS, "x-guidance") if key in root}
     tries = iter(range(_MOST_TRIES, 0, -1))
 
@@ -37,5 +46,5 @@ def blame(root: dict[str, Any], cause: str, failure: Callable[[Mapping[str, Any]
 def _plain(cause: str) -> str:
     """Some of llguidance's messages advise options that would let invalid texts through."""
     if cause.startswith("oneOf constraints"):
-        return "its branches may overlap; use anyOf"
-    return "llguidance does not support it" if cause.startswith("Unimplemented keys") else cause
+        return "its branches may overlap: use anyOf, or give each a type and a required constant"
+    return cause

@@ -3,28 +3,40 @@
 import functools
 import weakref
 from contextlib import suppress
+from typing import NamedTuple
 
+import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
 from logitkit.engine import Tokenizer
 from logitkit.token_text import tokenize_mid_text
 
 _SPECIAL = b"\xff"  # llguidance's prefix for a token that is no text.
-# By tokenizer, and then by end tokens. Making one takes most of a second for a large vocabulary.
-_KNOWN: weakref.WeakKeyDictionary[Tokenizer, dict[frozenset[int], LLTokenizer]]
-_KNOWN = weakref.WeakKeyDictionary()
 _MOST_KEPT = 4
 
 
-def llguidance_tokenizer(tokenizer: Tokenizer, end_tokens: frozenset[int]) -> LLTokenizer:
+class Vocabulary(NamedTuple):
+    tokenizer: LLTokenizer
+    bytes_and_specials: NDArray[np.int64]
+    """The tokens of one byte, and those that are no text."""
+
+
+# By tokenizer, and then by end tokens. Making one takes most of a second for a large vocabulary.
+_KNOWN: weakref.WeakKeyDictionary[Tokenizer, dict[frozenset[int], Vocabulary]]
+_KNOWN = weakref.WeakKeyDictionary()
+
+
+def vocabulary_of(tokenizer: Tokenizer, end_tokens: frozenset[int]) -> Vocabulary:
     if not end_tokens:
         raise ValueError("a constraint needs an end token, and the model has none: give end_tokens")
     known = _KNOWN.setdefault(tokenizer, {})
     if (found := known.get(end_tokens)) is None:
-        found = LLTokenizer(
-            TokenizerWrapper(_Adapter(tokenizer, end_tokens)),
-            eos_token=sorted(end_tokens),
-            slices=LLTokenizer.json_slices(),
+        adapter = _Adapter(tokenizer, end_tokens)
+        slices = LLTokenizer.json_slices()
+        found = Vocabulary(
+            LLTokenizer(TokenizerWrapper(adapter), eos_token=sorted(end_tokens), slices=slices),
+            np.flatnonzero([len(each) == 1 or each[:1] == _SPECIAL for each in adapter.tokens]),
         )
         if len(known) == _MOST_KEPT:
             known.clear()

@@ -104,6 +104,8 @@ class Continuation:
         self._steps.append((token, piece, self.sampler.logprobs))
         self.context.append(token)
         reason = self._request.finish_reason(token, len(self._steps))
+        if reason in ("length", "context") and self._grammar and self._grammar.is_finished:
+            reason = "end"  # Only the end token is missing, which adds no text.
         delta = self._parser.push(piece, last=reason is not None)
         self.finish_reason = "stop" if self._parser.stopped else reason
         return delta

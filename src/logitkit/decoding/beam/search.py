@@ -75,9 +75,17 @@ class Search:
             paths = (beam.path for group in self._groups for beam in group.live if beam.path.length)
             finished += [self._finish(path, "interrupted") for path in paths]
         # Groups may arrive at the same text.
-        distinct = {tuple(step.token for step in each.path.steps()): each for each in finished}
-        best = sorted(distinct.values(), key=lambda each: -each.score)[: self._rules.results]
+        best = self._best_distinct(finished, self._rules.results)
         return [each.hypothesis(self._request, self._history is not None) for each in best]
+
+    def _best_distinct(self, finished: list[Finished], count: int) -> list[Finished]:
+        """A constraint leaves so few texts that the spellings of one would fill all places."""
+        reply, distinct = self._request.reply, dict[object, Finished]()
+        for each in sorted(finished, key=lambda each: -each.score):
+            tokens = tuple(step.token for step in each.path.steps())
+            key = b"".join(map(reply.piece, tokens)) if reply.is_constrained else tokens
+            distinct.setdefault(key, each)
+        return list(distinct.values())[:count]
 
     def _finish(self, path: Path, reason: FinishReason) -> Finished:
         return Finished(self._rules.score(path.total, path.length), path, reason)
@@ -97,9 +105,8 @@ class Search:
                 break
             wanted *= 2
         taken.update(candidate.token for candidate in candidates[: rules.group_size])
-        group.finished = sorted(group.finished + finished, key=lambda each: -each.score)[
-            : rules.group_size
-        ]
+        if finished:
+            group.finished = self._best_distinct(group.finished + finished, rules.group_size)
         if children and len(group.finished) == rules.group_size:
             best = max((child.path for child in children), key=lambda path: path.total)
             if rules.is_settled(

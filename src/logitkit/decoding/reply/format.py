@@ -72,6 +72,11 @@ class ReplyFormat:
 
         self.tags = TagTokens.find(engine) if is_chat else None
         continues = bool(options.get("continue_final_message"))
+        if continues and "json_schema" in constraint and _has_begun_json(prompt):
+            raise ValueError(
+                "json_schema holds for the new text alone, but the message to continue has begun "
+                "the JSON: leave that start out"
+            )
         self.thinking = self.tags and self.tags.state_after(self.prompt, continues=continues)
         self.reasoning_budget = self._checked_budget(options.get("reasoning_budget"))
 
@@ -91,6 +96,7 @@ class ReplyFormat:
         self._parse_as = _parse_as(constraint)
         if forced:
             constraint = {"lark": tool_calls.call_grammar(engine, forced, tagged=tagged)}
+        self.is_constrained = bool(constraint)
         self._gbnf, self._constraint = constraint.pop("grammar", None), None
         if constraint:
             self._constraint = Constraint(engine, end_tokens=end_tokens, **constraint)
@@ -154,6 +160,11 @@ class ReplyFormat:
             )
         tokens = {lone_token(self._engine, text): text.encode() for text in texts}
         return {token: text for token, text in tokens.items() if token is not None}
+
+
+def _has_begun_json(messages: Any) -> bool:
+    content = messages[-1].get("content") if isinstance(messages, Sequence) else None
+    return isinstance(content, str) and content.lstrip().startswith(("{", "["))
 
 
 def _parse_as(constraint: Mapping[str, Any]) -> ParseAs:

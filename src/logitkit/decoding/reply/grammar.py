@@ -39,6 +39,12 @@ class ReplyGrammar:
             return forced[0]
         return self._form.end_token if self._grammar.is_finished else None
 
+    @property
+    def is_finished(self) -> bool:
+        """Whether the answer is complete, and only an end token may follow."""
+        grammar = self._grammar
+        return self._is_answering and isinstance(grammar, Constraint) and grammar.is_finished
+
     def sample(self, sampler: Sampler, row: Any) -> int:
         """Draw a token, and move past it."""
         if self._is_answering:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from logitkit.constraints.forcing import FiniteLark
+from logitkit.constraints.schema import prepare_schema
 from logitkit.engine import Tokenizer, Tool
 from logitkit.extras import needs_extra
 from logitkit.token_text import lone_token
@@ -104,7 +106,6 @@ def arguments_schema(tool: Tool) -> dict[str, Any]:
 
 def call_grammar(tokenizer: Tokenizer, tools: Sequence[Tool], *, tagged: bool) -> str:
     """A Lark grammar for one call to any of these tools."""
-    from logitkit.constraints.schema import prepare_schema
 
     def literal(text: str) -> str:
         token = lone_token(tokenizer, text)
@@ -118,4 +119,4 @@ def call_grammar(tokenizer: Tokenizer, tools: Sequence[Tool], *, tagged: bool) -
         return f'{json.dumps(start)} %json {json.dumps(schema)} "}}"'
 
     start = rf'{literal(OPENING)} "\n" call "\n" {literal(CLOSING)}' if tagged else "call"
-    return f"start: {start}\ncall: {' | '.join(map(call, tools))}"
+    return FiniteLark(f"start: {start}\ncall: {' | '.join(map(call, tools))}")

@@ -177,7 +177,7 @@ def _make_sampler(
         settings["logit_bias"] = with_bans(processors.pop().offsets, vocabulary.suppressed_tokens)
     sampler = Sampler(arguments.seed_of(llm._seed), **settings)
     if isinstance(given["grammar"], SchemaGrammar):
-        return AttachedSampler(llm, sampler, processors, given["grammar"].constraint.copy())
+        return AttachedSampler(llm, sampler, processors, given["grammar"].start())
     gbnf = "" if given["grammar"] is None else gbnf_of(given["grammar"])
     return AttachedSampler(llm, sampler, processors, Grammar(vocabulary, gbnf) if gbnf else None)
 

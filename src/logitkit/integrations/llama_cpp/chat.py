@@ -104,9 +104,12 @@ class _Chat(NamedTuple):
         self.finish_reasons.extend(filter(None, [choice["finish_reason"]]))
 
     def complete_choice(self, choice: dict[str, Any]) -> None:
-        # Handlers report a call even if `max_tokens` cut its arguments short.
-        if choice.get("finish_reason") == "tool_calls" and "length" in self.finish_reasons:
-            choice["finish_reason"] = "length"
+        # Handlers report a call even if `max_tokens` or `stop` cut its arguments short.
+        if choice.get("finish_reason") == "tool_calls":
+            if "length" in self.finish_reasons:
+                choice["finish_reason"] = "length"
+            elif self.schemas.forced and not self.schemas.forced.latest.is_finished:
+                choice["finish_reason"] = "stop"
         for entry in (choice.get("logprobs") or {}).get("content") or ():
             for each in (entry, *entry["top_logprobs"]):
                 if isinstance(text := each["token"], TokenText):

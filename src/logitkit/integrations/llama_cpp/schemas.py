@@ -17,7 +17,11 @@ class SchemaGrammar(LlamaGrammar):
     """Carries a constraint through the `grammar` argument."""
 
     def __init__(self, constraint: Constraint) -> None:
-        self.constraint = constraint
+        self._start = self.latest = constraint
+
+    def start(self) -> Constraint:
+        self.latest = self._start.copy()
+        return self.latest
 
     @property
     def _grammar(self) -> str:  # type: ignore[override]
