@@ -109,12 +109,14 @@ def test_a_draw_with_its_mask(record, benchmark, widened, stage):
     record({"logitkit": ours, "budget": budget, "unconstrained": free}, {"budget": 1})
 
 
+@pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("name", RECORDS)
-def test_extracting_ten_fields(race, engine, name):
+def test_extracting_ten_fields(race, engine, name, threads):
     """Both read the whole prompt, with the same weights and threads, and draw greedily."""
     text, values = RECORDS[name]
     chat, schema = [{"role": "user", "content": f"Extract as JSON: {text}"}], schema_of(values)
-    stock = Llama(str(engine.path), n_ctx=512, n_threads=1, n_threads_batch=1, verbose=False)
+    settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True}
+    stock = Llama(str(engine.path), n_ctx=512, verbose=False, **settings)
     ours = lk.load(stock)
 
     def with_stock():

@@ -50,7 +50,7 @@ def spoil(model, after, rows=slice(None)):
 
     def add_nan(_layer, _inputs, logits):
         if len(passes) > after:
-            logits[rows, ..., 7] = torch.nan
+            logits.view(-1, logits.shape[-1])[rows, 7] = torch.nan
 
     model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: passes.append(ids[0]))
     model.lm_head.register_forward_hook(add_nan)

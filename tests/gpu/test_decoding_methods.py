@@ -136,7 +136,7 @@ def test_gate(model):
 
 def test_the_gate_reads_rows_to_explain_a_failure(model):
     def favour_a_token_in_batches(_layer, _inputs, logits):
-        logits[:, 7] += 50 * (len(logits) > 1)
+        logits[..., 7] += 50 * (logits[..., 7].numel() > 1)
 
     engine, draft = load(model), load(near(model))
     model.lm_head.register_forward_hook(favour_a_token_in_batches)

@@ -199,7 +199,7 @@ def test_a_verdict_needs_only_the_rows_that_it_reaches():
     strategies.generators(),
 )
 def test_a_beam_step_is_the_cpus(chain, histories, k, rng):
-    chain = {name: chain[name] for name in chain if Works.BEAMS in SETTINGS[name].works}
+    chain = {k: v for k, v in chain.items() if k in SETTINGS and Works.BEAMS in SETTINGS[k].works}
     chain["temperature"] = chain.get("temperature") or 1.0
     samplers = [twins(chain, history)[0] for history in histories]
     logits, scores = logits_of(rng, len(samplers)), rng.normal(size=len(samplers)).tolist()

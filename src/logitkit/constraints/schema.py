@@ -105,7 +105,7 @@ def _narrow_bound(schema: dict[str, Any], name: str, exclusive: str, inwards: in
         if is_exclusive and name in schema:
             schema[exclusive] = schema.pop(name)
     for keyword in (name, exclusive):
-        if type(bound := schema.get(keyword)) not in (int, float):
+        if not isinstance(bound := schema.get(keyword), int | float) or isinstance(bound, bool):
             continue
         if -inwards * bound > _LARGEST:
             schema[keyword] = -inwards * _LARGEST
