@@ -13,13 +13,10 @@ def blame(root: dict[str, Any], cause: str, failure: Callable[[Mapping[str, Any]
     """Goes down to the innermost schema that fails in the same way, and then drops each keyword."""
     known = dict(walk_document(root))
     if unknown := re.match(r'Unimplemented keys: \["(.*?)"', cause):
-        for path, schema in sorted(
-            known.items(), key=lambda each: each[0][2:].startswith(DEFINITIONS)
-        ):
-            if unknown[1] in schema:
-                return (
-                    f"{unknown[1]!r} at {path} cannot be enforced: llguidance does not support it"
-                )
+        paths = [path for path, schema in known.items() if unknown[1] in schema]
+        # A definition may be unused, and is then not the cause.
+        path = min(paths, key=lambda each: each[2:].startswith(DEFINITIONS), default="#")
+        return f"{unknown[1]!r} at {path} cannot be enforced: llguidance does not support it"
     shared = {key: root[key] for key in (*DEFINITIONS, "x-guidance") if key in root}
     tries = iter(range(_MOST_TRIES, 0, -1))
 

@@ -57,11 +57,9 @@ def prepare_schema(given: Any, name: str) -> dict[str, Any]:
 
 
 def _close(schema: dict[str, Any]) -> None:
-    """Who lists properties wants an object with those. Given leave, models add keys without end."""
-    if (
-        not isinstance(listed := schema.get("properties"), dict)
-        or {"enum", "const"} & schema.keys()
-    ):
+    """Allow only an object with the listed properties. Small models add others without end."""
+    listed = schema.get("properties")
+    if not isinstance(listed, dict) or {"enum", "const"} & schema.keys():
         return
     schema.setdefault("type", "object")
     needs_more = "minProperties" in schema or not listed.keys() >= set(schema.get("required", ()))
@@ -91,9 +89,8 @@ def _narrow(schema: dict[str, Any], path: str) -> None:
         is_open = schema.get("additionalProperties") is not False or "patternProperties" in schema
         if is_open and least > len(schema.get("required", ())):
             raise refuse("minProperties", "a key that is not listed could come twice")
-    if isinstance(kind := schema.get("format"), str) and "format" not in (
-        more := keywords_for(kind)
-    ):
+    kind = schema.get("format")
+    if isinstance(kind, str) and "format" not in (more := keywords_for(kind)):
         del schema["format"]
         if more:
             schema["allOf"] = [*schema.get("allOf", ()), more]

@@ -40,6 +40,8 @@ def split_reply_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dic
 
 
 class ReplyFormat:
+    """Making one checks the options, tokenises the prompt and compiles the constraint."""
+
     def __init__(
         self,
         engine: Engine,
@@ -125,7 +127,7 @@ class ReplyFormat:
         return None if is_free else ReplyGrammar(self, grammar)
 
     def read(self, pieces: Iterable[bytes], seed: int = 0) -> dict[str, Any]:
-        """The fields of an `Answer`, but for its tokens."""
+        """The fields of an `Answer`, except its tokens."""
         parser = self.parser()
         deltas = [*map(parser.push, pieces), parser.push(b"", last=True)]
         reasoning = "".join(delta.reasoning for delta in deltas).strip()
@@ -154,10 +156,9 @@ class ReplyFormat:
     def _tags_to_show(self) -> dict[int, bytes]:
         """The parser must see these, and some vocabularies flag them as special."""
         texts = [tool_calls.OPENING, tool_calls.CLOSING] if self._reader else []
-        if self.tags:
-            texts += filter(
-                None, (self.tags.tags.start, self.tags.tags.end, self.tags.tags.header_end)
-            )
+        if self.thinking:
+            tags = self.thinking.tags
+            texts += filter(None, (tags.start, tags.end, tags.header_end))
         tokens = {lone_token(self._engine, text): text.encode() for text in texts}
         return {token: text for token, text in tokens.items() if token is not None}
 
