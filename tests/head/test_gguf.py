@@ -13,6 +13,8 @@ from support.tiny_gguf import write_granite_hybrid, write_llama, write_lora, wri
 
 import logitkit as lk
 
+pytestmark = pytest.mark.model
+
 TEXT = "The harbour was quiet that morning, and the ferry left late because of fog."
 Type = gguf.GGMLQuantizationType
 
@@ -158,8 +160,6 @@ def test_what_cannot_be_reproduced_is_refused(tmp_path):
 
 DAMAGE = """
 import sys, pathlib, numpy as np, logitkit as lk
-
-pytestmark = pytest.mark.model
 path = pathlib.Path(sys.argv[1])
 whole, refused = path.read_bytes(), 0
 def opens(data):
