@@ -15,12 +15,12 @@ import numpy as np
 
 import logitkit as lk
 from logitkit.kernels import STAGES
-from logitkit.sampler.settings import NAMES
+from logitkit.sampler.settings import SETTINGS
 
 STORED = Path(__file__).parents[1] / "sampler" / "stored_states_v1.json"
 TEXTS = [json.dumps(case["state"]) for case in json.loads(STORED.read_text())]
 ROW = (np.arange(200) * 7919 % 1009 / 64 - 8).astype(np.float32)
-WORDS = [*NAMES, *STAGES, "seed", "preset", "processors", "kind", "base64", "bool", "bitmask"]
+WORDS = [*SETTINGS, *STAGES, "seed", "preset", "processors", "kind", "base64", "bool", "bitmask"]
 EDGES = [None, True, False, "", "1", "AAAA", math.nan, math.inf, -math.inf, 5e-324, 1e308, -1e308]
 EDGES += [10**400, *(2**bits + nudge for bits in (24, 31, 32, 63, 64) for nudge in (-1, 0))]
 
