@@ -1,11 +1,17 @@
 """Checks on plain arguments. Their limits keep a vast or endless one from filling the memory."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from numbers import Real
 from operator import index, length_hint
-from typing import Any, Literal, SupportsIndex, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypeAlias, get_args
+
+if TYPE_CHECKING:
+    import threading
 
 Errors: TypeAlias = Literal["raise", "mark"]
 
@@ -69,3 +75,14 @@ def refuse_options(subject: str, **options: object) -> None:
     for name, value in options.items():
         if value is not None:
             raise ValueError(f"{name} does not apply to {subject}")
+
+
+@contextmanager
+def one_thread_at_a_time(lock: threading.Lock, name: str) -> Iterator[None]:
+    """A second thread gets an error. Waiting could last for ever after a fork."""
+    if not lock.acquire(blocking=False):
+        raise RuntimeError(f"this {name} is in use by another thread")
+    try:
+        yield
+    finally:
+        lock.release()

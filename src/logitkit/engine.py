@@ -16,6 +16,7 @@ JsonSchema = Mapping[str, Any] | str | type[Any]
 """A dict, JSON text, or the class of a pydantic model."""
 
 MAX_SEQUENCES = 256
+MAX_GRAMMAR_CHARACTERS = 2**22
 LONGEST_DRAFT = 16
 """Invariance is measured for batches of a token and up to this many more."""
 

@@ -1,7 +1,6 @@
 """`logitkit chat`."""
 
 import argparse
-import io
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
@@ -10,7 +9,7 @@ from typing import Any
 
 from logitkit.cli import drafts, models, replies, sampling
 from logitkit.cli.generate import describe
-from logitkit.cli.inputs import standard_input
+from logitkit.cli.inputs import read_lines, standard_input
 from logitkit.cli.terminal import say
 from logitkit.decoding.generation import stream
 from logitkit.decoding.result import Generation
@@ -19,7 +18,6 @@ from logitkit.engine import Engine
 
 SUMMARY = "hold a conversation in the terminal"
 _HELP = "/clear starts anew, and /exit or Ctrl-D leaves. A line that ends in \\ goes on."
-_LONGEST_LINE = 2**24
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
         if is_terminal:
             say(_HELP)
         messages: list[dict[str, Any]] = list(system)
-        for text in _messages(_typed_lines() if is_terminal else _piped_lines()):
+        lines = _typed_lines() if is_terminal else read_lines(standard_input(), "standard input")
+        for text in _messages(lines):
             if text.strip() == "/exit":
                 return
             if text.strip() == "/clear":
@@ -105,14 +104,3 @@ def _typed_lines() -> Iterator[str]:
         while True:
             yield input("> ")
     print(file=sys.stderr)
-
-
-def _piped_lines() -> Iterator[str]:
-    source = io.TextIOWrapper(standard_input(), "utf-8-sig")
-    try:
-        while line := source.readline(_LONGEST_LINE + 1):
-            if len(line) > _LONGEST_LINE or "\0" in line:
-                raise ValueError("standard input is not lines of UTF-8 text")
-            yield line.removesuffix("\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"standard input is not UTF-8: {error}") from error

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,8 +16,19 @@ def standard_input() -> BinaryIO:
 
 
 def read_text(source: BinaryIO, name: str) -> str:
+    return _checked(io.TextIOWrapper(source, "utf-8-sig").read, name)
+
+
+def read_lines(source: BinaryIO, name: str) -> Iterator[str]:
+    """Each line as soon as it is there, without its end. The limit holds for each."""
+    readline = io.TextIOWrapper(source, "utf-8-sig").readline
+    while line := _checked(readline, f"a line of {name}"):
+        yield line.removesuffix("\n")
+
+
+def _checked(read: Callable[[int], str], name: str) -> str:
     try:
-        text = io.TextIOWrapper(source, "utf-8-sig").read(_MAX_CHARACTERS + 1)
+        text = read(_MAX_CHARACTERS + 1)
     except UnicodeDecodeError as error:
         raise ValueError(f"{name} is not UTF-8: {error}") from error
     if "\0" in text:  # As UTF-16 without a BOM has, which may well decode.

@@ -12,6 +12,7 @@ from logitkit.cli.inputs import read_file
 from logitkit.cli.terminal import printable, write
 from logitkit.decoding.generation import Stream
 from logitkit.decoding.reply import Answer
+from logitkit.decoding.reply.format import CONSTRAINTS
 from logitkit.decoding.result import Generation
 from logitkit.extras import needs_extra
 
@@ -47,7 +48,7 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `ReplyOptions`, checked as far as that needs no model."""
     check_integer("--max-tokens", arguments.max_tokens or 0, 0)
     check_integer("--reasoning-budget", arguments.reasoning_budget or 0, 0)
-    options = {name: getattr(arguments, name) for name in (*_FROM_FILES, "regex", "choices")}
+    options = {name: getattr(arguments, name) for name in CONSTRAINTS}
     for name in _FROM_FILES:
         if file := getattr(arguments, f"{name}_file"):
             options[name] = read_file(file)
@@ -93,6 +94,6 @@ def public_fields(answer: Answer) -> dict[str, Any]:
 def check_complete(reasons: list[str], options: dict[str, Any]) -> None:
     """A script must not take half of a constrained answer for the whole."""
     causes = {"length": "--max-tokens", "context": "the context (--n-ctx)", "stop": "--stop"}
-    if options.keys() & {*_FROM_FILES, "regex", "choices"}:
+    if options.keys() & CONSTRAINTS:
         for reason in filter(causes.get, reasons):
             raise ValueError(f"the answer is incomplete: {causes[reason]} cut it short")

@@ -7,9 +7,11 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from logitkit.checks import bounded_list
+from logitkit.constraints.constraint import ConstraintOptions
 from logitkit.constraints.forcing import may_force_forever
 from logitkit.constraints.refusal import blame
-from logitkit.constraints.schema import MAX_CHARACTERS, prepare_schema
+from logitkit.constraints.schema import prepare_schema
+from logitkit.engine import MAX_GRAMMAR_CHARACTERS
 
 # The defaults refuse long lists of choices, and fail midway on 500 optional properties.
 _LIMITS = LLParserLimits(
@@ -52,7 +54,7 @@ def checked_schema(given: object, name: str) -> dict[str, Any]:
 
 
 def _grammar_of(form: Mapping[str, Any]) -> tuple[str, str]:
-    names = ("json_schema", "regex", "choices", "lark")
+    names = tuple(ConstraintOptions.__annotations__)
     for name in form.keys() - names:
         raise TypeError(f"unknown constraint {name!r}: give one of {', '.join(names)}")
     if len(given := [name for name in names if form.get(name) is not None]) != 1:
@@ -63,8 +65,8 @@ def _grammar_of(form: Mapping[str, Any]) -> tuple[str, str]:
     text = _choices_grammar(value) if name == "choices" else value
     if not isinstance(text, str):
         raise TypeError(f"{name} must be a str, got {type(text).__name__}")
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"invalid {name}: it has over {MAX_CHARACTERS} characters")
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(f"invalid {name}: it has over {MAX_GRAMMAR_CHARACTERS} characters")
     if name == "regex":
         text = f"start: /{regex_to_lark(text, use_ascii='d')}/"
     if may_force_forever(form):
@@ -74,7 +76,7 @@ def _grammar_of(form: Mapping[str, Any]) -> tuple[str, str]:
 
 def _choices_grammar(choices: Any) -> str:
     is_list = isinstance(choices, Iterable) and not isinstance(choices, str)
-    texts = bounded_list(choices, "choices", MAX_CHARACTERS) if is_list else [None]
+    texts = bounded_list(choices, "choices", MAX_GRAMMAR_CHARACTERS) if is_list else [None]
     if not all(isinstance(text, str) for text in texts):
         raise TypeError(f"choices must be a list of strings, got {choices!r:.60}")
     if not texts:

@@ -10,7 +10,7 @@ from typing import TypedDict, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from logitkit.checks import check_integer, check_tokens
+from logitkit.checks import check_integer, check_tokens, one_thread_at_a_time
 from logitkit.constraints.forcing import find_forced_tokens, may_force_forever
 from logitkit.engine import JsonSchema, Tokenizer
 from logitkit.extras import needs_extra
@@ -59,7 +59,7 @@ class Constraint:
     def forced_tokens(self) -> list[int]:
         """The tokens that must come next, whatever the model says. They need no draw."""
         if self._forced is None:
-            with self._alone():
+            with self._checked_call():
                 self._forced = (
                     find_forced_tokens(self._matcher, self._vocabulary)
                     if self._may_force_forever
@@ -70,14 +70,14 @@ class Constraint:
     @property
     def is_finished(self) -> bool:
         """Whether the text is complete, and only an end token may follow."""
-        with self._alone():
+        with self._checked_call():
             return self._matcher.is_stopped()
 
     def bitmask(self) -> Bitmask:
         """The tokens that may come next, as a `mask` for the kernels and the Sampler."""
         if forced := self.forced_tokens:
             return bitmask_of(forced[:1], self._vocab_size)
-        with self._alone():
+        with self._checked_call():
             words = -(-self._vocab_size // 32)  # llguidance may give one more.
             return np.frombuffer(self._matcher.compute_bitmask(), np.uint32, words)
 
@@ -90,7 +90,7 @@ class Constraint:
     def accept(self, token: int) -> None:
         """Move past a token. One that cannot continue the text raises, and changes nothing."""
         token = check_integer("a token id", token, 0, self._vocab_size - 1)
-        with self._alone():
+        with self._checked_call():
             if token in self._end_tokens:
                 fits = self._matcher.is_accepting()
             else:
@@ -105,24 +105,20 @@ class Constraint:
         """A constraint that goes on from the same place."""
         other = object.__new__(type(self))
         vars(other).update(vars(self))
-        with self._alone():
+        with self._checked_call():
             other._matcher, other._lock = self._matcher.deep_copy(), threading.Lock()
         return other
 
     __copy__ = copy
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _checked_call(self) -> Iterator[None]:
         """llguidance reports a failure by allowing only an end token, so each call is checked."""
-        if not self._lock.acquire(blocking=False):
-            raise RuntimeError("this constraint is in use by another thread")
-        try:
+        with one_thread_at_a_time(self._lock, "constraint"):
             yield
             if self._matcher.is_error():
                 cause = self._matcher.get_error().partition("\n")[0]
                 raise ValueError(f"the constraint cannot go on: {cause:.200}")
-        finally:
-            self._lock.release()
 
 
 def bitmask_of(tokens: Iterable[int], vocab_size: int) -> Bitmask:

@@ -8,8 +8,7 @@ from typing import Any
 
 from logitkit.constraints.formats import keywords_for
 from logitkit.constraints.subschemas import standing_alone, walk_document
-
-MAX_CHARACTERS = 2**22
+from logitkit.engine import MAX_GRAMMAR_CHARACTERS
 
 _COUNTS = {f"{end}{of}" for end in ("min", "max") for of in ("Length", "Items", "Properties")}
 _EXACT = 2**53  # llguidance holds numbers as float64.
@@ -37,8 +36,8 @@ def prepare_schema(given: Any, name: str) -> dict[str, Any]:
         )
     try:
         text = given.removeprefix("\ufeff") if isinstance(given, str) else json.dumps(dict(given))
-        if len(text) > MAX_CHARACTERS:
-            raise ValueError(f"it has over {MAX_CHARACTERS} characters")
+        if len(text) > MAX_GRAMMAR_CHARACTERS:
+            raise ValueError(f"it has over {MAX_GRAMMAR_CHARACTERS} characters")
         if not isinstance(schema := json.loads(text), dict):
             raise ValueError(f"expected an object, got {text:.60}")
         for path, each in (schemas := walk_document(schema)):

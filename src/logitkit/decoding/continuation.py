@@ -13,12 +13,7 @@ from logitkit.decoding.result import Generation, Timings
 from logitkit.decoding.speculation import Speculation
 from logitkit.kernels import Rows
 from logitkit.sampler import Logprobs, Sampler
-
-# With any of these, a forced token is still drawn: they may forbid it, or they need its row.
-_NEED_EVERY_ROW = (
-    *("logprobs", "processors", "mask", "vocab_size", "mirostat", "adaptive_target"),
-    *("banned_sequences", "no_repeat_ngram_size", "min_tokens"),
-)
+from logitkit.sampler.settings import SETTINGS
 
 
 class Continuation:
@@ -33,7 +28,7 @@ class Continuation:
         self._grammar = request.reply.grammar()
         settings = sampler.settings
         self._has_logprobs = "logprobs" in settings
-        self._draws_forced_tokens = any(name in settings for name in _NEED_EVERY_ROW)
+        self._draws_forced_tokens = any(SETTINGS[name].needs_row for name in settings)
         self._bias = settings.get("logit_bias", {})
         self.finish_reason: FinishReason | None = "length" if request.max_tokens == 0 else None
         self._request = request

@@ -34,6 +34,8 @@ class Works(enum.Flag):
 
 GPU, BEAMS, DRAFTS = Works.GPU, Works.BEAMS, Works.DRAFTS
 ANYWHERE = GPU | BEAMS | DRAFTS
+NEEDS_ROW = object()
+"""Marks a setting that may forbid a forced token or needs its logits: the token is then drawn."""
 
 
 class Settings(TypedDict, total=False):
@@ -45,7 +47,7 @@ class Settings(TypedDict, total=False):
     min_p: Annotated[float | None, ANYWHERE]
     temperature_last: Annotated[bool | None, ANYWHERE]
     softcap: Annotated[float | None, ANYWHERE]
-    vocab_size: Annotated[int | None, ANYWHERE]
+    vocab_size: Annotated[int | None, ANYWHERE, NEEDS_ROW]
     repetition_penalty: Annotated[float | None, ANYWHERE]
     frequency_penalty: Annotated[float | None, ANYWHERE]
     presence_penalty: Annotated[float | None, ANYWHERE]
@@ -56,9 +58,9 @@ class Settings(TypedDict, total=False):
     dry_base: Annotated[float | None, BEAMS | DRAFTS]
     dry_allowed_length: Annotated[int | None, BEAMS | DRAFTS]
     dry_window: Annotated[int | None, BEAMS | DRAFTS]
-    no_repeat_ngram_size: Annotated[int | None, ANYWHERE]
+    no_repeat_ngram_size: Annotated[int | None, ANYWHERE, NEEDS_ROW]
     ban_in_prompt: Annotated[bool | None, ANYWHERE]
-    min_tokens: Annotated[int | None, ANYWHERE]
+    min_tokens: Annotated[int | None, ANYWHERE, NEEDS_ROW]
     top_n_sigma: Annotated[float | None, DRAFTS]
     top_h: Annotated[float | None, DRAFTS]
     typical_p: Annotated[float | None, DRAFTS]
@@ -69,26 +71,33 @@ class Settings(TypedDict, total=False):
     min_keep: Annotated[int | None, DRAFTS]
     dynatemp_range: Annotated[float | None, DRAFTS]
     dynatemp_exponent: Annotated[float | None, DRAFTS]
-    mirostat: Annotated[int | None, DRAFTS]
+    mirostat: Annotated[int | None, DRAFTS, NEEDS_ROW]
     mirostat_tau: Annotated[float | None, DRAFTS]
     mirostat_eta: Annotated[float | None, DRAFTS]
-    adaptive_target: Annotated[float | None, DRAFTS]
+    adaptive_target: Annotated[float | None, DRAFTS, NEEDS_ROW]
     adaptive_decay: Annotated[float | None, DRAFTS]
-    logprobs: Annotated[int | None, GPU]
+    logprobs: Annotated[int | None, GPU, NEEDS_ROW]
     final_logprobs: Annotated[bool | None, GPU]
     sequence: Annotated[int | None, GPU | DRAFTS]
     shared_noise: Annotated[bool | None, GPU | DRAFTS]
     min_keep_min_p_only: Annotated[bool | None, DRAFTS]
     logit_bias: Annotated[Mapping[int, float] | None, ANYWHERE, "an offset for each id; -inf bans"]
-    mask: Annotated[ArrayLike | None, ANYWHERE, "the allowed tokens, as booleans or a bitmask"]
+    mask: Annotated[
+        ArrayLike | None, ANYWHERE, "the allowed tokens, as booleans or a bitmask", NEEDS_ROW
+    ]
     penalty_exempt: Annotated[Iterable[int] | None, ANYWHERE, "ids that the penalties leave alone"]
     xtc_exempt: Annotated[Iterable[int] | None, DRAFTS, "ids that XTC never drops"]
     end_tokens: Annotated[Iterable[int] | None, ANYWHERE, "ids that end a text"]
-    banned_sequences: Annotated[Phrases | None, ANYWHERE, "lists of ids that are never completed"]
+    banned_sequences: Annotated[
+        Phrases | None, ANYWHERE, "lists of ids that are never completed", NEEDS_ROW
+    ]
     dry_breakers: Annotated[Phrases | None, BEAMS | DRAFTS, "ids, or lists, that end a repeat"]
     order: Annotated[Iterable[str] | None, GPU | DRAFTS, "the names of the stages, in order"]
     processors: Annotated[
-        Iterable[Processor] | None, Works.CPU_ONLY, "functions of (tokens, logits) that edit a row"
+        Iterable[Processor] | None,
+        Works.CPU_ONLY,
+        "functions of (tokens, logits) that edit a row",
+        NEEDS_ROW,
     ]
 
 
@@ -100,6 +109,7 @@ class SamplerOptions(Settings, total=False):
 
 class Setting(NamedTuple):
     name: str
+    needs_row: bool
     works: Works
     help: str
     scalar_type: type[float] | type[int] | type[bool] | None = None
@@ -109,10 +119,12 @@ class Setting(NamedTuple):
 
 def _read_table() -> dict[str, Setting]:
     scalars = {name: (text, kind, default) for name, kind, default, text in setting_table()}
-    return {
-        name: Setting(name, *annotated.__metadata__, *scalars.get(name, ()))
-        for name, annotated in get_type_hints(Settings, include_extras=True).items()
-    }
+    table = {}
+    for name, annotated in get_type_hints(Settings, include_extras=True).items():
+        columns = [each for each in annotated.__metadata__ if each is not NEEDS_ROW]
+        needs_row = NEEDS_ROW in annotated.__metadata__
+        table[name] = Setting(name, needs_row, *columns, *scalars.get(name, ()))
+    return table
 
 
 SETTINGS = _read_table()
@@ -133,7 +145,7 @@ def unsupported(settings: Mapping[str, Any], where: Works) -> list[str]:
 def describe_settings() -> str:
     """The table, as the end of a docstring."""
     lines = ["", "    Settings, with their defaults and where else they work:"]
-    for name, works, text, kind, default in SETTINGS.values():
+    for name, _, works, text, kind, default in SETTINGS.values():
         places = ", ".join(str(place.name).lower() for place in works) or "CPU only"
         line = f"{name}{f': {kind.__name__}' if kind else ''} = {default}: {text} ({places})"
         lines += textwrap.wrap(line, 96, initial_indent=" " * 8, subsequent_indent=" " * 12)

@@ -37,9 +37,9 @@ def to_json(saved: Saved) -> dict[str, Any]:
     given = saved.settings
     # Defaults are written out, so that a state does not depend on those of the release.
     settings: dict[str, Any] = {}
-    for name, _, _, scalar, default in SCALARS:
-        value = given.get(name, default)
-        settings[name] = scalar(value) if scalar and value is not None else None
+    for setting in SCALARS:
+        value, scalar = given.get(setting.name, setting.default), setting.scalar_type
+        settings[setting.name] = scalar(value) if scalar and value is not None else None
     if not settings["min_keep_min_p_only"]:  # Version 1 reads its absence as off.
         del settings["min_keep_min_p_only"]
     for name in given.keys() & ID_LISTS:

@@ -4,8 +4,6 @@ import ctypes
 import re
 import textwrap
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import llama_cpp
@@ -13,12 +11,12 @@ import numpy as np
 from llama_cpp.llama_grammar import LlamaGrammar
 from numpy.typing import NDArray
 
-from logitkit.checks import check_integer
+from logitkit.checks import check_integer, one_thread_at_a_time
+from logitkit.engine import MAX_GRAMMAR_CHARACTERS
 from logitkit.engines.llama_cpp.gbnf import left_recursive_rule, parenthesize_token_sets
 from logitkit.engines.llama_cpp.native import Handle, first_cause, native_call, printed_errors
 from logitkit.engines.llama_cpp.vocabulary import Vocabulary
 
-MAX_CHARACTERS = 2**22
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 # After these first bytes, a lower second one spells a character in more bytes than UTF-8 permits.
 # llama.cpp lets such a U+0000 pass anywhere, and then throws when it is accepted.
@@ -32,19 +30,19 @@ class Grammar:
         self._vocabulary = vocabulary
         self._handle = _parse(vocabulary, source)
         self._least_piece = b""
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # Two threads in one grammar would crash.
 
     def allowed(self, tokens: NDArray[np.int64] | None, /) -> NDArray[np.bool_]:
         size = self._vocabulary.vocab_size
         ids = np.arange(size) if tokens is None else np.array(tokens)
         if ids.size and not 0 <= ids.min() <= ids.max() < size:
             raise ValueError(f"token ids must be from 0 to {size - 1}")
-        with self._alone():
+        with one_thread_at_a_time(self._lock, "grammar"):
             return self._test(ids)
 
     def accept(self, token: int) -> None:
         token = check_integer("a token id", token, 0, self._vocabulary.vocab_size - 1)
-        with self._alone():
+        with one_thread_at_a_time(self._lock, "grammar"):
             if not self._test(np.array([token]))[0]:
                 raise ValueError(f"the grammar does not allow token {token} here")
             llama_cpp.llama_sampler_accept(self._handle.pointer, token)
@@ -52,21 +50,11 @@ class Grammar:
 
     def __copy__(self) -> "Grammar":
         other = object.__new__(Grammar)
-        with self._alone():
+        with one_thread_at_a_time(self._lock, "grammar"):
             clone = llama_cpp.llama_sampler_clone(self._handle.pointer)
             handle = Handle(clone).own(llama_cpp.llama_sampler_free)
             vars(other).update(vars(self), _handle=handle, _lock=threading.Lock())
         return other
-
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
-        """Two threads in one grammar would crash. Waiting could last for ever after a fork."""
-        if not self._lock.acquire(blocking=False):
-            raise RuntimeError("this grammar is in use by another thread")
-        try:
-            yield
-        finally:
-            self._lock.release()
 
     def _test(self, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
         candidates = np.zeros(len(ids), _CANDIDATE)
@@ -99,8 +87,8 @@ def _parse(vocabulary: Vocabulary, grammar: object) -> Handle:
     source = gbnf_of(grammar).removeprefix("\ufeff")
     if not source.strip():
         raise ValueError("invalid grammar: it is empty")
-    if len(source) > MAX_CHARACTERS:
-        raise ValueError(f"invalid grammar: it has over {MAX_CHARACTERS} characters")
+    if len(source) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(f"invalid grammar: it has over {MAX_GRAMMAR_CHARACTERS} characters")
     if "\0" in source:
         raise ValueError(r"invalid grammar: it holds a NUL character (write \x00)")
     if rule := left_recursive_rule(source):

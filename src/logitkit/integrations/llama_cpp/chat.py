@@ -39,9 +39,9 @@ class ChatHandler:
         if self._name not in _PLAIN_HANDLERS or (escaped == given and has_own_tokenizer(llama)):
             chat = _Chat(self._vocabulary, None, schemas, given["stop"], [], [])
         else:
-            chat = _Chat(self._vocabulary, escaper, schemas, given["stop"], [], [])
+            tools = escaped["tools"] or escaped["functions"] or []
+            chat = _Chat(self._vocabulary, escaper, schemas, given["stop"], tools, [])
             given = escaped
-            chat.tools.extend(given["tools"] or given["functions"] or ())
         reply = self._handler(llama=_HandlersLlama(llama, chat), **given)
         return _for_each_choice(reply, chat.complete_choice)
 
