@@ -54,6 +54,10 @@ static bool is_refused(int64_t row, bool marked) {
     return marked;
 }
 
+static const lk_settings *settings_of(int64_t row) {
+    return call.samplers ? &config.settings : &call.settings[call.settings_count > 1 ? row : 0];
+}
+
 static bool allows(const lk_mask *mask, int64_t row, int64_t id) {
     if (mask->kind == LK_MASK_NONE) return true;
     const uint8_t *flags = (const uint8_t *)lk_row_start(&mask->layout, row);
@@ -68,8 +72,7 @@ static void check_unbanned(const lk_bias *biases, int64_t first, int64_t end, in
 /* From the arguments alone: the token is in range, allowed, and has a logit that may win. */
 static void check_token(int64_t row, int64_t id) {
     note(id);
-    const lk_settings *settings =
-        call.samplers ? &config.settings : &call.settings[call.settings_count > 1 ? row : 0];
+    const lk_settings *settings = settings_of(row);
     CHECK(id >= rows.first_id && id < rows.first_id + rows.width);
     CHECK((!rows.vocab_size || id < rows.vocab_size) &&
           (!settings->vocab_size || id < settings->vocab_size));
@@ -134,6 +137,8 @@ static void argmax(void) {
         if (is_refused(row, tokens[row] == -1)) continue;
         check_token(row, tokens[row]);
         double best = value_of(y, row, tokens[row]);
+        /* Rows are written with the vector tanh, which is within 1e-15 of the one that ranks. */
+        if (settings_of(row)->softcap > 0) best += 2e-15 * fabs(best);
         for (int64_t i = 0; i < rows.width; i++) CHECK(y[row * rows.width + i] <= best);
     }
 }
