@@ -6,9 +6,11 @@ from .decoding.beam import Hypothesis as Hypothesis, beam_search as beam_search
 from .decoding.fusion import fuse as fuse, incompatibility as incompatibility
 from .decoding.gate import GateReport as GateReport, gate as gate
 from .decoding.generation import generate as generate, stream as stream
+from .decoding.options import Request as Request
 from .decoding.reply import IncompleteError as IncompleteError, ToolCall as ToolCall
 from .decoding.result import Drafting as Drafting, Generation as Generation
 from .decoding.scoring import Score as Score, score as score
+from .decoding.streams import Scheduler as Scheduler, Stream as Stream
 from .engine import Engine as Engine, Feed as Feed
 from .engines.head import Head as Head
 from .engines.loading import load as load

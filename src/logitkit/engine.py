@@ -101,7 +101,7 @@ class Engine(Tokenizer, Protocol):
 
     @property
     def invariant(self) -> bool:
-        """Whether a lone sequence's logits were measured not to depend on how it is fed."""
+        """Whether logits were measured not to depend on the batch, or on how it is fed."""
 
     @property
     def version(self) -> int:
@@ -171,6 +171,11 @@ class Headed(Protocol):
 def suppressed_tokens_of(tokenizer: Tokenizer) -> frozenset[int]:
     """The tokens that a model must never generate. An engine may list them as this attribute."""
     return frozenset(getattr(tokenizer, "suppressed_tokens", ()))
+
+
+def cache_size_of(engine: Engine) -> int:
+    """The tokens that all sequences hold together. An engine may give more as this attribute."""
+    return getattr(engine, "cache_size", engine.context_length)
 
 
 def check_engine(engine: object) -> None:

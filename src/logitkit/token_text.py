@@ -77,3 +77,20 @@ def lone_token(tokenizer: Tokenizer, text: str) -> int | None:
         return None
     pieces = [tokenizer.token_bytes(token, special=True) for token in tokens]
     return tokens[0] if pieces == [text.encode()] else None
+
+
+def text_of_prompt(tokenizer: Tokenizer, tokens: list[int]) -> str:
+    """A text that `tokenize(text, special=True)` turns into these tokens again, if there is one."""
+    pieces = [tokenizer.token_bytes(token, special=True) for token in tokens]
+    # SentencePiece adds a space of its own at the start, and may do so after each special token.
+    starts = [
+        0,
+        *(i + 1 for i, token in enumerate(tokens[:-1]) if not tokenizer.token_bytes(token)),
+    ]
+    texts = []
+    for spaced in (), starts[:2], starts:
+        own = (each.removeprefix(b" ") if i in spaced else each for i, each in enumerate(pieces))
+        texts.append(b"".join(own).decode(errors="replace"))
+    return next(
+        (text for text in texts if tokenizer.tokenize(text, special=True) == tokens), texts[0]
+    )

@@ -38,12 +38,14 @@ class TableEngine:
     def feed(self, feeds):
         self.version += 1
         rows = []
-        for sequence, tokens, _ in feeds:
+        for sequence, tokens, outputs in feeds:
             self.cache[sequence] += tokens
+            if not outputs:
+                continue
             rows.append(self.table[min(len(self.cache[sequence]), len(self.table)) - 1])
             if isinstance(rows[-1], BaseException):
                 raise rows[-1]
-        return Rows(np.array(rows, np.float32))
+        return Rows(np.array(rows, np.float32).reshape(len(rows), -1 if rows else 1))
 
     def fork(self, source, target):
         self.cache[target] = self.tokens(source)

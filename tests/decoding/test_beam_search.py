@@ -209,8 +209,6 @@ def test_failing_samples_are_all_kept():
     assert [(len(each.tokens), each.finish_reason) for each in raised.value.generation] == [
         (3, "error")
     ] * 3
-    with pytest.raises(ValueError, match="n is 129"):
-        lk.generate(NamedEngine("a"), PROMPT, n=129)
 
 
 def test_command_line(engine, smol_gguf, capfd):

@@ -5,11 +5,6 @@ import pytest
 from decoding.table_engine import TableEngine
 
 import logitkit as lk
-from logitkit.decoding.continuation import Continuation
-from logitkit.decoding.loop import decode
-from logitkit.decoding.request import Request
-from logitkit.decoding.result import Timings
-from logitkit.sampler import Sampler
 
 
 def saying(*pieces, then=(), end_tokens=()):
@@ -73,12 +68,7 @@ def test_a_stream_can_be_left_and_taken_up_again():
 
 def test_sequences_decoded_together_equal_those_decoded_alone():
     engine = TableEngine([b"a", b"b", b"c", b""], [[0, 0, 0, -0.5]], end_tokens={3})
-    request = Request(engine, [0, 1], None, None)
-    continuations = [Continuation(request, Sampler(5, sequence=i)) for i in range(4)]
-    texts = [""] * 4
-    for index, chunk in decode(request, continuations, Timings()):
-        texts[index] += chunk.text
-    assert sum(bool(engine.tokens(i)) for i in range(4)) < 4
+    texts = [each.text for each in lk.generate(engine, [0, 1], n=4, seed=5)]
     assert texts == [lk.generate(engine, [0, 1], seed=5, sequence=i).text for i in range(4)]
     assert len(set(map(len, texts))) > 1
 

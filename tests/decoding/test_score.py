@@ -102,7 +102,7 @@ def test_llama_cpps_chunking_scores_the_second_half_of_whole_windows():
 def test_a_context_is_read_once_for_all_texts(recurrent):
     engine = HashEngine(recurrent=recurrent)
     lk.score(engine, ["ab", [2], "def"], TEXT)
-    assert engine.fed == len(TEXT) - 1 + 3 + 2 + 4
+    assert engine.fed == len(TEXT) - 1 + 2 + 1 + 3
 
 
 def test_forms_of_tokens(torch):
@@ -222,7 +222,7 @@ def test_an_exception_carries_the_scores_so_far():
     engine = written_down(*[[0, 0]] * 5, KeyboardInterrupt())
     with pytest.raises(KeyboardInterrupt) as caught:
         lk.score(engine, ["ab", "ab" * 4, "ba"])
-    assert [len(each.nll) for each in caught.value.score] == [1, 4, 0]
+    assert [len(each.nll) for each in caught.value.score] == [1, 3, 0]
     assert "nan" in repr(caught.value.score[2])
     with pytest.raises(lk.LogitsError, match="NaN") as caught:
         lk.score(written_down(*[[0, 0]] * 5, [0, math.nan]), "ab" * 4)
@@ -254,7 +254,7 @@ def test_an_exception_carries_the_scores_so_far():
         ("ab", {"chunking": "llama.cpp", "stride": 2}, ValueError, "takes no stride"),
         ("ab", {"chunking": "llama.cpp", "context": "a"}, ValueError, "takes no context"),
         ("ab", {"against": "model.gguf"}, TypeError, "expected an engine"),
-        ("ab", {"progress": True}, TypeError, "progress must be"),
+        ("ab", {"progress": "bar"}, TypeError, "progress must be"),
     ],
 )
 def test_bad_input_is_refused_before_the_model_runs(text, options, error, message):

@@ -8,8 +8,9 @@ from decoding.hash_engine import BOS, PIECES, HashEngine, MarkovEngine, NamedEng
 from scipy import special, stats
 
 import logitkit as lk
-from logitkit.decoding import loop, result
+from logitkit.decoding.scheduling import TokenSequence, scheduler
 from logitkit.decoding.speculation import lookup, rounds
+from logitkit.decoding.speculation.drafter import Proposal
 
 PROMPT = [0, 1, 2, 0, 1]
 RULES = ["coupled", "ratio"]
@@ -96,8 +97,6 @@ def test_rejected_tokens_leave_no_trace(settings):
         assert drafted.generation == plain.generation
         assert drafted.generation.logprobs == plain.generation.logprobs
         assert engine.cache == alone.cache
-        if drafter != "lookup":
-            assert drafter.cache[0] == engine.cache[0][: len(drafter.cache[0])]
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -179,10 +178,13 @@ def test_extra_padding_on_either_side():
 
 
 def test_lookup_copies_the_longest_match_and_runs_past_the_end():
-    assert lookup.Lookup([1, 2, 3, 4, 9, 3, 5, 1, 2, 3]).propose(3).tokens == [4, 9, 3]
-    assert lookup.Lookup([7, 1, 2, 1, 2]).propose(5).tokens == [1, 2, 1, 2, 1]
-    assert lookup.Lookup([1, 2, 3]).propose(5).tokens == []
-    assert lookup.Lookup([1]).propose(5).tokens == []
+    def guesses(text, count):
+        lookup.Lookup(text).propose(count, proposal := Proposal(TokenSequence([], 0)), None)
+        return proposal.tokens
+
+    assert guesses([1, 2, 3, 4, 9, 3, 5, 1, 2, 3], 3) == [4, 9, 3]
+    assert guesses([7, 1, 2, 1, 2], 5) == [1, 2, 1, 2, 1]
+    assert guesses([1, 2, 3], 5) == guesses([1], 5) == []
 
 
 def unclocked(engine, size=1000):
@@ -214,8 +216,7 @@ def test_a_recurrent_target_is_spared_its_replays():
 def test_the_clock_steers_only_where_it_cannot_change_the_text(rule, invariant, monkeypatch):
     def drafting(seconds):
         engine = wide(invariant=invariant, size=100, context_length=128)
-        for module in (loop, rounds, result):
-            monkeypatch.setattr(module, "perf_counter", lambda: seconds(engine))
+        monkeypatch.setattr(scheduler, "perf_counter", lambda: seconds(engine))
         return run(engine, draft=NearEngine(0.5, context_length=128), draft_rule=rule).drafting
 
     batches_are_free = drafting(lambda engine: engine.version)
@@ -260,12 +261,15 @@ def test_reuse_after_a_member_was_used_alone():
     assert run(fused, reuse_prompt=True) == first
 
 
-@pytest.mark.parametrize("used", [0, 1], ids=["target", "drafter"])
-def test_a_paused_stream_notices_other_use(used):
-    engines = wide(), NearEngine()
-    chunks = lk.stream(engines[0], PROMPT, draft=engines[1], draft_length=3, vocab_size=7)
-    next(chunks)
-    run(engines[used])
+def test_a_paused_stream_shares_its_drafter_but_not_its_target():
+    target, drafter = wide(), NearEngine()
+    options = {"draft": drafter, "draft_length": 3, "vocab_size": 7, "seed": 1}
+    chunks = lk.stream(target, PROMPT, **options)
+    start = next(chunks)
+    run(drafter)
+    assert start + "".join(chunks) == "".join(lk.stream(target, PROMPT, **options))
+    next(chunks := lk.stream(target, PROMPT, **options))
+    run(target)
     with pytest.raises(RuntimeError, match="used for something else"):
         list(chunks)
 
@@ -289,7 +293,6 @@ def test_vocabularies_are_compared_once(monkeypatch):
         ({"draft_length": -1}, "from 0 to 16"),
         ({"draft_length": 1.5}, "must be an integer"),
         ({"draft_length": 4}, "at most 4 rows"),
-        ({"n": 2}, "one text at a time"),
         ({"draft_rule": "ratio", "logprobs": 0}, "takes no logprobs"),
         ({"draft_rule": "ratio", "grammar": 'root ::= "a"'}, "takes no grammar"),
         ({"draft_rule": "ratio", "processors": [print]}, "takes no processors"),
@@ -311,11 +314,11 @@ def test_the_drafter_needs_a_cache_of_its_own():
             run(target, draft=drafter)
 
 
-def test_a_fusion_is_invariant_if_each_member_is_and_runs_alone():
+def test_a_fusion_is_invariant_if_each_member_is():
     one = HashEngine()
     assert lk.fuse([one, HashEngine(1)]).invariant
     assert not lk.fuse([one, HashEngine(invariant=False)]).invariant
-    assert not lk.fuse([one, one], prompts=[None, [1]]).invariant
+    assert lk.fuse([one, one], prompts=[None, [1]]).invariant
 
 
 def test_a_closed_fusion_has_no_tokens():

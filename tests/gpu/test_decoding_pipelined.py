@@ -9,10 +9,6 @@ from gpu.engines import OnHost, Unpipelined, load, model_on, never_waiting, spoi
 from support.tiny_vocabulary import IDS
 
 import logitkit as lk
-from logitkit.decoding.continuation import Continuation
-from logitkit.decoding.loop import decode
-from logitkit.decoding.request import Request
-from logitkit.decoding.result import Timings
 
 PROMPT = [1, 40, 41, 42]
 # Each of these tokens makes a chunk.
@@ -53,15 +49,15 @@ def test_bfloat16(model):
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_step_waits_for_nothing_but_its_tokens(device, model, count):
-    request = Request(load(model), PROMPT, 40, None)
-    settings = {"mask": LETTERS, "top_p": 0.9, "repetition_penalty": 1.1}
-    texts = [Continuation(request, lk.Sampler(3, sequence=i, **settings)) for i in range(count)]
-    chunks = decode(request, texts, Timings())
-    next(chunks)
+    settings = {"mask": LETTERS, "top_p": 0.9, "repetition_penalty": 1.1, "max_tokens": 40}
+    scheduler = lk.Scheduler(load(model))
+    stream = scheduler.add(PROMPT, n=count, seed=3, **settings)
+    scheduler.step()
     passes = spoil(model, after=99)
     with never_waiting(device):
-        assert len(list(islice(chunks, 9 * count - 1))) == 9 * count - 1
-    assert [len(each.context) - len(PROMPT) for each in texts] == [9] * count
+        for _ in range(8):
+            scheduler.step()
+    assert [len(each.tokens) for each in stream.generations] == [9] * count
     assert len(passes) == 9  # The last is for the tenth token.
 
 
@@ -86,7 +82,7 @@ def test_a_paused_stream(model):
     longer = PROMPT + whole.tokens[:4] + [50]
     again = lk.generate(engine, longer, reuse_prompt=True, **RUN)
     assert again == lk.generate(load(model, OnHost), longer, **RUN)
-    with pytest.raises(RuntimeError, match="while this stream was paused"):
+    with pytest.raises(RuntimeError, match="paused"):
         next(stream)
 
 

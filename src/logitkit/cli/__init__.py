@@ -14,9 +14,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
     try:
         # Imported here, so that Ctrl-C during the imports ends quietly too.
+        from logitkit.cli import evaluate
         from logitkit.cli.parser import build_parser
         from logitkit.cli.terminal import write
 
+        argv = sys.argv[1:] if argv is None else argv
+        if argv and argv[0] == "eval":
+            evaluate.run(argv[1:])
+            return 0
         arguments = build_parser().parse_args(argv)
         if sys.stdout is None and arguments.writes_output:
             raise OSError("cannot write to standard output: it is closed")

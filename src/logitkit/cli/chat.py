@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from logitkit.cli import drafts, models, replies, sampling
-from logitkit.cli.generate import describe
+from logitkit.cli.generate.output import describe
 from logitkit.cli.inputs import read_lines, standard_input
 from logitkit.cli.terminal import say
 from logitkit.decoding.generation import stream
@@ -39,13 +39,13 @@ def run(arguments: argparse.Namespace) -> None:
     settings = sampling.with_defaults(sampling.given_settings(arguments))
     check_settings(arguments.seed, settings)
     options = settings | replies.given_options(arguments)
-    drafts.check_flags(arguments, options, 1)
+    drafts.check_flags(arguments, options)
     options |= {name: getattr(arguments, name) for name in ("seed", "max_tokens", "stop")}
     system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     is_terminal = standard_input().isatty()
 
     with ExitStack() as resources:
-        engine = resources.enter_context(closing(models.load_engine(arguments)))
+        engine = resources.enter_context(closing(models.load_engine(arguments, 1)))
         options |= drafts.load_options(arguments, engine, resources)
         # A mistake in the options shows before the user has typed anything.
         stream(engine, [*system, {"role": "user", "content": "Hi"}], **options)

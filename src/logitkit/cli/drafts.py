@@ -28,7 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(group, "invariant", bool, "logits that batching leaves alone (default: with --draft)")
 
 
-def check_flags(arguments: argparse.Namespace, settings: dict[str, Any], samples: int) -> None:
+def check_flags(arguments: argparse.Namespace, settings: dict[str, Any]) -> None:
     """It also settles `arguments.invariant`."""
     if arguments.draft is None:
         if arguments.draft_rule or arguments.draft_length is not None:
@@ -37,7 +37,7 @@ def check_flags(arguments: argparse.Namespace, settings: dict[str, Any], samples
     if arguments.beams is not None:
         raise ValueError("--draft does not apply to --beams")
     rule: Rule = arguments.draft_rule or "coupled"
-    DraftOptions(arguments.draft, rule, arguments.draft_length).check(settings, samples)
+    DraftOptions(arguments.draft, rule, arguments.draft_length).check(settings)
     if arguments.invariant is None:
         arguments.invariant = True
         say("--draft turns on --invariant (--no-invariant leaves it off)")

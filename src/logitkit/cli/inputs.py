@@ -1,12 +1,25 @@
 """Text from files and standard input."""
 
+import codecs
 import io
+import json
+import select
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-_MAX_CHARACTERS = 2**24
+STANDARD_INPUT = "-"
+_MAX_CHARACTERS = _MAX_LINE_BYTES = 2**24
+_PATIENCE = 0.2  # Seconds after which a pipe's writer is taken to wait for the results so far.
+
+
+def name_of(file: str) -> str:
+    return "standard input" if file == STANDARD_INPUT else file
+
+
+def open_input(file: str) -> BinaryIO:
+    return standard_input() if file == STANDARD_INPUT else Path(file).open("rb")
 
 
 def standard_input() -> BinaryIO:
@@ -24,6 +37,37 @@ def read_lines(source: BinaryIO, name: str) -> Iterator[str]:
     readline = io.TextIOWrapper(source, "utf-8-sig").readline
     while line := _checked(readline, f"a line of {name}"):
         yield line.removesuffix("\n")
+
+
+def read_json_lines(source: BinaryIO, name: str) -> Iterator[tuple[int, Any] | None]:
+    """Each line's number, and its value or a ValueError. None comes before a wait for a pipe."""
+    # Latin-1 keeps the bytes, so that those which are not UTF-8 spoil their own line alone.
+    lines = io.TextIOWrapper(source, "latin-1")
+    is_empty, patience = True, _PATIENCE
+    for number, raw in enumerate(iter(lambda: lines.readline(_MAX_LINE_BYTES + 1), ""), 1):
+        if len(raw) > _MAX_LINE_BYTES:
+            raise ValueError(f"{name}, line {number} has over {_MAX_LINE_BYTES} bytes")
+        if data := raw.encode("latin-1").removeprefix(codecs.BOM_UTF8).rstrip():
+            is_empty = False
+            yield number, _parsed(data, f"{name}, line {number}")
+        is_ready = source.seekable() or select.select([source], [], [], patience)[0]
+        patience = _PATIENCE if is_ready else 0
+        if not is_ready:
+            yield None
+    if is_empty:
+        raise ValueError(f"{name} is empty")
+
+
+def _parsed(data: bytes, place: str) -> Any:
+    try:
+        return json.loads(line := data.decode())
+    except UnicodeDecodeError as error:
+        return ValueError(f"{place} is not UTF-8: {error}")
+    except json.JSONDecodeError as error:
+        hint = "; each record must be whole on one line" if error.pos == len(line) else ""
+        return ValueError(f"{place} is not JSON: {error.msg} (column {error.colno}){hint}")
+    except (ValueError, RecursionError) as error:
+        return ValueError(f"{place}: {error}")
 
 
 def _checked(read: Callable[[int], str], name: str) -> str:

@@ -21,11 +21,12 @@ _LOAD_OPTIONS: dict[str, tuple[type, str]] = {
         "q8_0 (default), f16 or f32; for transformers, f32 (default), bf16 or f16",
     ),
     "cache_dir": (str, "where conversions are kept (default: ~/.cache/logitkit)"),
-    "n_ctx": (int, "tokens of context (default: the model's, up to 4096)"),
+    "n_ctx": (int, "tokens in the cache (default: room for four contexts of up to 4096)"),
+    "max_sequences": (int, "texts that run together (default: 64, or as many as the job has)"),
     "n_batch": (int, "tokens evaluated in one pass (default: 512)"),
     "n_threads": (int, "threads (default: all usable cores for the prompt, then half)"),
     "n_gpu_layers": (int, "layers on the GPU (default: all, if there is one)"),
-    "flash_attn": (bool, "use flash attention (default: off)"),
+    "flash_attn": (bool, "use flash attention (default: where it is supported)"),
     "kv_type": (str, "the cache's type: f16 (default), f32, bf16 or q8_0"),
 }
 
@@ -81,14 +82,13 @@ def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def load_model(
-    arguments: argparse.Namespace, model: str, place: int = 0, sequences: int = 1
+    arguments: argparse.Namespace, model: str, place: int = 0, sequences: int | None = None
 ) -> Engine:
-    """`place` says which --model's engine it takes."""
+    """`place` says which --model's engine it takes. Fewer `sequences` take a smaller cache."""
     engines, count = arguments.engine or [None], len(names(arguments))
     if len(engines) not in (1, count):
         raise ValueError("give --engine once, or once for each --model")
-    # Any engine has 4 sequences by default, and more cost a recurrent model memory.
-    more: dict[str, Any] = {"max_sequences": sequences} if sequences > 4 else {}
+    more: dict[str, Any] = {"max_sequences": sequences} if arguments.max_sequences is None else {}
     more["device"] = arguments.device
     more["invariant"] = bool(getattr(arguments, "invariant", False))
     with warnings.catch_warnings():
@@ -102,7 +102,7 @@ def load_drafter(arguments: argparse.Namespace, model: str) -> Engine:
     return load_model(argparse.Namespace(**vars(arguments) | own), model)
 
 
-def load_engine(arguments: argparse.Namespace, sequences: int = 1) -> Engine:
+def load_engine(arguments: argparse.Namespace, sequences: int | None = None) -> Engine:
     """The model, or the fusion of several."""
     models, weights, mode = names(arguments), arguments.weights, arguments.fusion_mode
     guided = getattr(arguments, "negative_prompt", None) is not None

@@ -5,11 +5,18 @@ import re
 from typing import NoReturn
 
 import logitkit
-from logitkit.cli import chat, gate, generate, score, serve
+from logitkit.cli import chat, evaluate, gate, generate, score, serve
 from logitkit.sampler.hints import hint
 from logitkit.sampler.settings import SETTINGS
 
-_COMMANDS = {"generate": generate, "chat": chat, "score": score, "gate": gate, "serve": serve}
+_COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "score": score,
+    "eval": evaluate,
+    "gate": gate,
+    "serve": serve,
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,10 @@ from logitkit.checks import check_integer
 from logitkit.cli.flags import add_flag
 from logitkit.cli.inputs import read_file
 from logitkit.cli.terminal import printable, write
-from logitkit.decoding.generation import Stream
 from logitkit.decoding.reply import Answer
 from logitkit.decoding.reply.format import CONSTRAINTS
 from logitkit.decoding.result import Generation
+from logitkit.decoding.streams import Stream
 from logitkit.extras import needs_extra
 
 _FROM_FILES = {
@@ -87,11 +88,12 @@ def print_stream(chunks: Stream, results: list[Generation]) -> None:
 
 
 def public_fields(answer: Answer) -> dict[str, Any]:
-    """For `--json`. The command line gives a model no tools."""
-    return {k: v for k, v in vars(answer).items() if not k.startswith("_") and k != "tool_calls"}
+    """For JSON output. Only a line of `--input` can give a model tools."""
+    fields = {k: v for k, v in vars(answer).items() if not k.startswith("_") and k != "tool_calls"}
+    return fields | {k: v for k, v in answer.message.items() if k == "tool_calls"}
 
 
-def check_complete(reasons: list[str], options: dict[str, Any]) -> None:
+def check_complete(reasons: Sequence[str], options: Mapping[str, Any]) -> None:
     """A script must not take half of a constrained answer for the whole."""
     causes = {"length": "--max-tokens", "context": "the context (--n-ctx)", "stop": "--stop"}
     if options.keys() & CONSTRAINTS:

@@ -1,78 +1,141 @@
-"""One text of the decoding loop: its sampler, its grammar and its tokens so far."""
+"""The job that generates one text: its sampler, its grammar and its tokens so far."""
+
+from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from logitkit.decoding.arrays import read_token
+from logitkit.decoding.arrays import checked_token, read_token
 from logitkit.decoding.fusion import provenance_of
 from logitkit.decoding.reply import Delta
 from logitkit.decoding.reply.answer import FinishReason
-from logitkit.decoding.request import Request
+from logitkit.decoding.request import PreparedRequest
 from logitkit.decoding.result import Generation, Timings
-from logitkit.decoding.speculation import Speculation
-from logitkit.kernels import Rows
-from logitkit.sampler import Logprobs, Sampler
+from logitkit.decoding.scheduling import Job, JobScheduler, Reducer, TokenSequence
+from logitkit.decoding.speculation import DraftOptions, Speculation
+from logitkit.engine import Pipelined
+from logitkit.kernels import Rows, on_device, to_host
+from logitkit.sampler import Logprobs, Sampler, sample_batch
 from logitkit.sampler.settings import SETTINGS
 
 
-class Continuation:
-    """One sequence in the making."""
+class Continuation(Job):
+    """One sample of a request. If it fails, so do its `siblings`, the other samples."""
 
-    def __init__(self, request: Request, sampler: Sampler) -> None:
-        self.sampler = sampler
-        self.speculation: Speculation | None = None
-        self.context = list(request.prompt)
-        self.evaluated = 0
-        """How many of the context's tokens the last pass has read."""
+    def __init__(self, request: PreparedRequest, sampler: Sampler, drafts: DraftOptions) -> None:
+        self.request, self.sampler = request, sampler
+        self.siblings: list[Continuation] = []
+        self.followers: list[Continuation] = []
+        """Samples that draw their first token from this one's row, and only then are jobs."""
+        self.deltas: deque[Delta] = deque()
+        self.steps: list[tuple[int, bytes, Logprobs | None]] = []
+        self.finish_reason: FinishReason | None = None
+        self._sequence = TokenSequence(list(request.prompt), len(request.prompt))
+        self.sequences = [self._sequence]
+        self._speculation = None
+        if drafts.source is not None:
+            self._speculation = Speculation(drafts, request, sampler, self._sequence)
         self._grammar = request.reply.grammar()
         settings = sampler.settings
         self._has_logprobs = "logprobs" in settings
+        self._is_plain = not (self._grammar or self._speculation or settings.get("processors"))
         self._draws_forced_tokens = any(SETTINGS[name].needs_row for name in settings)
         self._bias = settings.get("logit_bias", {})
-        self.finish_reason: FinishReason | None = "length" if request.max_tokens == 0 else None
-        self._request = request
         self._parser = request.reply.parser()
-        self._steps: list[tuple[int, bytes, Logprobs | None]] = []
         self._provenance = provenance_of(request.engine)._replace(fallbacks=())
+        self._timings, self._draws, self._is_on_device = Timings(), 0, False
         sampler.reset(request.prompt)
+        if request.max_tokens == 0:
+            self._finish("length")
+        self._fast_forward()
 
     @property
-    def can_sample_in_batch(self) -> bool:
-        """Whether its sampler alone decides each token."""
-        return self.speculation is None and self._grammar is None
+    def remaining(self) -> int:
+        return self.request.token_limit - len(self.steps)
 
     @property
-    def can_run_ahead(self) -> bool:
-        """No pass follows the last token, and reading logprobs would wait for one."""
-        is_last = len(self._steps) + 1 == self._request.token_limit
-        return not is_last and not self._has_logprobs
+    def reducer(self) -> Reducer | None:
+        return _draw_together if self._is_plain and self._draws else None
 
-    def advance(self, tokens: Iterable[int], draft: Sequence[int]) -> list[Delta]:
+    def propose(self, scheduler: JobScheduler) -> None:
+        if self._speculation:
+            self._speculation.propose(scheduler)
+
+    def advance(self, rows: Rows | int) -> list[Continuation]:
         """Take tokens until one is not the draft's, and then those that are forced."""
-        self._provenance = provenance_of(self._request.engine)
-        start, deltas = len(self.context), []
-        for token, guess in zip(tokens, [*draft, None], strict=False):
-            deltas.append(self._append(token))
-            if token != guess or self.finish_reason:
-                break
-        self.evaluated = len(self.context) - 1
-        if self.speculation:
-            self.speculation.advance(self.context[start:])
-        return deltas + self.fast_forward()
+        now, sequence = provenance_of(self.request.engine), self._sequence
+        fallbacks = tuple(dict.fromkeys(self._provenance.fallbacks + now.fallbacks))
+        self._provenance = now._replace(fallbacks=fallbacks)
+        if not self._draws:
+            self._is_on_device = on_device(rows)
+        self._draws += 1
+        start = len(sequence.tokens) - sequence.outputs + 1
+        draft = sequence.tokens[start:]
+        del sequence.tokens[start:]
+        sequence.outputs = 1
+        try:
+            for token, guess in zip(self._drawn(rows, draft), [*draft, None], strict=False):
+                self._append(token)
+                if token != guess or self.done:
+                    break
+        finally:
+            sequence.computed = min(sequence.computed, max(len(sequence.tokens) - 1, start))
+        if self._speculation:
+            self._speculation.advance(sequence.tokens[start:])
+        self._fast_forward()
+        followers, self.followers = self.followers, []
+        for follower in followers:
+            try:
+                follower.advance(rows)
+            except Exception as error:
+                follower.stop(error)
+        return followers
 
-    def fast_forward(self) -> list[Delta]:
-        """Take the forced tokens. The next pass reads them together with the last one drawn."""
-        start, deltas = len(self.context), []
-        while not self.finish_reason and (token := self._take_forced_token()) is not None:
-            deltas.append(self._append(token))
-        if self.speculation and deltas:
-            self.speculation.skip(self.context[start:])
-        return deltas
+    def record(self, model: float, sampling: float, batch_size: int) -> None:
+        timings = self._timings
+        if self._draws > 1:
+            timings.decode += model
+            timings.sampling += sampling
+        elif self._is_on_device:  # It is still busy with the prompt when the first draw begins.
+            timings.prompt += model + sampling
+        else:
+            timings.prompt += model
+            timings.sampling += sampling
+        if self._speculation and batch_size == 1:
+            self._speculation.record(model)
 
-    def draws(self, rows: Rows, draft: Sequence[int]) -> Iterable[int]:
-        if draft and self.speculation and self.speculation.by_ratio:
-            return self.speculation.verify_by_ratio(rows)
+    def stop(self, error: Exception | None = None) -> None:
+        for each in (self, *self.siblings):
+            if not each.done:
+                each.error = error
+                each._finish("error" if error else "interrupted")
+
+    def result(self) -> Generation:
+        """Rebuilt from the steps, so that text and tokens agree wherever Ctrl-C struck."""
+        reason, steps = self.finish_reason, list(self.steps)
+        return Generation(
+            **self.request.reply.read((piece for _, piece, _ in steps), self.sampler.seed),
+            tokens=[token for token, _, _ in steps],
+            finish_reason=reason or "interrupted",
+            seed=self.sampler.seed,
+            prompt_tokens=list(self.request.prompt),
+            timings=replace(self._timings),
+            logprobs=[entry for _, _, entry in steps if entry is not None],
+            drafting=self._speculation.drafting if self._speculation else None,
+            error=self.error,
+            **self._provenance._asdict(),
+        )
+
+    def _drawn(self, rows: Rows | int, draft: Sequence[int]) -> Iterable[int]:
+        if isinstance(rows, int):
+            return [checked_token(rows)]
+        if self._speculation:
+            self._speculation.check_drafter()
+            if draft and self._speculation.by_ratio:
+                return self._speculation.verify_by_ratio(rows)
         # Lazily, so that no sampler, grammar or processor sees what follows a miss.
         return (self._draw(rows[i]) for i in range(len(draft) + 1))
 
@@ -81,6 +144,14 @@ class Continuation:
             return read_token(self.sampler.sample(row))
         forced = self._take_forced_token()
         return self._grammar.sample(self.sampler, row) if forced is None else forced
+
+    def _fast_forward(self) -> None:
+        """Take the forced tokens. The next pass reads them together with the last one drawn."""
+        start = len(tokens := self._sequence.tokens)
+        while not self.done and (token := self._take_forced_token()) is not None:
+            self._append(token)
+        if self._speculation and len(tokens) > start:
+            self._speculation.skip(tokens[start:])
 
     def _take_forced_token(self) -> int | None:
         """It enters the history and the step count, as if it had been drawn."""
@@ -93,28 +164,40 @@ class Continuation:
         self.sampler.accept(token)
         return token
 
-    def _append(self, token: int) -> Delta:
-        """Record a token, and return what it makes final."""
-        piece = self._request.reply.piece(token)
-        self._steps.append((token, piece, self.sampler.logprobs))
-        self.context.append(token)
-        reason = self._request.finish_reason(token, len(self._steps))
+    def _append(self, token: int) -> None:
+        piece = self.request.reply.piece(token)
+        self.steps.append((token, piece, self.sampler.logprobs))
+        self._sequence.tokens.append(token)
+        reason = self.request.finish_reason(token, len(self.steps))
         if reason in ("length", "context") and self._grammar and self._grammar.is_finished:
             reason = "end"  # Only the end token is missing, which adds no text.
-        delta = self._parser.push(piece, last=reason is not None)
-        self.finish_reason = "stop" if self._parser.stopped else reason
-        return delta
+        if any(delta := self._parser.push(piece, last=reason is not None)):
+            self.deltas.append(delta)
+        if reason := "stop" if self._parser.stopped else reason:
+            self._finish(reason)
 
-    def result(self, timings: Timings) -> Generation:
-        """Rebuilt from the steps, so that text and tokens agree wherever Ctrl-C struck."""
-        return Generation(
-            **self._request.reply.read((piece for _, piece, _ in self._steps), self.sampler.seed),
-            tokens=[token for token, _, _ in self._steps],
-            finish_reason=self.finish_reason or "interrupted",
-            seed=self.sampler.seed,
-            prompt_tokens=list(self._request.prompt),
-            timings=replace(timings),
-            logprobs=[entry for _, _, entry in self._steps if entry is not None],
-            drafting=self.speculation.drafting if self.speculation else None,
-            **self._provenance._asdict(),
-        )
+    def _finish(self, reason: FinishReason) -> None:
+        self.finish_reason, self.done = reason, True
+        self.siblings = []  # A cycle would keep a dropped engine's memory until a collection.
+
+
+def _draw_together(
+    scheduler: JobScheduler, texts: Sequence[Continuation], rows: Rows
+) -> Sequence[Rows | int]:
+    """One native call draws for all. A text that gets its row back draws alone, and so says why."""
+    is_queued = on_device(rows)
+    if len(texts) == 1 and not is_queued:
+        return [rows]
+    try:
+        drawn = sample_batch([each.sampler for each in texts], rows, errors="mark")
+    except Exception:
+        return [rows[i : i + 1] for i in range(len(texts))]
+    if not is_queued:
+        return [token if token >= 0 else rows[i : i + 1] for i, token in enumerate(drawn.tolist())]
+    # No pass follows a last token, and reading logprobs would wait for the pass.
+    goes_on = all(each.remaining > 1 and not each._has_logprobs for each in texts)
+    if goes_on and texts == scheduler.running and isinstance(scheduler.engine, Pipelined):
+        slots = [slot for each in texts if (slot := each._sequence.slot) is not None]
+        with suppress(Exception):  # The next feed meets the same error, and finds whose it is.
+            return scheduler.engine.read_ahead(slots, drawn)
+    return list(to_host(drawn).tolist())

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from logitkit.checks import check_bool, check_integer, check_tokens
+from logitkit.checks import check_integer, check_tokens
 from logitkit.decoding.prompt import Prompt
 from logitkit.decoding.reply import ReplyFormat
 from logitkit.decoding.reply.answer import FinishReason
@@ -12,7 +12,7 @@ from logitkit.decoding.stops import Stop, stop_strings, stop_tokens
 from logitkit.engine import Engine, check_engine
 
 
-class Request:
+class PreparedRequest:
     """What all continuations of one prompt have in common."""
 
     def __init__(
@@ -22,13 +22,11 @@ class Request:
         max_tokens: int | None,
         stop: Stop,
         end_tokens: Iterable[int] | None = None,
-        reuse_prompt: bool = False,
         options: Mapping[str, Any] | None = None,
     ) -> None:
         """`options` are those of `ReplyOptions`."""
         check_engine(engine)
-        check_bool("reuse_prompt", reuse_prompt)
-        self.engine, self.reuse_prompt = engine, reuse_prompt
+        self.engine = engine
         self._stop_strings = stop_strings(stop)
         self._stop_tokens = stop_tokens(engine, self._stop_strings)
         further = () if end_tokens is None else end_tokens
@@ -64,13 +62,6 @@ class Request:
 
     def is_stop_token(self, token: int) -> bool:
         return token in self._end_tokens or token in self._stop_tokens
-
-    def check_sequences(self, name: str, count: int) -> None:
-        if count > (most := min(self.engine.max_sequences, self.engine.max_outputs)):
-            raise ValueError(
-                f"{name} is {count}, but {self.engine.name} runs at most {most} sequences at once: "
-                "load it with a larger max_sequences"
-            )
 
     def sampler_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """The caller's settings, with those that follow from the request."""

@@ -1,10 +1,7 @@
-"""What a decoding loop returns."""
+"""What generation returns."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from time import perf_counter
-from typing import Literal
+from typing import Self
 
 from logitkit.decoding.reply.answer import Answer, FinishReason
 from logitkit.sampler import Logprobs
@@ -12,17 +9,11 @@ from logitkit.sampler import Logprobs
 
 @dataclass
 class Timings:
-    """Seconds spent in each part. Time that the reader of a stream takes is in none."""
+    """Seconds of the steps that a text took part in. Its wait in the queue is in none."""
 
     prompt: float = 0.0
     decode: float = 0.0
     sampling: float = 0.0
-
-    @contextmanager
-    def adding_to(self, part: Literal["prompt", "decode", "sampling"]) -> Iterator[None]:
-        started = perf_counter()
-        yield
-        setattr(self, part, getattr(self, part) + perf_counter() - started)
 
 
 @dataclass(frozen=True)
@@ -67,6 +58,13 @@ class Generation(Answer):
     method: str = field(compare=False)
     fallbacks: tuple[str, ...]
     drafting: Drafting | None = field(default=None, compare=False)
+    error: Exception | None = field(default=None, compare=False)
+
+    @classmethod
+    def without_text(cls, model: str, error: Exception | None) -> Self:
+        """For a prompt of a batch that was refused, or whose turn never came."""
+        reason: FinishReason = "error" if error else "interrupted"
+        return cls("", [], reason, 0, [], Timings(), [], (model,), "single", (), error=error)
 
     @property
     def latency(self) -> float:

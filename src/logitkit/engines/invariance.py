@@ -6,12 +6,13 @@ from itertools import cycle
 import numpy as np
 from numpy.typing import NDArray
 
-from logitkit.engine import LONGEST_DRAFT, Engine, Feed, clear_cache
-from logitkit.kernels import filter_logits, to_host
+from logitkit.engine import LONGEST_DRAFT, Engine, Feed, cache_size_of, clear_cache
+from logitkit.kernels import Rows, filter_logits, to_host
 
 _SHORT_CONTEXT = 3
 _LONG_CONTEXT = 264  # llama.cpp may split attention another way from 256 tokens on.
 _SIZES_WHEN_LONG = (2, 5, 8)
+_FREED = 32
 _SMALL_MODEL_SIZE, _SMALL_MODEL_STEPS, _FEWEST_STEPS = 2**27, 200, 48
 
 Logits = NDArray[np.float32]
@@ -33,7 +34,8 @@ def find_variation(engine: Engine) -> str | None:
 def _comparisons(engine: Engine) -> Iterator[tuple[str, Logits, Logits]]:
     """Cheapest first, since most engines that vary do so at once."""
     width = min(LONGEST_DRAFT + 1, engine.max_outputs, engine.context_length)
-    short, long = (min(at, engine.context_length - width) for at in (_SHORT_CONTEXT, _LONG_CONTEXT))
+    room = max(min(engine.context_length, cache_size_of(engine) - _FREED) - width, 0)
+    short, long = min(_SHORT_CONTEXT, room), min(_LONG_CONTEXT, room)
     tokens = np.random.default_rng(0).integers(engine.vocab_size, size=long + width).tolist()
 
     def one_by_one(start: int, count: int) -> Logits:
@@ -58,6 +60,27 @@ def _comparisons(engine: Engine) -> Iterator[tuple[str, Logits, Logits]]:
     yield f"a prompt of {len(tokens)}", whole, late
     for size in sorted({min(size, width) for size in (*_SIZES_WHEN_LONG, width)}):
         yield f"a batch of {size} after {long}", _rows(engine, tokens, long, size), late[:size]
+    if min(engine.max_sequences, engine.max_outputs) > 1 and long > _FREED:
+        yield "a batch of several sequences", _in_company(engine, tokens, width), late
+
+
+def _in_company(engine: Engine, tokens: list[int], width: int) -> Logits:
+    """The last `width` rows, from a fork that is fed beside others, after cells have been freed."""
+    clear_cache(engine)
+    other, start = tokens[::-1], len(tokens) - width
+    engine.feed([Feed(0, other[:_FREED], 0), Feed(1, tokens[: start // 2], 0)])
+    engine.fork(1, 0)
+    engine.truncate(1, 0)
+    engine.feed([Feed(1, other[:_SHORT_CONTEXT], 0), Feed(0, tokens[start // 2 : start], 0)])
+    rows = []
+    for step, token in enumerate(tokens[start:]):
+        # Equal feeds are attended to one by one, and unequal ones together.
+        others = min(engine.max_sequences, engine.max_outputs, 2 + step, _FREED // 3) - 1
+        feeds = [Feed(i, other[i : i + 1 + step % 2]) for i in range(1, 1 + others)]
+        rows.append(_copied(engine.feed([*feeds, Feed(0, [token])])[others:]))
+        for feed in feeds:
+            engine.truncate(feed.sequence, 0)
+    return np.concatenate(rows)
 
 
 def _single_steps(engine: Engine) -> int:
@@ -68,5 +91,8 @@ def _single_steps(engine: Engine) -> int:
 def _rows(engine: Engine, tokens: Sequence[int], start: int, count: int) -> Logits:
     """The rows of `count` tokens from `start` on, after as much of the cache as can be kept."""
     kept = engine.truncate(0, min(start, len(engine.tokens(0))))
-    rows = engine.feed([Feed(0, tokens[kept : start + count], count)])
+    return _copied(engine.feed([Feed(0, tokens[kept : start + count], count)]))
+
+
+def _copied(rows: Rows) -> Logits:
     return to_host(filter_logits(rows, errors="mark"))  # a float copy, whatever the dtype

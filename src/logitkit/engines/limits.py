@@ -2,7 +2,9 @@
 
 DEFAULT_N_CTX = 4096
 DEFAULT_N_BATCH = 512
-DEFAULT_SEQUENCES = 16
+DEFAULT_SEQUENCES = 64
+DEFAULT_CONTEXTS = 4
+"""The default cache holds so many full contexts."""
 MAX_BATCH = 16384
 
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from logitkit.checks import check_bool
 from logitkit.engine import LoadedEngine
+from logitkit.engines.invariance import find_variation
 from logitkit.extras import needs_extra
+from logitkit.kernels import usable_cores
 
 if TYPE_CHECKING:
     from llama_cpp import Llama
@@ -56,12 +59,13 @@ def load(
         revision: The repo's branch, tag or commit.
         weight_type: What safetensors become: "q8_0" (the default), "f16" or "f32".
         cache_dir: Where conversions are kept; by default `$LOGITKIT_CACHE` or `~/.cache/logitkit`.
-        n_ctx: Tokens in the cache, for all sequences together; by default up to 4,096.
+        n_ctx: Tokens in the cache, for all sequences together. By default a sequence holds up to
+            4,096, and the cache four such sequences, as far as they fit into 1 GiB.
         n_batch: Tokens in one pass, and so the most rows from one `feed`; by default 512.
         n_threads: By default, the cores that this process may use; half for single tokens.
         n_gpu_layers: Layers on the GPU; by default (-1) all, if the build has a GPU back end.
-        max_sequences: By default 16, or 4 for a recurrent model.
-        flash_attn: Off by default.
+        max_sequences: By default 64, or 8 for a recurrent model.
+        flash_attn: By default on, where llama.cpp supports it, unless `kv_type` is "f32".
         kv_type: The cache's type: "f16" (the default), "f32", "bf16" or "q8_0".
         invariant: Choose settings under which logits do not depend on batching, and measure whether
             that holds. `engine.invariant` has the verdict, and a warning says why if it does not.
@@ -89,7 +93,7 @@ def load(
             flash_attn=flash_attn,
             kv_type=kv_type,
         )
-        return _measured(loaded) if invariant else loaded
+        return _with_verdict(loaded, find_variation(loaded)) if invariant else loaded
     if tokenizer is not None:
         raise ValueError("tokenizer does not apply to llama.cpp: a GGUF holds its own")
     if device is not None:
@@ -98,15 +102,20 @@ def load(
         from logitkit.engines.llama_cpp.context import ContextOptions
         from logitkit.engines.llama_cpp.loading import load_engine
         from logitkit.engines.llama_cpp.source import SourceOptions
+        from logitkit.engines.llama_cpp.verdicts import cached_variation
 
-        opened = load_engine(
-            model,
-            SourceOptions(file, revision, weight_type, cache_dir),
-            ContextOptions(n_ctx, n_batch, n_threads, max_sequences, flash_attn, kv_type),
-            n_gpu_layers,
-            invariant,
-        )
-    return _measured(opened) if invariant else opened
+        source = SourceOptions(file, revision, weight_type, cache_dir)
+        context = ContextOptions(n_ctx, n_batch, n_threads, max_sequences, flash_attn, kv_type)
+        opened = load_engine(model, source, context, n_gpu_layers, invariant)
+    if not invariant:
+        return opened
+    measure = partial(find_variation, opened)
+    if not isinstance(
+        model, str | os.PathLike
+    ):  # A Llama has settings that its path does not tell.
+        return _with_verdict(opened, measure())
+    options = (context, n_gpu_layers, usable_cores())
+    return _with_verdict(opened, cached_variation(opened.path, options, cache_dir, measure))
 
 
 def _needs_transformers(model: object, file: str | None) -> bool:
@@ -119,10 +128,7 @@ def _needs_transformers(model: object, file: str | None) -> bool:
     return torch is not None and isinstance(model, torch.nn.Module)
 
 
-def _measured(engine: LlamaEngine | TransformersEngine) -> LoadedEngine:
-    from logitkit.engines.invariance import find_variation
-
-    variation = find_variation(engine)
+def _with_verdict(engine: LlamaEngine | TransformersEngine, variation: str | None) -> LoadedEngine:
     engine.invariant = variation is None
     if variation:
         warnings.warn(f"{engine.name} is not invariant: {variation}", RuntimeWarning, stacklevel=3)

@@ -6,8 +6,9 @@ from contextlib import ExitStack
 
 from logitkit.checks import check_integer
 from logitkit.cli import models
+from logitkit.cli.inputs import STANDARD_INPUT
 from logitkit.cli.score.job import Job, tell
-from logitkit.cli.score.records import STANDARD_INPUT, Record, is_json_lines, read_records
+from logitkit.cli.score.records import Record, is_json_lines, read_records
 from logitkit.decoding.scoring.windows import CHUNKINGS, Windowing
 
 SUMMARY = "measure how well a model predicts texts, or how close it is to another model"
@@ -85,12 +86,15 @@ def run(arguments: argparse.Namespace) -> None:
                     if isinstance(record, Record):
                         # Only now, so that a bad file is reported before a model is downloaded.
                         job = job or Job(arguments, resources)
-                        problem = job.score(record)
-                    else:
-                        problem = str(record)
-                    if problem:
+                        job.add(record)
+                    elif record:
                         failures += 1
-                        tell(f"error: {problem}", job)
+                        tell(f"error: {record}", job)
+                    elif job:
+                        job.drain()
+            if job:
+                job.drain()
+                failures += job.failures
             complete = not failures
         finally:
             if job:

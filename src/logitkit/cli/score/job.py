@@ -1,6 +1,7 @@
-"""Scoring records in turn, and printing each."""
+"""Scoring many records at a time, and printing them in their order."""
 
 import argparse
+from collections import deque
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -9,9 +10,14 @@ from logitkit.cli.score import output
 from logitkit.cli.score.figures import Summary, token_figures
 from logitkit.cli.score.records import Record
 from logitkit.cli.terminal import printable, progress_bar, say, write
+from logitkit.decoding.scheduling import QUEUE_LENGTH
 from logitkit.decoding.scoring import Score
+from logitkit.decoding.scoring.job import ScoreJob
 from logitkit.decoding.scoring.scorer import Scorer
+from logitkit.decoding.scoring.tokenized import TextTokenizer
 from logitkit.engine import Engine
+
+_QUEUED_TOKENS = 2**18
 
 
 def _load_reference(arguments: argparse.Namespace) -> Engine:
@@ -50,41 +56,65 @@ class Job:
             "window": windowing.window,
             "stride": windowing.stride,
         }
+        self._tokenizer = TextTokenizer(self._engine, {})
+        self._pending: deque[tuple[Record, ScoreJob]] = deque()
+        self._pending_tokens = self.failures = 0
         self._total = Summary()
         self._used_windows = windowing.whole_chunks
         self.bar = resources.enter_context(progress_bar("tokens", arguments.progress))
 
-    def score(self, record: Record) -> str | None:
-        """Print a record's score, or return why it has none. If the model fails, that raises."""
+    def add(self, record: Record) -> None:
+        """Queue a record, and score those before it until there is room for more."""
         text, context = record.text, self._arguments.context
         if record.context is not None:
             if context is not None:
-                return f'{record.place} has a "context", and --context gives another'
+                return self._fail(f'{record.place} has a "context", and --context gives another')
             context = record.context
         if record.line is None:
             # The newlines that end a file are no part of its text. llama-perplexity drops just one.
             whole_chunks = self._scorer.windowing.whole_chunks
             text = text.removesuffix("\n") if whole_chunks else text.rstrip("\n")
         try:
-            (accumulator,) = self._scorer.prepare([text], context)
+            tokenized = self._tokenizer.tokenize(text, context)
+            job = self._scorer.job(tokenized, "the text")
         except (ValueError, TypeError) as error:
-            return f"{record.place}: {error}"
+            return self._fail(f"{record.place}: {error}")
 
-        self._used_windows |= accumulator.tokenized.length > self._scorer.windowing.window
-        count = self._scorer.count(accumulator.tokenized)
-        self.bar.total = (self.bar.total or 0) + count
-        self.bar.set_description(printable(record.place))
-        try:
-            for done in self._scorer.fill(accumulator):
-                self.bar.update(done)
-        finally:
-            result = accumulator.result()
-            if len(result.tokens):
-                self._print(record, result, complete=len(result.tokens) == count)
+        self._used_windows |= tokenized.length > self._scorer.windowing.window
+        self.bar.total = (self.bar.total or 0) + job.count
+        self._pending.append((record, job))
+        self._pending_tokens += tokenized.length
+        self._scorer.scheduler.submit(job.start())
+        while len(self._pending) >= QUEUE_LENGTH or self._pending_tokens > _QUEUED_TOKENS:
+            self._step()
         return None
+
+    def drain(self) -> None:
+        while self._pending:
+            self._step()
+
+    def _step(self) -> None:
+        self.bar.set_description(printable(self._pending[0][0].place))
+        self.bar.update(self._scorer.step())
+        while self._pending and self._pending[0][1].done:
+            self._print_first()
+
+    def _print_first(self) -> None:
+        record, job = self._pending.popleft()
+        self._pending_tokens -= job.accumulator.tokenized.length
+        if len((result := job.accumulator.result()).tokens):
+            self._print(record, result, complete=len(result.tokens) == job.count)
+        if job.error:
+            self._fail(f"{record.place}: {job.error}")
+
+    def _fail(self, message: str) -> None:
+        self.failures += 1
+        tell(f"error: {message}", self)
 
     def finish(self, *, complete: bool) -> None:
         self.bar.close()
+        while self._pending:
+            self._print_first()
         arguments, total = self._arguments, self._total
         if not total.texts:
             return

@@ -1,15 +1,10 @@
 """The texts that `logitkit score` reads."""
 
-import io
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from logitkit.cli.inputs import read_text, standard_input
-
-STANDARD_INPUT = "-"
-_MAX_LINE_BYTES = 2**24
+from logitkit.cli.inputs import name_of, open_input, read_json_lines, read_text
 
 
 class Record(NamedTuple):
@@ -28,11 +23,11 @@ def is_json_lines(file: str, form: str | None) -> bool:
     return form == "jsonl" if form else Path(file).suffix.lower() in (".jsonl", ".ndjson")
 
 
-def read_records(file: str, form: str | None, field: str) -> Iterator[Record | ValueError]:
-    """A file's records, as they are needed. A bad one gives its error, and the rest still come."""
+def read_records(file: str, form: str | None, field: str) -> Iterator[Record | ValueError | None]:
+    """A file's records, as they are needed. A bad one gives its error, and a pipe's pause None."""
     place = _place(file)
     try:
-        with standard_input() if file == STANDARD_INPUT else Path(file).open("rb") as source:
+        with open_input(file) as source:
             if is_json_lines(file, form):
                 yield from _read_lines(source, file, field)
                 return
@@ -43,28 +38,15 @@ def read_records(file: str, form: str | None, field: str) -> Iterator[Record | V
         yield error
 
 
-def _read_lines(source: BinaryIO, file: str, field: str) -> Iterator[Record | ValueError]:
-    # Latin-1 keeps the bytes, so that those which are not UTF-8 spoil their own line alone.
-    lines = io.TextIOWrapper(source, "latin-1")
-    is_empty = True
-    for number, raw in enumerate(iter(lambda: lines.readline(_MAX_LINE_BYTES + 1), ""), 1):
-        place = _place(file, number)
-        if len(raw) > _MAX_LINE_BYTES:
-            raise ValueError(f"{place} has over {_MAX_LINE_BYTES} bytes")
+def _read_lines(source: BinaryIO, file: str, field: str) -> Iterator[Record | ValueError | None]:
+    for item in read_json_lines(source, name_of(file)):
+        if item is None or isinstance(item[1], ValueError):
+            yield item and item[1]
+            continue
         try:
-            if not (line := raw.encode("latin-1").decode("utf-8-sig").rstrip()):
-                continue
-            yield _read_record(json.loads(line), file, number, field)
-        except UnicodeDecodeError as error:
-            yield ValueError(f"{place} is not UTF-8: {error}")
-        except json.JSONDecodeError as error:
-            hint = "; each record must be whole on one line" if error.pos == len(line) else ""
-            yield ValueError(f"{place} is not JSON: {error.msg} (column {error.colno}){hint}")
-        except (ValueError, RecursionError) as error:
-            yield ValueError(f"{place}: {error}")
-        is_empty = False
-    if is_empty:
-        raise ValueError(f"{_place(file)} is empty")
+            yield _read_record(item[1], file, item[0], field)
+        except ValueError as error:
+            yield ValueError(f"{_place(file, item[0])}: {error}")
 
 
 def _read_record(value: object, file: str, line: int, field: str) -> Record:
@@ -85,5 +67,4 @@ def _read_record(value: object, file: str, line: int, field: str) -> Record:
 
 
 def _place(file: str, line: int | None = None) -> str:
-    name = "standard input" if file == STANDARD_INPUT else file
-    return name if line is None else f"{name}, line {line}"
+    return name_of(file) if line is None else f"{name_of(file)}, line {line}"

@@ -1,6 +1,7 @@
 """Beam search."""
 
-from typing import Unpack
+from collections.abc import Mapping
+from typing import Any, Unpack
 
 from logitkit.checks import check_bool
 from logitkit.decoding.beam.beams import Hypothesis
@@ -8,11 +9,11 @@ from logitkit.decoding.beam.rules import EarlyStopping, LengthForm, Rules
 from logitkit.decoding.beam.search import Search
 from logitkit.decoding.prompt import Prompt
 from logitkit.decoding.reply import ReplyOptions, split_reply_options
-from logitkit.decoding.request import Request
+from logitkit.decoding.request import PreparedRequest
 from logitkit.decoding.sampling import make_sampler
+from logitkit.decoding.scheduling import JobScheduler
 from logitkit.decoding.stops import Stop
 from logitkit.engine import Engine
-from logitkit.kernels import LogitsError
 from logitkit.sampler.beams import check_beam_settings
 from logitkit.sampler.settings import Settings
 
@@ -60,19 +61,38 @@ def beam_search(
     rules = Rules.checked(
         beams, results, length_penalty, length_form, early_stopping, diversity_penalty, groups
     )
-    reply, settings = split_reply_options(options)
-    check_beam_settings(settings)
-    check_bool("history", history)
-    request = Request(engine, prompt, max_tokens, stop, settings.get("end_tokens"), options=reply)
-    request.check_sequences("beams", rules.beams)
-    sampler = make_sampler(engine, 0, request.sampler_settings(settings))
-    shape = {"softcap": settings.get("softcap"), "vocab_size": settings.get("vocab_size")}
-    search = Search(request, rules, sampler, shape if history else None)
+    search = make_search(engine, prompt, rules, max_tokens, stop, history, options)
+    scheduler = JobScheduler(engine)
+    scheduler.submit(search)
     try:
-        search.run()
-        if not (hypotheses := search.hypotheses()):
-            raise LogitsError(0, "no token is left for any beam: all are -inf, masked or banned")
+        scheduler.drain()
+        if search.error:
+            raise search.error
     except BaseException as error:
         vars(error)["hypotheses"] = search.hypotheses(interrupted=True)
         raise
-    return hypotheses
+    return search.hypotheses()
+
+
+def make_search(
+    engine: Engine,
+    prompt: Prompt,
+    rules: Rules,
+    max_tokens: int | None,
+    stop: Stop,
+    history: bool,
+    options: Mapping[str, Any],
+) -> Search:
+    """The job of one search, checked."""
+    reply, settings = split_reply_options(options)
+    check_beam_settings(settings)
+    check_bool("history", history)
+    request = PreparedRequest(engine, prompt, max_tokens, stop, settings.get("end_tokens"), reply)
+    if rules.beams > (most := min(engine.max_sequences, engine.max_outputs)):
+        raise ValueError(
+            f"beams is {rules.beams}, but {engine.name} runs at most {most} sequences at once: "
+            "load it with a larger max_sequences"
+        )
+    sampler = make_sampler(engine, 0, request.sampler_settings(settings))
+    shape = {"softcap": settings.get("softcap"), "vocab_size": settings.get("vocab_size")}
+    return Search(request, rules, sampler, shape if history else None)

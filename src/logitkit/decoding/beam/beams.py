@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from logitkit.decoding.reply import Answer, ReplyParser
 from logitkit.decoding.reply.answer import FinishReason
-from logitkit.decoding.request import Request
+from logitkit.decoding.request import PreparedRequest
 from logitkit.kernels import log_softmax
 
 
@@ -56,7 +56,7 @@ class Finished(NamedTuple):
     path: Path
     reason: FinishReason
 
-    def hypothesis(self, request: Request, history: bool) -> Hypothesis:
+    def hypothesis(self, request: PreparedRequest, history: bool) -> Hypothesis:
         steps = self.path.steps()
         logits = logprobs = None
         if history:

@@ -11,9 +11,9 @@ from logitkit.decoding.beam.beams import Finished, Hypothesis, Path
 from logitkit.decoding.beam.rules import Rules
 from logitkit.decoding.reply import ReplyGrammar
 from logitkit.decoding.reply.answer import FinishReason
-from logitkit.decoding.request import Request
-from logitkit.engine import Feed, clear_cache
-from logitkit.kernels import Rows, filter_logits, to_host
+from logitkit.decoding.request import PreparedRequest
+from logitkit.decoding.scheduling import Job, TokenSequence
+from logitkit.kernels import LogitsError, Rows, filter_logits, to_host
 from logitkit.sampler import Sampler
 from logitkit.sampler.beams import Candidate, extend
 
@@ -21,7 +21,7 @@ from logitkit.sampler.beams import Candidate, extend
 class Beam(NamedTuple):
     path: Path
     sampler: Sampler
-    sequence: int
+    sequence: TokenSequence
     grammar: ReplyGrammar | None
 
 
@@ -36,38 +36,47 @@ class Group:
     finished: list[Finished] = field(default_factory=list)
 
 
-class Search:
+class Search(Job):
     def __init__(
-        self, request: Request, rules: Rules, sampler: Sampler, history: Mapping[str, Any] | None
+        self,
+        request: PreparedRequest,
+        rules: Rules,
+        sampler: Sampler,
+        history: Mapping[str, Any] | None,
     ) -> None:
         """`history` is None, or the softcap and vocab_size of the rows to keep."""
         self._request, self._rules, self._history = request, rules, history
         sampler.reset(request.prompt)
         start = Path(None, 0, 0.0, -1, 0.0, None, request.reply.parser())
-        root = Beam(start, sampler, 0, request.reply.grammar())
+        self.sequences = [TokenSequence(list(request.prompt), len(request.prompt))]
+        self.width, self._length = rules.beams, 0
+        root = Beam(start, sampler, self.sequences[0], request.reply.grammar())
         self._groups = [Group([root]) for _ in range(rules.groups)]
         # Enough that, whichever of them are end tokens, a group's worth is left.
         self._candidates = max(2, 1 + len(request.stop_token_ids)) * rules.group_size
         if request.max_tokens == 0:
             self._groups = [Group([], [Finished(0.0, root.path, "length")])]
+            self.done = True
 
-    def run(self) -> None:
-        engine = self._request.engine
-        if not self._groups[0].live:
-            return
-        clear_cache(engine)
-        rows = [engine.feed([Feed(0, self._request.prompt)])] * len(self._groups)
-        while True:
-            taken: Counter[int] = Counter()
-            children = [self._step(*each, taken) for each in zip(self._groups, rows, strict=True)]
-            self._assign_sequences(children)
-            beams = [beam for group in self._groups for beam in group.live]
-            if not beams:
-                return
-            batch = engine.feed([Feed(beam.sequence, [beam.path.token]) for beam in beams])
-            rows, start = [], 0
-            for group in self._groups:
-                rows.append(batch[start : (start := start + len(group.live))])
+    @property
+    def remaining(self) -> int:
+        return self._request.token_limit - self._length
+
+    def advance(self, rows: Rows) -> None:
+        taken: Counter[int] = Counter()
+        children, start = [], 0
+        for group in self._groups:
+            # All groups start from the prompt's one row.
+            own = rows[start : (start := start + len(group.live))] if self._length else rows
+            children.append(self._step(group, own, taken))
+        self._length += 1
+        self._extend(children)
+        if beams := [beam for group in self._groups for beam in group.live]:
+            self.sequences = [beam.sequence for beam in beams]
+        elif any(group.finished for group in self._groups):
+            self.done = True
+        else:
+            raise LogitsError(0, "no token is left for any beam: all are -inf, masked or banned")
 
     def hypotheses(self, *, interrupted: bool = False) -> list[Hypothesis]:
         finished = [each for group in self._groups for each in group.finished]
@@ -155,23 +164,15 @@ class Search:
                 finished.append(self._finish(path, reason))
         return children, finished
 
-    def _assign_sequences(self, children: list[list[Child]]) -> None:
-        """A beam's first child takes over its sequence and state; the others get copies."""
-        engine = self._request.engine
-        inherited = {child.parent.sequence for group in children for child in group}
-        for sequence in {
-            beam.sequence for group in self._groups for beam in group.live
-        } - inherited:
-            engine.truncate(sequence, 0)
-        free = (sequence for sequence in range(self._rules.beams) if sequence not in inherited)
-        claimed: set[int] = set()
+    def _extend(self, children: list[list[Child]]) -> None:
+        """A beam's first child takes over its state. The others get copies, and fork its cache."""
+        claimed: set[TokenSequence] = set()
 
         def assigned(child: Child) -> Beam:
             _, sampler, sequence, grammar = child.parent
             if sequence in claimed:
-                sampler, sequence = sampler.copy(), next(free)
-                grammar = grammar and grammar.copy()
-                engine.fork(child.parent.sequence, sequence)
+                sequence = TokenSequence(list(sequence.tokens), sequence.prompt_length)
+                sampler, grammar = sampler.copy(), grammar and grammar.copy()
             claimed.add(sequence)
             return Beam(child.path, sampler, sequence, grammar)
 
@@ -179,6 +180,7 @@ class Search:
         for group, beams in zip(self._groups, live, strict=True):
             group.live = beams
             for beam in beams:
+                beam.sequence.tokens.append(beam.path.token)
                 beam.sampler.accept(beam.path.token)
                 if beam.grammar:
                     beam.grammar.accept(beam.path.token)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from logitkit.base_engine import BaseEngine
 from logitkit.checks import check_integer
 from logitkit.decoding.arrays import check_same_side, checked_token
-from logitkit.decoding.fusion.members import Member, context_length
+from logitkit.decoding.fusion.members import Member, context_length, own_prompt_length
 from logitkit.decoding.fusion.merging import Merger
 from logitkit.engine import (
     ChatOptions,
@@ -18,6 +18,7 @@ from logitkit.engine import (
     Feed,
     Grammar,
     Message,
+    cache_size_of,
     check_feeds,
     suppressed_tokens_of,
 )
@@ -56,14 +57,18 @@ class FusedEngine(BaseEngine[list[Member]]):
         favoured = [member.engine for member in members if merger.weights[member.weight_index] > 0]
         ends = frozenset().union(*(engine.end_tokens for engine in favoured or [members[0].engine]))
         self.end_tokens = frozenset(token for token in ends if token < self.vocab_size)
+        self.bos_token, self.eos_token = (
+            getattr(members[0].engine, name, None) for name in ("bos_token", "eos_token")
+        )
         suppressed = frozenset().union(*(suppressed_tokens_of(each.engine) for each in members))
         self.suppressed_tokens = frozenset(each for each in suppressed if each < self.vocab_size)
         self.context_length = context_length(members)
         self.max_sequences = min(each.engine.max_sequences // each.slots for each in members)
         self.max_outputs = min(each.engine.max_outputs // each.slots for each in members)
         self.size = sum(member.engine.size for member in members)
-        # Two sequences in one cache mix their cells, and invariance is measured for one.
-        self.invariant = all(each.engine.invariant and each.slots == 1 for each in members)
+        self.cache_size = min(cache_size_of(each.engine) // each.slots for each in members)
+        self.own_prompt_length = own_prompt_length(members)
+        self.invariant = all(each.engine.invariant for each in members)
         self.provenance = Provenance((), merger.mode, ())
         self._cached: list[list[int]] = [[] for _ in range(self.max_sequences)]
         self._prompt_lengths: list[int | None] = [None] * self.max_sequences
@@ -76,6 +81,11 @@ class FusedEngine(BaseEngine[list[Member]]):
     @property
     def version(self) -> int:
         return self._changes + sum(member.engine.version for member in self.members)
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        """Why members are left out now. An empty cache brings them back."""
+        return self.provenance.fallbacks if any(self._cached) else ()
 
     @property
     def _vocabulary(self) -> Engine:

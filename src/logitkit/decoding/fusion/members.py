@@ -62,10 +62,19 @@ def assign_slots(
 
 def context_length(members: Sequence[Member]) -> int:
     """Members on one engine share its cache, and a prompt of their own takes room too."""
+    return min(
+        max(each.engine.context_length - _own_prompts(each, members), 0) // each.slots
+        for each in members
+    )
 
-    def room(member: Member) -> int:
-        sharers = (other for other in members if other.engine is member.engine)
-        taken = sum(len(other.prompt or ()) for other in sharers)
-        return max(member.engine.context_length - taken, 0) // member.slots
 
-    return min(map(room, members))
+def own_prompt_length(members: Sequence[Member]) -> int:
+    """The most room that the members' own prompts take in one sequence of the fusion."""
+    return max(
+        -(-_own_prompts(each, members) // each.slots) + getattr(each.engine, "own_prompt_length", 0)
+        for each in members
+    )
+
+
+def _own_prompts(member: Member, members: Sequence[Member]) -> int:
+    return sum(len(other.prompt or ()) for other in members if other.engine is member.engine)

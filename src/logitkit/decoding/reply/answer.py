@@ -27,9 +27,10 @@ class Answer:
     @property
     def parsed(self) -> Any:
         """The value of a constrained text: a pydantic model, decoded JSON, or else the text."""
-        if self._parse_as is None:
+        reason = vars(self)["finish_reason"]
+        if self._parse_as is None and reason not in ("error", "interrupted"):
             raise ValueError("parsed needs json_schema, regex, choices, lark or grammar")
-        if (reason := vars(self)["finish_reason"]) != "end":
+        if self._parse_as is None or reason != "end":
             raise IncompleteError(f"the text is incomplete: its finish reason is {reason!r}")
         if isinstance(self._parse_as, str):
             return json.loads(self.text) if self._parse_as == "json" else self.text

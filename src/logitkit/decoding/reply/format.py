@@ -20,6 +20,7 @@ from logitkit.engine import ChatOptions, Engine, Grammar, UnusedToolsError, chec
 from logitkit.token_text import lone_token, puts_space_before_texts
 
 CONSTRAINTS = ("grammar", *ConstraintOptions.__annotations__)
+CHAT_ONLY = (*ChatOptions.__annotations__, "tool_choice", "reasoning_budget")
 
 
 class ReplyOptions(ChatOptions, ConstraintOptions, total=False):

@@ -1,72 +1,49 @@
-"""One engine's cache, while windows pass through it."""
+"""A model and perhaps its reference, as one engine for the scheduler to feed."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import cast
 
-from logitkit.decoding.scoring.windows import even_chunks
-from logitkit.engine import Engine, Feed, Headed, clear_cache
-from logitkit.kernels import Rows
-from logitkit.kernels.head import TiledHead
-
-_WORKING, _SPARE = 0, 1
-
-
-class Hidden(NamedTuple):
-    """Rows of logits that have not been computed."""
-
-    head: TiledHead
-    states: Any
+from logitkit.decoding.scoring.reports import Outputs
+from logitkit.engine import Engine, Feed, Headed, cache_size_of, clear_cache
 
 
 class Reader:
-    """Feeds a window's unscored start once, however many windows in a row begin with it."""
+    """It has the members of Engine that the scheduler uses, and spares logits where it can."""
 
-    def __init__(self, engine: Engine, *, whole_rows: bool) -> None:
-        self.engine = engine
-        # By its class: a wrapper that changes `feed` and passes on all else has other logits.
-        headed = not whole_rows and issubclass(type(engine), Headed)
-        self._head = cast(Headed, engine).output_head() if headed else None
-        self._prefix: list[int] = []
-        self._has_spare = False
-        self._version: int | None = None
-
-    def start(self, prefix: list[int], *, shared: bool) -> None:
-        """Make the cache hold `prefix`. With `shared`, it is likely to be wanted again."""
-        engine = self.engine
-        if not (prefix and prefix == self._prefix[: len(prefix)] and self._step_back(len(prefix))):
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        self.engines = engines
+        self.name = " or ".join(engine.name for engine in engines)
+        self.context_length = min(engine.context_length for engine in engines)
+        self.max_sequences = min(engine.max_sequences for engine in engines)
+        self.max_outputs = min(engine.max_outputs for engine in engines)
+        self.cache_size = min(map(cache_size_of, engines))
+        self.own_prompt_length = max(getattr(each, "own_prompt_length", 0) for each in engines)
+        for engine in engines:  # One may have more sequences than the scheduler clears.
             clear_cache(engine)
-            if prefix:
-                for low, high in even_chunks(0, len(prefix), engine.max_outputs):
-                    engine.feed([Feed(_WORKING, prefix[low:high], 0)])
-            self._prefix = prefix
-            self._has_spare = shared and bool(prefix) and engine.max_sequences > _SPARE
-            if self._has_spare:
-                engine.fork(_WORKING, _SPARE)
-        self._version = engine.version
+        # By its class: a wrapper that changes `feed` and passes on all else has other logits.
+        headed = len(engines) == 1 and issubclass(type(engines[0]), Headed)
+        self._head = cast(Headed, engines[0]).output_head() if headed else None
 
-    def feed(self, tokens: Sequence[int], outputs: int, used: int) -> Rows | Hidden:
-        """The first `used` of the last `outputs` positions."""
-        if self.engine.version != self._version:
-            raise RuntimeError(
-                f"{self.engine.name} was used for something else while it was scoring: "
-                "load an engine for each use (a fusion uses those of its members)"
-            )
-        feeds = [Feed(_WORKING, tokens, outputs)]
-        rows = (
-            Hidden(self._head, cast(Headed, self.engine).feed_hidden(feeds)[:used])
-            if self._head
-            else self.engine.feed(feeds)[:used]
-        )
-        self._version = self.engine.version
-        return rows
+    @property
+    def version(self) -> int:
+        return sum(engine.version for engine in self.engines)
 
-    def _step_back(self, length: int) -> bool:
-        if self.engine.version != self._version:
-            return False
-        if self.engine.truncate(_WORKING, length) == length:
-            self._has_spare &= length == len(self._prefix)
-            self._prefix = self._prefix[:length]
-            return True
-        if has_spare := self._has_spare and length == len(self._prefix):
-            self.engine.fork(_SPARE, _WORKING)  # A recurrent model cannot step back.
-        return has_spare
+    @property
+    def fallbacks(self) -> list[str]:
+        return [reason for engine in self.engines for reason in getattr(engine, "fallbacks", ())]
+
+    def tokens(self, sequence: int) -> Sequence[int]:
+        return min((engine.tokens(sequence) for engine in self.engines), key=len)
+
+    def feed(self, feeds: Sequence[Feed]) -> Outputs:
+        if self._head:
+            return Outputs([cast(Headed, self.engines[0]).feed_hidden(feeds)], self._head)
+        return Outputs([engine.feed(feeds) for engine in self.engines])
+
+    def fork(self, source: int, target: int) -> None:
+        for engine in self.engines:
+            engine.fork(source, target)
+
+    def truncate(self, sequence: int, length: int) -> int:
+        kept = {engine.truncate(sequence, length) for engine in self.engines}
+        return kept.pop() if len(kept) == 1 else self.truncate(sequence, 0)

@@ -70,11 +70,12 @@ class Score:
     stride: int
     fallbacks: tuple[str, ...]
     comparison: "Comparison | None" = None
+    error: Exception | None = None
 
     @property
     def logprob(self) -> float:
-        """Of all scored tokens together."""
-        return 0.0 - float(self.nll.sum())
+        """Of all scored tokens together. NaN if the text failed, so that it cannot rank first."""
+        return math.nan if self.error else 0.0 - float(self.nll.sum())
 
     @property
     def perplexity(self) -> float:

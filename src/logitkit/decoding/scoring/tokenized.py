@@ -1,16 +1,16 @@
 """Texts and their context, as tokens."""
 
 import functools
+import operator
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import accumulate
-from typing import Any, NamedTuple, Unpack
+from itertools import accumulate, takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from logitkit.checks import bounded_list, check_tokens
-from logitkit.decoding.cache import common_length
 from logitkit.decoding.prompt import Prompt, refuse_chat_options, tokenize_prompt
 from logitkit.decoding.scoring.result import Ids
 from logitkit.engine import ChatOptions, Engine, UnencodableError
@@ -30,6 +30,9 @@ class TokenizedText(NamedTuple):
     def length(self) -> int:
         return len(self.context) + len(self.text)
 
+    def sort_key(self) -> bytes:
+        return np.concatenate([self.context, self.text]).astype(">u4").tobytes()
+
     def cut(self, start: int, end: int) -> list[int]:
         """A chunk of the context and the text, joined."""
         shift = len(self.context)
@@ -43,24 +46,32 @@ def listed(value: object, name: str, forms: str) -> list[Any]:
     return bounded_list(value, name)
 
 
-def tokenize_texts(
-    engine: Engine, texts: Sequence[Text], context: Prompt | None, **chat: Unpack[ChatOptions]
-) -> list[TokenizedText]:
-    with _naming("context"):
-        before = _Context(engine, context, chat)
-    tokenized_texts = []
-    for index, text in enumerate(texts):
-        with _naming(f"text {index}" if len(texts) > 1 else None):
-            tokenized_texts.append(
-                before.followed_by(text)
-                if isinstance(text, str)
-                else _from_ids(engine, before.ids, check_tokens(text, engine.vocab_size))
-            )
-    return tokenized_texts
+class TextTokenizer:
+    """Texts in a row that have the same context share its tokens."""
+
+    def __init__(self, engine: Engine, chat: ChatOptions) -> None:
+        self._engine, self._chat = engine, chat
+        self._last: tuple[object, _Context] | None = None
+
+    def tokenize(self, text: Text, context: Prompt | None) -> TokenizedText:
+        before = self.read_context(context)
+        if isinstance(text, str):
+            return before.followed_by(text)
+        return _from_ids(self._engine, before.ids, check_tokens(text, self._engine.vocab_size))
+
+    def read_context(self, context: Prompt | None) -> "_Context":
+        if self._last is None or not _is_same(self._last[0], context):
+            with naming("context"):
+                self._last = context, _Context(self._engine, context, self._chat)
+        return self._last[1]
+
+
+def _is_same(first: object, second: object) -> bool:
+    return first is second or (type(first) is type(second) in (str, list) and first == second)
 
 
 @contextmanager
-def _naming(name: str | None) -> Iterator[None]:
+def naming(name: str | None) -> Iterator[None]:
     try:
         yield
     except UnencodableError as error:
@@ -154,6 +165,11 @@ class _Context:
         if kept == len(self._tokens) and tokenized.sizes.sum() == len(text.encode()) + 1:
             tokenized.sizes[0] -= self._engine.token_bytes(tokens[0]).startswith(b" ")
         return tokenized
+
+
+def common_length(first: Iterable[int], second: Iterable[int]) -> int:
+    """The length of their common prefix."""
+    return sum(1 for _ in takewhile(bool, map(operator.eq, first, second)))
 
 
 def _from_ids(engine: Engine, context: Ids, tokens: list[int]) -> TokenizedText:

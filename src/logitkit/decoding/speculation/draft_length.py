@@ -64,7 +64,7 @@ class DraftLengthChooser:
     def time_guess(self, seconds: float) -> None:
         self._guess.add(seconds, 0, 1)
 
-    def length(self, longest: int, remaining: int, replay: int) -> int:
+    def length(self, longest: int, remaining: int, replay: int, batch_size: int) -> int:
         """The draft with the most tokens for its cost. A miss makes the target reread `replay`."""
         drafter, scale, guess = self._drafter, self._batch.value, self._guess.value
         reread = scale * _TOKEN_COST
@@ -75,7 +75,11 @@ class DraftLengthChooser:
         for length, chance in enumerate(islice(drafter.chances(), longest), 1):
             all_hit *= chance
             expected += all_hit
-            cost = 1 + scale * _extra_cost(length) + length * guess
+            if batch_size == 1:
+                cost = 1 + scale * _extra_cost(length) + length * guess
+            else:  # The batch has already spread the fixed cost of a pass, so drafts save less.
+                share = (1 + _extra_cost(batch_size - 1)) / batch_size
+                cost = 1 + length * (_TOKEN_COST / share + guess)
             cost += (1 - all_hit) * miss
             if cost / expected < least:
                 best, least = length, cost / expected

@@ -1,13 +1,26 @@
 """What every source of drafts offers."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
+
+from logitkit.decoding.scheduling import JobScheduler, TokenSequence
 
 
-class Proposal(NamedTuple):
-    tokens: list[int]
-    logits: Sequence[Any] = ()
-    """For the ratio rule: a row whose softmax each token was drawn from, unless it was certain."""
+class Proposal:
+    """The guesses of one round. Each goes straight to the target's sequence, and gets a row."""
+
+    def __init__(self, target: TokenSequence) -> None:
+        self._target = target
+        self.tokens: list[int] = []
+        self.logits: list[Any] = []
+        """For the ratio rule: the row that each token was drawn from, unless it was certain."""
+        self.seconds = 0.0
+        self.error: Exception | None = None
+
+    def add(self, token: int) -> None:
+        self.tokens.append(token)
+        self._target.tokens.append(token)
+        self._target.outputs += 1
 
 
 class Drafter(Protocol):
@@ -26,8 +39,8 @@ class Drafter(Protocol):
     def chances(self) -> Iterator[float]:
         """For each token that it could guess: the chance of a hit, after hits on all before."""
 
-    def propose(self, count: int) -> Proposal:
-        """At most `count` tokens to follow the text."""
+    def propose(self, count: int, proposal: Proposal, scheduler: JobScheduler) -> None:
+        """Add at most `count` tokens to follow the text, before the scheduler's next pass."""
 
     def advance(self, tokens: Sequence[int]) -> None:
         """The text has grown by these. The last proposal, if any, is forgotten."""

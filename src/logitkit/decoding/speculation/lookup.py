@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import count, cycle, islice
 
+from logitkit.decoding.scheduling import JobScheduler
 from logitkit.decoding.speculation.drafter import HitRate, Proposal
 
 _NGRAM_SIZES = (6, 3, 2, 1)
@@ -31,10 +32,11 @@ class Lookup:
         lengths = count(self._matched) if self._matched else ()
         return (self._rate(length).value for length in lengths)
 
-    def propose(self, count: int) -> Proposal:
+    def propose(self, count: int, proposal: Proposal, scheduler: JobScheduler) -> None:
         # A copy that runs into its own start repeats itself.
         copied = self._text[self._source : self._source + count] if self._matched else []
-        return Proposal(list(islice(cycle(copied), count)))
+        for token in islice(cycle(copied), count):
+            proposal.add(token)
 
     def advance(self, tokens: Sequence[int]) -> None:
         for token in tokens:

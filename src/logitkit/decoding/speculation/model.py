@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from logitkit.decoding.arrays import read_token, widened
-from logitkit.decoding.cache import Cache
-from logitkit.decoding.request import Request
+from logitkit.decoding.request import PreparedRequest
+from logitkit.decoding.scheduling import Job, JobScheduler, TokenSequence
 from logitkit.decoding.speculation.drafter import HitRate, Proposal
 from logitkit.engine import Engine
 from logitkit.kernels import LogitsError, Rows, fold_prompt, merge, sample
@@ -23,7 +23,9 @@ _PRIOR_HIT_RATE = 0.75
 class ModelDrafter:
     """A Drafter. It draws with a copy of the target's sampler, and runs only when it is asked."""
 
-    def __init__(self, engine: Engine, request: Request, sampler: Sampler, rule: Rule) -> None:
+    def __init__(
+        self, engine: Engine, request: PreparedRequest, sampler: Sampler, rule: Rule
+    ) -> None:
         self.step_cost = engine.size / request.engine.size
         self._engine, self._request = engine, request
         self._width = request.engine.vocab_size
@@ -40,36 +42,39 @@ class ModelDrafter:
         }
         self._prompt = self._readable(request.prompt)
         self._text = list(self._prompt)
-        self._cache: Cache | None = None
+        self._scheduler: JobScheduler | None = None
+        self._evaluated = 0
         self._draft: list[int] = []
         self._rate = HitRate(_PRIOR_HIT_RATE)
 
     @property
     def backlog(self) -> int:
-        return len(self._text) - 1 - len(self._cache or ())
+        return len(self._text) - 1 - self._evaluated
 
     @property
     def replay(self) -> int:
-        return len(self._text) if self._cache is not None and self._cache.forgets else 0
+        return len(self._text) if self._scheduler and self._scheduler.forgets else 0
 
     def chances(self) -> Iterator[float]:
         return repeat(self._rate.value, self._room)
 
-    def propose(self, count: int) -> Proposal:
-        logits: list[Any] = []
-        for _ in range(min(count, self._room)):
-            if self._cache is None:
-                self._cache = Cache(self._engine, self._prompt, reuse=self._request.reuse_prompt)
-            row = self._fitted(self._cache.feed({0: self._text})[0])
-            try:
-                token = self._draw(row, logits)
-            except LogitsError:
-                break  # Whether the text can go on is for the target to say.
-            self._draft.append(token)
-            self._text.append(token)
-            if self._request.is_stop_token(token):
-                break
-        return Proposal(list(self._draft), logits)
+    def propose(self, count: int, proposal: Proposal, scheduler: JobScheduler) -> None:
+        if count := min(count, self._room):
+            self._scheduler = scheduler.drafter(self._engine)
+            sequence = TokenSequence(self._text, len(self._prompt))
+            self._scheduler.submit(_Round(self, sequence, count, proposal))
+
+    def guess(self, row: Rows, proposal: Proposal) -> bool:
+        """Add a token from the row after the text, and say whether another may follow."""
+        self._evaluated = len(self._text)
+        try:
+            token = self._draw(self._fitted(row), proposal.logits)
+        except LogitsError:
+            return False  # Whether the text can go on is for the target to say.
+        self._draft.append(token)
+        self._text.append(token)
+        proposal.add(token)
+        return not self._request.is_stop_token(token)
 
     def advance(self, tokens: Sequence[int]) -> None:
         hits = 0
@@ -85,8 +90,7 @@ class ModelDrafter:
             self._sampler.accept(token)
         self._text += self._readable(tokens[hits:])
         self._draft = []
-        if self._cache is not None:
-            self._cache.keep(0, len(self._text) - 1)
+        self._evaluated = min(self._evaluated, len(self._text) - 1)
 
     @property
     def _room(self) -> int:
@@ -115,6 +119,30 @@ class ModelDrafter:
         self._sampler.accept(token)
         logits.append(scaled)
         return token
+
+
+class _Round(Job):
+    """The guesses of one round. Between rounds, the prefix cache keeps the drafter's tokens."""
+
+    def __init__(
+        self, drafter: ModelDrafter, sequence: TokenSequence, count: int, proposal: Proposal
+    ) -> None:
+        self.sequences = [sequence]
+        self._drafter, self._count, self._proposal = drafter, count, proposal
+
+    @property
+    def remaining(self) -> int:
+        return self._count - len(self._proposal.tokens)
+
+    def advance(self, rows: Rows) -> None:
+        self.done = not (self._drafter.guess(rows[0], self._proposal) and self.remaining)
+
+    def record(self, model: float, sampling: float, batch_size: int) -> None:
+        self._proposal.seconds += model + sampling
+
+    def stop(self, error: Exception | None = None) -> None:
+        super().stop(error)
+        self._proposal.error = error
 
 
 def _drafter_settings(settings: Mapping[str, Any], width: int) -> dict[str, Any]:

@@ -22,15 +22,13 @@ class DraftOptions(NamedTuple):
     rule: Rule
     length: int | None
 
-    def check(self, settings: Mapping[str, Any], count: int) -> None:
+    def check(self, settings: Mapping[str, Any]) -> None:
         """Raise for whatever is wrong with any engine. `settings` include the grammar."""
         check_choice("draft_rule", self.rule, Rule)
         if self.source is None:
             if self.rule != "coupled" or self.length is not None:
                 raise ValueError("draft_rule and draft_length need a draft")
             return
-        if count > 1:
-            raise ValueError(f"a draft serves one text at a time, not {count} samples")
         if self.length is not None:
             check_integer("draft_length", self.length, 0, LONGEST_DRAFT)
         for name in (*CONSTRAINTS, "reasoning_budget", *unsupported(settings, Works.DRAFTS)):

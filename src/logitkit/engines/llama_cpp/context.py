@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from logitkit.checks import check_bool, check_integer
 from logitkit.engines.limits import (
+    DEFAULT_CONTEXTS,
     DEFAULT_N_BATCH,
     DEFAULT_N_CTX,
     DEFAULT_SEQUENCES,
@@ -18,6 +19,7 @@ from logitkit.engines.limits import (
     check_batch,
 )
 from logitkit.engines.llama_cpp import memory
+from logitkit.engines.llama_cpp.cell_order import CellOrder
 from logitkit.engines.llama_cpp.model import Model, not_a_generator
 from logitkit.engines.llama_cpp.native import Handle, first_cause, native_call
 from logitkit.engines.llama_cpp.outputs import Logits, Outputs
@@ -27,6 +29,7 @@ KV_TYPES = {"f32": 0, "f16": 1, "q8_0": 8, "bf16": 30}  # ggml_type
 _MAX_THREADS = 512  # GGML_MAX_N_THREADS
 _MAX_CONTEXT = 2**24
 _CACHE_FULL = 1
+_DEFAULT_CACHE_BYTES = 2**30
 
 Entry = tuple[int, int, int]
 """A token, its position and its sequence."""
@@ -42,13 +45,14 @@ class ContextOptions:
     max_sequences: int | None
     flash_attn: bool | None
     kv_type: str | None
+    invariant: bool = False
 
     def __post_init__(self) -> None:
         limits = {
             "n_ctx": _MAX_CONTEXT,
             "n_batch": MAX_BATCH,
             "n_threads": _MAX_THREADS,
-            "max_sequences": llama_cpp.llama_max_parallel_sequences(),
+            "max_sequences": llama_cpp.llama_max_parallel_sequences() - self.invariant,
         }
         for name, limit in limits.items():
             if (value := getattr(self, name)) is not None:
@@ -67,9 +71,12 @@ class Context:
     def __init__(self, model: Model, options: ContextOptions) -> None:
         self._model = model
         self._params, self.length = choose_settings(model, options)
-        self._handle = self._open()
         self.max_sequences: int = self._params.n_seq_max
-        self.batch_size = llama_cpp.llama_n_batch(self._handle.pointer)
+        self._order = CellOrder(self._params) if options.invariant else None
+        self._handle = self._open()
+        spare = self._order.spare_cells if self._order else 0
+        self.size: int = llama_cpp.llama_n_ctx(self.pointer) - spare
+        self.batch_size = min(llama_cpp.llama_n_batch(self.pointer), self.size)
         self._width = llama_cpp.llama_vocab_n_tokens(
             llama_cpp.llama_model_get_vocab(model.handle.pointer)
         )
@@ -88,9 +95,14 @@ class Context:
             self._move_to_new_context()
         with native_call() as errors:
             status = llama_cpp.llama_decode(self.pointer, self._batch.fill(entries, outputs))
+            if status == _CACHE_FULL and self._order:
+                self._order.compact(self.pointer, self.pointer)
+                status = llama_cpp.llama_decode(self.pointer, self._batch.fill(entries, outputs))
+            if self._order and not status:
+                self._order.decoded(sequence for _, _, sequence in entries)
         if status == _CACHE_FULL:
             raise ValueError(
-                f"the cache of {llama_cpp.llama_n_ctx(self.pointer)} tokens, which all sequences "
+                f"the cache of {self.size} tokens, which all sequences "
                 "share, is full: truncate one, or load the model with a larger n_ctx"
             )
         if status:
@@ -103,11 +115,18 @@ class Context:
         return np.asarray(view)
 
     def truncate(self, sequence: int, length: int) -> int:
-        return memory.truncate(self.pointer, self._window, sequence, length)
+        if self._order:
+            self._order.keep_cells(self.pointer, sequence)
+        kept = memory.truncate(self.pointer, self._window, sequence, length)
+        if self._order:
+            self._order.truncated(self.pointer, sequence, kept)
+        return kept
 
     def copy(self, source: int, target: int) -> None:
         cells: Any = llama_cpp.llama_get_memory(self.pointer)
         llama_cpp.llama_memory_seq_cp(cells, source, target, -1, -1)
+        if self._order:
+            self._order.forked(source, target)
 
     def _open(self) -> Handle:
         with native_call() as errors:
@@ -128,7 +147,8 @@ class Context:
     def _move_to_new_context(self) -> None:
         """Carry on in a new context: to grow its output buffer, llama.cpp frees the old one."""
         successor = self._open()
-        memory.copy_state(self.pointer, successor.pointer)
+        move = self._order.compact if self._order else memory.copy_state
+        move(self.pointer, successor.pointer)
         self._handle, self._reserved_rows = successor, self.max_sequences
         self._views.clear()
 
@@ -178,7 +198,10 @@ def choose_settings(
         # The threads spin for each other hundreds of times a token. With one on every core, a
         # single busy neighbour makes generation tens of times slower.
         params.n_threads = max(params.n_threads_batch // 2, 1)
-        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        # Without it, each token attends over the cells of all sequences.
+        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO
+        if options.kv_type == "f32":  # It would round that cache to float16.
+            params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
 
     if options.n_batch:
         params.n_batch, params.n_ubatch = options.n_batch, min(options.n_batch, DEFAULT_N_BATCH)
@@ -195,7 +218,7 @@ def choose_settings(
 
     # A recurrent state takes its full size for every sequence, used or not.
     params.n_seq_max = options.max_sequences or min(
-        4 if memory.is_recurrent(pointer) else DEFAULT_SEQUENCES, params.n_batch
+        8 if memory.is_recurrent(pointer) else DEFAULT_SEQUENCES, params.n_batch
     )
     params.n_batch = max(params.n_batch, params.n_seq_max)
     params.kv_unified = True  # A fork shares its cells, and costs microseconds.
@@ -208,4 +231,8 @@ def choose_settings(
     n_ctx = options.n_ctx or params.n_ctx
     # llama.cpp cuts a batch down to the context, and aborts if the sequences then outnumber it.
     params.n_ctx = max(n_ctx, params.n_seq_max)
+    if not (options.n_ctx or model.owner):
+        affordable = _DEFAULT_CACHE_BYTES // max(memory.token_bytes(pointer), 1)
+        for_a_batch = min(n_ctx * min(DEFAULT_CONTEXTS, params.n_seq_max), affordable)
+        params.n_ctx = max(params.n_ctx, for_a_batch)
     return params, min(n_ctx, longest)

@@ -36,8 +36,12 @@ class LlamaEngine(BaseEngine[_Parts]):
         self.path = model.path
         self.vocab_size = vocabulary.vocab_size
         self.end_tokens = vocabulary.end_tokens
+        self.bos_token, self.eos_token = (
+            token if token >= 0 else None for token in (vocabulary.bos, vocabulary.eos)
+        )
         self.suppressed_tokens = vocabulary.suppressed_tokens
         self.context_length = context.length
+        self.cache_size = context.size
         self.max_sequences = context.max_sequences
         self.max_outputs = context.batch_size
         self.size: int = llama_cpp.llama_model_size(model.handle.pointer)

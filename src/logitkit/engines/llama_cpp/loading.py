@@ -40,7 +40,7 @@ def _invariant_choices(context: ContextOptions) -> list[ContextOptions]:
             f"got {context.kv_type!r}"
         )
     kv_types = [context.kv_type] if context.kv_type else _INVARIANT_KV_TYPES
-    return [replace(context, flash_attn=True, kv_type=kv_type) for kv_type in kv_types]
+    return [replace(context, flash_attn=True, kv_type=each, invariant=True) for each in kv_types]
 
 
 def _weights(model: object, source: SourceOptions, n_gpu_layers: int | None) -> Model:

@@ -18,6 +18,16 @@ def sliding_window(model: Any) -> int:
     return 0 if is_recurrent(model) else int(llama_cpp.llama_model_n_swa(model))
 
 
+def token_bytes(model: Any) -> int:
+    """About what one token takes in a float16 cache, judged from the model's width."""
+    if llama_cpp.llama_model_is_recurrent(model):
+        return 0
+    heads, kv_heads = llama_cpp.llama_model_n_head(model), llama_cpp.llama_model_n_head_kv(model)
+    share = kv_heads / heads if heads and kv_heads else 1  # A hybrid's first layer may have none.
+    width = llama_cpp.llama_model_n_embd(model) * share
+    return int(2 * 2 * width * llama_cpp.llama_model_n_layer(model))
+
+
 def truncate(context: Any, window: int, sequence: int, length: int) -> int:
     """Keep a sequence's first `length` positions if decoding can go on from there, or else none."""
     memory: Any = llama_cpp.llama_get_memory(context)

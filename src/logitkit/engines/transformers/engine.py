@@ -10,6 +10,7 @@ from logitkit.base_engine import BaseEngine
 from logitkit.checks import check_integer
 from logitkit.engine import ChatOptions, Feed, Grammar, Message, check_feeds
 from logitkit.engines.chat import tokenize_chat
+from logitkit.engines.limits import DEFAULT_CONTEXTS, DEFAULT_N_CTX
 from logitkit.engines.transformers.devices import download_later
 from logitkit.engines.transformers.head import suppressed_tokens
 from logitkit.engines.transformers.runner import CachedSequence, Runner
@@ -60,10 +61,13 @@ class TransformersEngine(BaseEngine[_Parts]):
         ends = generation_config.eos_token_id
         ends = [*(ends if isinstance(ends, Sequence) else [ends]), tokenizer.eos_token_id]
         self.end_tokens = frozenset(token for token in ends if token in range(self.vocab_size))
+        self.bos_token, self.eos_token = tokenizer.bos_token_id, tokenizer.eos_token_id
         self.suppressed_tokens = frozenset(
             token for token in suppressed_tokens(generation_config) if token < self.vocab_size
         )
         self.context_length, self.max_sequences, self.max_outputs = limits
+        # Its own pool grows as needed. This bounds what the scheduler keeps in it.
+        self.cache_size = DEFAULT_CONTEXTS * max(self.context_length, DEFAULT_N_CTX)
         self.size = sum(weight.nbytes for weight in model.parameters())
         self.invariant = False
         self.version = 0

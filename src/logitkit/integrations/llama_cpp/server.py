@@ -68,7 +68,7 @@ def describe_model(
     **context: Any,
 ) -> ModelSettings:
     """What makes the server load a model as `load` would. One that cannot be loaded raises now."""
-    options = ContextOptions(max_sequences=1, **context)
+    options = ContextOptions(**context)
     model = open_model(name, SourceOptions(file, revision, weight_type, cache_dir), n_gpu_layers)
     params, length = choose_settings(model, options)
     return ModelSettings(
@@ -76,7 +76,7 @@ def describe_model(
         model_alias=name,
         n_gpu_layers=-1 if n_gpu_layers is None else n_gpu_layers,
         n_ctx=length,
-        flash_attn=params.flash_attn_type == llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+        flash_attn=params.flash_attn_type != llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
         logits_all=False,
         verbose=False,
         **{

@@ -1,6 +1,5 @@
 """Converted models on disk."""
 
-import hashlib
 import os
 import re
 import shutil
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from logitkit.engines.llama_cpp.cache_folder import cache_folder, digest, file_mark
 from logitkit.engines.llama_cpp.convert.checkpoint import SMALL_FILES, Checkpoint, weight_files
 
 DEFAULT_WEIGHT_TYPE = "q8_0"
@@ -21,9 +21,9 @@ def converted(
 ) -> Path:
     """The GGUF of a safetensors folder, made now unless the cache has it."""
     weight_type = weight_type or DEFAULT_WEIGHT_TYPE
-    cache = Path(cache_dir or _default_cache()).expanduser()
+    cache = cache_folder(cache_dir)
     label = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:80]
-    stem = f"{label}-{weight_type}-{_digest(str(folder.resolve()))}"
+    stem = f"{label}-{weight_type}-{digest(str(folder.resolve()))}"
     target = cache / f"{stem}-{_fingerprint(folder)}.gguf"
     if target.exists():
         return target
@@ -59,11 +59,6 @@ def _cause(error: OSError, folder: Path) -> str:
     return error.strerror or f"no space left, or a quota is used up ({free // 10**6} MB free)"
 
 
-def _default_cache() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("LOGITKIT_CACHE") or shared / "logitkit")
-
-
 def _acquire(lock: FileLock, name: str) -> AbstractContextManager[object]:
     try:
         return lock.acquire(blocking=False)
@@ -73,12 +68,6 @@ def _acquire(lock: FileLock, name: str) -> AbstractContextManager[object]:
 
 
 def _fingerprint(folder: Path) -> str:
-    """Changes when a source file does. Unlike mtime, ctime cannot be carried over by a copy."""
     files = [folder / name for name in SMALL_FILES if (folder / name).exists()]
-    stats = {file.name: file.stat() for file in files + weight_files(folder)}
-    marks = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()]
-    return _digest((_CONVERTER_VERSION, marks))
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
+    marks = dict.fromkeys(map(file_mark, files + weight_files(folder)))
+    return digest((_CONVERTER_VERSION, list(marks)))

@@ -3,28 +3,30 @@
 import argparse
 import sys
 from contextlib import ExitStack, closing
-from dataclasses import asdict
 from typing import Any
 
 from logitkit.checks import check_integer
-from logitkit.cli import beams, drafts, models, replies, sampling
+from logitkit.cli import drafts, models, replies, sampling
+from logitkit.cli.generate import batch, beams
+from logitkit.cli.generate.output import as_fields, describe
+from logitkit.cli.generate.prompts import as_prompt, checked_text
 from logitkit.cli.inputs import read_text, standard_input
 from logitkit.cli.terminal import say, to_json, write, write_texts
 from logitkit.decoding.fusion import fuse
 from logitkit.decoding.generation import generate, stream
+from logitkit.decoding.options import MAX_SAMPLES
 from logitkit.decoding.prompt import Prompt
 from logitkit.decoding.result import Generation
 from logitkit.decoding.sampling import check_settings
-from logitkit.engine import MAX_SEQUENCES, Engine, Tokenizer
-from logitkit.sampler import Logprobs
+from logitkit.engine import MAX_SEQUENCES, Engine
 
-SUMMARY = "stream a model's answer to standard output"
+SUMMARY = "stream a model's answer to standard output, or answer a file of prompts"
 _DEFAULT_GUIDANCE = 1.5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=run)
-    parser.add_argument("prompt", help="what to answer; - reads it from standard input")
+    parser.set_defaults(run=run, usage_error=parser.error)
+    parser.add_argument("prompt", nargs="?", help="what to answer; - reads it from standard input")
     form = parser.add_mutually_exclusive_group()
     form.add_argument(
         "--raw", action="store_true", help="continue the prompt, with no chat template"
@@ -45,6 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print the whole result as JSON, when it is complete"
     )
+    batch.add_flags(parser)
     replies.add_flags(parser)
     group = parser.add_argument_group("sampling")
     group.add_argument("--seed", type=int, metavar="N", help="repeat a run (default: a fresh seed)")
@@ -57,32 +60,37 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     # Mistakes that need no model are reported before one is downloaded.
+    batch.check_flags(arguments)
     settings = sampling.given_settings(arguments)
     forms = replies.given_options(arguments)
     search = beams.given_options(arguments, settings)
     if search is None:
         settings = sampling.with_defaults(settings)
     check_settings(arguments.seed, settings)
-    if "logprobs" in settings and not arguments.json:
+    if "logprobs" in settings and not arguments.json and arguments.input is None:
         raise ValueError("--logprobs needs --json, which prints them")
-    samples = 1 if arguments.samples is None else check_integer("--samples", arguments.samples, 1)
+    samples = 1 if arguments.samples is None else arguments.samples
+    check_integer("--samples", samples, 1, MAX_SAMPLES)
     if arguments.guidance is not None and arguments.negative_prompt is None:
         raise ValueError("--guidance needs --negative-prompt")
-    drafts.check_flags(arguments, settings | forms, samples)
+    drafts.check_flags(arguments, settings | forms)
     slots = 1 if arguments.negative_prompt is None else 2
-    flag = "--beams" if arguments.beams else "--samples"
-    sequences = slots * check_integer(flag, arguments.beams or samples, 1, MAX_SEQUENCES // slots)
-    prompt = _read_prompt(arguments)
-    settings |= {"max_tokens": arguments.max_tokens, "stop": arguments.stop}
+    most = (MAX_SEQUENCES - bool(arguments.invariant)) // slots
+    width = check_integer("--beams", arguments.beams, 1, most) if arguments.beams else samples
+    settings |= forms | {"max_tokens": arguments.max_tokens, "stop": arguments.stop}
 
     with ExitStack() as resources:
+        many = None if arguments.input is None else batch.Batch(arguments, resources)
+        prompt = "" if many else _read_prompt(arguments)
+        sequences = None if many else slots * min(width, most)
         loaded = resources.enter_context(closing(models.load_engine(arguments, sequences)))
         engine = _guided(loaded, arguments)
-        if search is None:
-            settings |= drafts.load_options(arguments, engine, resources)
-            _sample(engine, prompt, settings | forms | {"seed": arguments.seed}, arguments)
-        else:
-            beams.run(engine, prompt, settings | forms | search, as_json=arguments.json)
+        if search is not None:
+            return beams.run(engine, prompt, settings | search, as_json=arguments.json)
+        settings |= drafts.load_options(arguments, engine, resources) | {"seed": arguments.seed}
+        if many:
+            return many.run(engine, settings | {"n": arguments.samples})
+        return _sample(engine, prompt, settings, arguments)
 
 
 def _sample(
@@ -101,7 +109,7 @@ def _sample(
         raise
     finally:
         if arguments.json:
-            write("".join(_as_json(result, engine) + "\n" for result in results))
+            write("".join(to_json(as_fields(result, engine)) + "\n" for result in results))
         elif not streaming:
             write_texts([result.text for result in results])
         for result in results if arguments.stats else ():
@@ -121,7 +129,7 @@ def _guided(engine: Engine, arguments: argparse.Namespace) -> Engine:
         [engine, engine],
         [scale, 1 - scale],
         plausibility=arguments.plausibility,
-        prompts=[None, _as_prompt(arguments.negative_prompt, arguments)],
+        prompts=[None, as_prompt(arguments.negative_prompt, arguments)],
     )
 
 
@@ -131,41 +139,4 @@ def _read_prompt(arguments: argparse.Namespace) -> Prompt:
         text = read_text(standard_input(), "standard input")
         # The newline that ends a file is no part of a question.
         text = text if arguments.raw else text.strip("\n")
-    if not arguments.raw and not text.strip():
-        raise ValueError("the prompt is empty")
-    return _as_prompt(text, arguments)
-
-
-def _as_prompt(text: str, arguments: argparse.Namespace) -> Prompt:
-    if arguments.raw:
-        return text
-    system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-    return [*system, {"role": "user", "content": text}]
-
-
-def _as_json(result: Generation, tokenizer: Tokenizer) -> str:
-    logprobs = [_describe_logprobs(entry, tokenizer) for entry in result.logprobs]
-    fields = {"timings": asdict(result.timings), "logprobs": logprobs}
-    return to_json(
-        replies.public_fields(result) | fields | {"drafting": drafts.as_fields(result.drafting)}
-    )
-
-
-def _describe_logprobs(entry: Logprobs, tokenizer: Tokenizer) -> dict[str, Any]:
-    def entry_of(token: int, logprob: float) -> dict[str, Any]:
-        text = tokenizer.token_bytes(token, special=True).decode(errors="replace")
-        return {"token": int(token), "text": text, "logprob": logprob}
-
-    top = list(map(entry_of, entry.top_ids, entry.top_logprobs))
-    return entry_of(entry.token, entry.logprob) | {"rank": entry.rank, "top": top}
-
-
-def describe(generation: Generation) -> str:
-    return (
-        f"seed {generation.seed}; "
-        f"{len(generation.prompt_tokens)} prompt tokens in {generation.timings.prompt:.2f} s; "
-        f"{len(generation.tokens)} tokens at {generation.tokens_per_second:.1f} a second; "
-        f"{' + '.join(generation.models)} ({generation.method}); "
-        f"{drafts.describe(generation.drafting)}"
-        f"finish reason: {generation.finish_reason}"
-    )
+    return as_prompt(checked_text(text, arguments), arguments)
