@@ -48,7 +48,6 @@ static void start(session *run, int argc, char **argv) {
     struct llama_context_params params = llama_context_default_params();
     params.n_ctx = CONTEXT;
     params.n_threads = params.n_threads_batch = 1;
-    params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     run->context = llama_init_from_model(run->model, params);
     require(run->context != NULL, "cannot make a context");
     run->batch = llama_batch_ext_init(run->context);

@@ -209,7 +209,6 @@ def test_a_model_drafts_without_invariance(run, smol_gguf):
     [
         ("--draft-length 2", "need --draft"),
         ("--draft lookup --beams 2", "does not apply to --beams"),
-        ("--draft lookup --samples 2", "one text at a time"),
         ("--draft lookup --kv-type f16", "q8_0 or bf16"),
         ("--draft lookup --draft-rule ratio --json --logprobs 1", "takes no logprobs"),
     ],

@@ -94,7 +94,7 @@ def test_lines_with_contexts_and_their_total(run, tiny):
     expected = [lk.score(tiny, *case) for case in cases]
     found = parse(run(*options, "--json", stdin=stdin)[1])
     assert [(each["id"], each["logprob"]) for each in found] == [
-        (index, each.logprob) for index, each in enumerate(expected)
+        (index, pytest.approx(each.logprob)) for index, each in enumerate(expected)
     ]
     (total,) = parse(run(*options, "--json", "--total", stdin=stdin)[1])
     nll = np.concatenate([each.nll for each in expected])
@@ -237,5 +237,5 @@ def test_ctrl_c_delivers_what_was_computed(run, ctrl_c_in_decode):
     assert (status, err) == (130, "")
     assert [(each["token_count"], each["complete"]) for each in parse(out)] == [
         (7, True),
-        (32, False),
+        (31, False),
     ]

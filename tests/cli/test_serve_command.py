@@ -125,7 +125,9 @@ def test_models_keep_no_logits(tiny_gguf):
     from logitkit.integrations.llama_cpp.server import describe_model
 
     unset = dict.fromkeys(["file", "revision", "weight_type", "cache_dir", "n_gpu_layers"])
-    unset |= dict.fromkeys(["n_ctx", "n_batch", "n_threads", "flash_attn", "kv_type"])
+    unset |= dict.fromkeys(
+        ["n_ctx", "n_batch", "n_threads", "flash_attn", "kv_type", "max_sequences"]
+    )
     assert describe_model(str(tiny_gguf), **unset).logits_all is False
 
 

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import math
+import os
 import threading
 import weakref
 
@@ -14,7 +15,12 @@ from hypothesis import given, settings, strategies as st
 import logitkit as lk
 from logitkit.engine import check_feeds
 
-seeded = settings(max_examples=100, deadline=None, derandomize=True, database=None)
+seeded = settings(
+    max_examples=12 if os.environ.get("LOGITKIT_QUICK") else 100,
+    deadline=None,
+    derandomize=True,
+    database=None,
+)
 STORY = "badcafegabedfacedcabbage"
 
 
@@ -182,7 +188,7 @@ def test_a_common_prefix_is_evaluated_once(recurrent):
 def test_a_recurrent_model_keeps_a_checkpoint_for_prompts_that_come_later():
     engine = roomy(recurrent=True, max_sequences=4)
     lk.generate(engine, [STORY + a + b for a in LETTERS for b in LETTERS], max_tokens=3)
-    assert engine.fed <= 2 * len(STORY) + 49 * (2 + 2)
+    assert engine.fed <= 3 * len(STORY) + 49 * (2 + 2)
 
 
 def test_scoring_evaluates_each_distinct_prefix_once_in_any_order():

@@ -226,7 +226,7 @@ def test_an_exception_carries_the_scores_so_far():
     assert "nan" in repr(caught.value.score[2])
     with pytest.raises(lk.LogitsError, match="NaN") as caught:
         lk.score(written_down(*[[0, 0]] * 5, [0, math.nan]), "ab" * 4)
-    assert (caught.value.row, caught.value.score.positions.tolist()) == (6, [1, 2, 3, 4])
+    assert (caught.value.row, caught.value.score.positions.tolist()) == (6, [1, 2, 3])
 
 
 @pytest.mark.parametrize(

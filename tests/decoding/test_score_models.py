@@ -157,12 +157,12 @@ def test_ctrl_c_keeps_the_passes_before_it(tiny_gguf, ctrl_c_in_decode):
         ctrl_c_in_decode(3)
         with pytest.raises(KeyboardInterrupt) as caught:
             lk.score(engine, tokens)
-    assert caught.value.score.nll.tolist() == whole.nll[:32].tolist()
+    assert caught.value.score.nll.tolist() == whole.nll[:31].tolist()
 
 
 def test_no_row_is_kept(tiny_gguf, monkeypatch):
     """Nor a view of one, for whose sake the engine would open a second context."""
-    with closing(lk.load(tiny_gguf, n_ctx=256, n_batch=48)) as engine:
+    with closing(lk.load(tiny_gguf, n_ctx=256, n_batch=48, max_sequences=16)) as engine:
         monkeypatch.delattr("llama_cpp.llama_init_from_model")
         tracemalloc.start()
         try:

@@ -1,66 +1,25 @@
-"""What every Engine does. To hold a new one to it, add it to `build`."""
+"""What every Engine does. To hold a new one to it, add it to support/families.py."""
 
+import functools
 import random
 import threading
 
 import numpy as np
 import pytest
-from support import tiny_gguf
+from support.families import ALL_KINDS, LIMITS, load_kind, tolerance
 from support.feeding import alone, assert_close, logits
-from support.tiny_transformers import make_model, make_tokenizer
 from support.tiny_vocabulary import IDS
 
 import logitkit as lk
 from logitkit import Feed
 
-GGUFS = {
-    "llama.cpp": tiny_gguf.write_llama,
-    "recurrent": tiny_gguf.write_mamba,
-    "qwen3.gguf": tiny_gguf.write_qwen3,
-    "gemma3.gguf": tiny_gguf.write_gemma3,
-    "gpt-oss.gguf": tiny_gguf.write_gpt_oss,
-    "granitehybrid.gguf": tiny_gguf.write_granite_hybrid,
-    "lfm2.gguf": tiny_gguf.write_lfm2,
-}
-EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2, "head_dim": 8}
-CONFIGS = {
-    "transformers": ("llama", {}),
-    "sliding": ("mistral", {"sliding_window": 5}),
-    "qwen3": ("qwen3", {"head_dim": 8}),
-    "gemma3": ("gemma3_text", {"sliding_window": 5, "sliding_window_pattern": 2, "head_dim": 8}),
-    "gpt-oss": ("gpt_oss", EXPERTS | {"sliding_window": 5}),
-    "llama4": (
-        "llama4_text",
-        EXPERTS
-        | {"floor_scale": 8, "attention_chunk_size": 6, "no_rope_layers": [1, 0]}
-        | {"intermediate_size_mlp": 32, "attn_scale": 1.0},
-    ),
-}
-FUSIONS = {"fusion": ("transformers", "llama.cpp"), "sliding fusion": ("gemma3.gguf", "sliding")}
 SINGLE_MODELS = ["llama.cpp", "recurrent", "transformers", "sliding"]
 KINDS = [*SINGLE_MODELS, "fusion"]
-ALL_KINDS = [*GGUFS, *CONFIGS, *FUSIONS]
-LIMITS = {"n_ctx": 256, "n_batch": 16, "max_sequences": 4}
-
-
-def tolerance(kind):
-    """ggml looks Gemma's GELU up in float16. A lost cell moves logits by about 1."""
-    return 0.02 if "gemma3.gguf" in FUSIONS.get(kind, [kind]) else 1e-3
 
 
 @pytest.fixture
 def build(tmp_path):
-    def build(kind, **limits):
-        if kind in FUSIONS:
-            return lk.fuse([build(each, **limits) for each in FUSIONS[kind]], [0.7, 0.3])
-        if kind in GGUFS:
-            if not (path := tmp_path / kind).exists():
-                GGUFS[kind](path)
-            return lk.load(path, kv_type="f32", **LIMITS | limits)
-        name, config = CONFIGS[kind]
-        return lk.load(make_model(name, **config), tokenizer=make_tokenizer(), **LIMITS | limits)
-
-    return build
+    return functools.partial(load_kind, tmp_path)
 
 
 @pytest.fixture(params=KINDS)

@@ -32,7 +32,7 @@ def test_describes_the_model(engine):
 def test_logits_are_those_of_stock_llama_bit_for_bit(engine, smol_gguf):
     tokens = engine.tokenize("One, two, three, four. " * 70)
     assert len(tokens) > engine.max_outputs
-    llm = llama_cpp.Llama(str(smol_gguf), n_ctx=1024, verbose=False)
+    llm = llama_cpp.Llama(str(smol_gguf), n_ctx=1024, flash_attn=True, verbose=False)
     for step in (tokens, [5], [6]):
         llm.eval(step)
         np.testing.assert_array_equal(logits(engine, Feed(0, step))[0], logits_view(llm))

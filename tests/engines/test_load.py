@@ -53,7 +53,7 @@ def test_extreme_options_can_feed_every_sequence(tiny_gguf, options):
         ({"max_sequences": 9, "n_batch": 8}, ValueError, "n_batch"),
         ({"flash_attn": "no"}, TypeError, "flash_attn"),
         ({"kv_type": "q3"}, ValueError, "kv_type"),
-        ({"kv_type": "q8_0"}, ValueError, "flash_attn"),
+        ({"kv_type": "q8_0", "flash_attn": False}, ValueError, "flash_attn"),
         ({"weight_type": "q3"}, ValueError, "weight_type must be"),
         ({"weight_type": "f16"}, ValueError, "weight_type does not apply"),
         ({"revision": "main"}, ValueError, "revision does not apply"),

@@ -119,7 +119,7 @@ def test_a_view_of_an_engine_outlives_its_llama(tiny_gguf, freed):
 def test_a_view_survives_the_growth_of_the_output_buffer(engine, smol_gguf):
     held = lk.load(smol_gguf, n_ctx=256)
     view = held.feed([Feed(0, [5, 6, 7])]).buffers[0]
-    feeds = [Feed(1, [9], 1), Feed(0, range(100, 140), 40)]
+    feeds = [Feed(1, [9], 1), Feed(0, range(100, 170), 70)]
     before = engine.feed([Feed(0, [5, 6, 7])]).buffers[0].copy()
     for each in (held, engine):
         each.fork(0, 1)

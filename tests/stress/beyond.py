@@ -91,16 +91,14 @@ CASES = {
         lambda: lk.fuse(repeat(engine)),
     ],
     "rows for each": [lambda: lk.verify(lk.Sampler(), row, wide(2**40, dtype=np.int8))],
-    "at most 16 sequences": [
-        lambda: lk.generate(engine, "a", n=2**40),
-        lambda: lk.beam_search(engine, "a", 2**40),
-    ],
+    "at most 64 sequences": [lambda: lk.beam_search(engine, "a", 2**40)],
     "must be from 1 to": [
+        lambda: lk.generate(engine, "a", n=2**40),
         lambda: lk.load(model, max_sequences=257),
         lambda: lk.load(model, n_ctx=2**40),
         lambda: lk.gate(engine, "lookup", tests="hist", positions=2**40),
     ],
-    "--samples must be from 1 to 256": [lambda: command("generate", "a", "--samples", "257")],
+    "--samples must be from 1 to": [lambda: command("generate", "a", "--samples", "4097")],
     "--beams must be from 1 to 128": [
         lambda: command("generate", "a", "--beams", "129", "--negative-prompt", "b")
     ],

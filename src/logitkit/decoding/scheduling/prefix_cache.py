@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from logitkit.decoding.scheduling.jobs import TokenSequence
 from logitkit.engine import LONGEST_DRAFT, Engine, Feed, cache_size_of, clear_cache
 
-_WORTH_A_PASS = 4  # Waiting for a shorter prefix costs more than evaluating it again.
+_WORTH_A_PASS = 2  # A shared BOS is not worth waiting for.
 
 Lengths = NDArray[np.int64]
 
@@ -79,11 +79,12 @@ class PrefixCache:
         """Give it a slot with its longest cached prefix, unless a longer one is on its way."""
         common = self._common_lengths(sequence)
         cached = np.minimum(common, self._lengths)
-        if common[leader := int(common.argmax())] - cached.max() >= _WORTH_A_PASS:
-            sequence.shared, other = int(common[leader]), self._owners[leader]
-            other.pause = min(other.pause or sequence.shared, sequence.shared)
+        whole = np.where(cached == self._lengths, cached, 0)  # These need no step back.
+        coming = np.where(common > cached, common, 0)
+        if coming.max() - (whole if self._forgets else cached).max() >= _WORTH_A_PASS:
+            sequence.shared, leader = int(coming.max()), self._owners[int(coming.argmax())]
+            leader.pause = min(leader.pause or sequence.shared, sequence.shared)
             return
-        whole = np.where(cached == self._lengths, cached, 0)
         source = int((whole if whole.max() == cached.max() else cached).argmax())
         if whole.any() and (fallback := int(whole.argmax())) in self._idle:
             self._idle[fallback] = self._idle.pop(fallback)  # It serves if `source` cannot.
