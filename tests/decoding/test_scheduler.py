@@ -196,8 +196,8 @@ def test_scoring_evaluates_each_distinct_prefix_once_in_any_order():
     pairs = [(STORY + question, choice) for choice in ("ag", "bf", "ce") for question in questions]
     engine = roomy(max_sequences=8)
     lk.score(engine, [text for _, text in pairs], contexts=[context for context, _ in pairs])
-    # Each text needs a row after its context's last token, and after its own first.
-    assert engine.fed == len(STORY) + 2 * 4 + len(questions) * 4 + len(pairs) * 2
+    # A text's last token is not evaluated.
+    assert engine.fed == len(STORY) + 2 * 4 + len(questions) * 5 + len(pairs)
 
 
 def test_a_full_cache_preempts_and_fails_nothing():

@@ -102,7 +102,7 @@ def test_llama_cpps_chunking_scores_the_second_half_of_whole_windows():
 def test_a_context_is_read_once_for_all_texts(recurrent):
     engine = HashEngine(recurrent=recurrent)
     lk.score(engine, ["ab", [2], "def"], TEXT)
-    assert engine.fed == len(TEXT) - 1 + 2 + 1 + 3
+    assert engine.fed == len(TEXT) + 1 + 0 + 2
 
 
 def test_forms_of_tokens(torch):

@@ -9,7 +9,7 @@ from logitkit.decoding.reply import ReplyFormat
 from logitkit.decoding.reply.answer import FinishReason
 from logitkit.decoding.reply.tools import OPENING
 from logitkit.decoding.stops import Stop, stop_strings, stop_tokens
-from logitkit.engine import Engine, check_engine
+from logitkit.engine import Engine
 
 
 class PreparedRequest:
@@ -25,7 +25,6 @@ class PreparedRequest:
         options: Mapping[str, Any] | None = None,
     ) -> None:
         """`options` are those of `ReplyOptions`."""
-        check_engine(engine)
         self.engine = engine
         self._stop_strings = stop_strings(stop)
         self._stop_tokens = stop_tokens(engine, self._stop_strings)

@@ -84,7 +84,7 @@ class Job:
         self.bar.total = (self.bar.total or 0) + job.count
         self._pending.append((record, job))
         self._pending_tokens += tokenized.length
-        self._scorer.scheduler.submit(job.start())
+        self._scorer.submit(job)
         while len(self._pending) >= QUEUE_LENGTH or self._pending_tokens > _QUEUED_TOKENS:
             self._step()
         return None

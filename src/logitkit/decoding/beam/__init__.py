@@ -13,7 +13,7 @@ from logitkit.decoding.request import PreparedRequest
 from logitkit.decoding.sampling import make_sampler
 from logitkit.decoding.scheduling import JobScheduler
 from logitkit.decoding.stops import Stop
-from logitkit.engine import Engine
+from logitkit.engine import Engine, check_engine
 from logitkit.sampler.beams import check_beam_settings
 from logitkit.sampler.settings import Settings
 
@@ -61,6 +61,7 @@ def beam_search(
     rules = Rules.checked(
         beams, results, length_penalty, length_form, early_stopping, diversity_penalty, groups
     )
+    check_engine(engine)
     search = make_search(engine, prompt, rules, max_tokens, stop, history, options)
     scheduler = JobScheduler(engine)
     scheduler.submit(search)

@@ -29,11 +29,19 @@ class ScoreJob(Job):
         self._windows, self._bos, self._rows = windows, bos, rows
         self._chunks: Iterator[tuple[TokenSequence, range, int]] | None = None
 
-    def start(self) -> ScoreJob:
+    def start(self, *, shares_first_row: bool = False) -> ScoreJob:
         """Call it just before submitting: a waiting job then holds no list of tokens."""
-        self._chunks = _chunks(self.accumulator, self._windows, self._bos, self._rows)
+        self._chunks = _chunks(
+            self.accumulator, self._windows, self._bos, self._rows, shares_first_row
+        )
         self._next_chunk()
         return self
+
+    @property
+    def follows_whole_context(self) -> bool:
+        """Whether its first token is scored after all of a context that is more than a BOS."""
+        length = len(self.accumulator.tokenized.context)
+        return length > 1 and any(each[:2] == (0, length) for each in self._windows[:1])
 
     def take_count(self) -> int:
         """The tokens scored since the last call."""
@@ -46,7 +54,7 @@ class ScoreJob(Job):
 
     @property
     def reducer(self) -> Reducer:
-        return _report_together
+        return report_together
 
     def advance(self, rows: Rows | Outputs | Reports) -> None:
         if not isinstance(rows, Reports):
@@ -71,7 +79,7 @@ class ScoreJob(Job):
 
 
 def _chunks(
-    accumulator: Accumulator, windows: Sequence[Window], bos: list[int], rows: int
+    accumulator: Accumulator, windows: Sequence[Window], bos: list[int], rows: int, lone_first: bool
 ) -> Iterator[tuple[TokenSequence, range, int]]:
     """For each pass: its sequence, the positions that it scores, and the window's tokens left."""
     tokenized = accumulator.tokenized
@@ -81,13 +89,14 @@ def _chunks(
         if has_bos:  # A model that wants one is lost without it.
             tokens[: len(bos)] = bos[: len(tokens)]
         sequence, shift = TokenSequence([], first - start), len(tokenized.context)
-        for low, high in even_chunks(first, end, rows):
+        lone = [(first, first + 1)] if lone_first and start == 0 else []
+        for low, high in (*lone, *even_chunks(first + len(lone), end, rows)):
             sequence.tokens += tokens[len(sequence.tokens) : high - start - 1]
             sequence.outputs = high - low
             yield sequence, range(low - shift, high - shift), end - high
 
 
-def _report_together(
+def report_together(
     scheduler: JobScheduler, jobs: Sequence[ScoreJob], rows: Rows | Outputs
 ) -> list[Rows | Outputs | Reports]:
     """One call for all, so a head's weights are read once. If it fails, each job tries alone."""

@@ -9,6 +9,7 @@ from logitkit.decoding.fusion import engines_in, incompatibility
 from logitkit.decoding.progress import Progress, reporting
 from logitkit.decoding.scheduling import QUEUE_LENGTH, JobScheduler
 from logitkit.decoding.scoring.accumulator import Accumulator
+from logitkit.decoding.scoring.contexts import ContextJob
 from logitkit.decoding.scoring.job import ScoreJob
 from logitkit.decoding.scoring.reader import Reader
 from logitkit.decoding.scoring.tokenized import TokenizedText
@@ -46,6 +47,8 @@ class Scorer:
         longest = min(each.context_length for each in engines)
         self.windowing = Windowing(chunking, window, stride, longest)
         self._rows = min(each.max_outputs for each in engines)
+        self._slots = min(each.max_sequences for each in engines)
+        self._open_context: ContextJob | None = None
         self._bos = engine.tokenize("")
 
     @cached_property
@@ -69,13 +72,24 @@ class Scorer:
         with reporting(progress, sum(job.count for job in queue), "tokens") as report:
             while queue or self.scheduler.has_unfinished:
                 while queue and len(self.scheduler.waiting) < QUEUE_LENGTH:
-                    self.scheduler.submit(queue.pop().start())
+                    self.submit(queue.pop())
                 if scored := self.step():
                     report(scored)
 
+    def submit(self, job: ScoreJob) -> None:
+        """Texts in a row that have the same context share the row of its last token."""
+        if not job.follows_whole_context:
+            return self.scheduler.submit(job.start())
+        last = self._open_context
+        if not (last and last.width < self._slots and last.add(job)):
+            self._open_context = ContextJob(job)
+            self.scheduler.submit(self._open_context)
+        return None
+
     def step(self) -> int:
         """Run one pass, and return the number of tokens that it scored."""
-        return sum(cast(ScoreJob, job).take_count() for job in self.scheduler.step())
+        self._open_context = None
+        return sum(job.take_count() for job in self.scheduler.step() if isinstance(job, ScoreJob))
 
     def accumulator(self, tokenized: TokenizedText) -> Accumulator:
         return Accumulator(tokenized, self._engines, self._top, self.windowing)

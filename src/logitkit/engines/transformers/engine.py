@@ -1,6 +1,6 @@
 """The Engine for transformers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Unpack
 
 import torch
@@ -13,10 +13,13 @@ from logitkit.engines.chat import tokenize_chat
 from logitkit.engines.limits import DEFAULT_CONTEXTS, DEFAULT_N_CTX
 from logitkit.engines.transformers.devices import download_later
 from logitkit.engines.transformers.head import suppressed_tokens
+from logitkit.engines.transformers.passes import run_in_passes
 from logitkit.engines.transformers.runner import CachedSequence, Runner
 from logitkit.engines.transformers.vocabulary import Vocabulary
 from logitkit.kernels import Rows
 from logitkit.kernels.head import TiledHead
+
+_FREE_PADDING = 24  # On a CPU, a further pass costs about as much as so many tokens.
 
 
 class Limits(NamedTuple):
@@ -158,8 +161,14 @@ class TransformersEngine(BaseEngine[_Parts]):
             outputs, sequences = ahead.logits, ahead.sequences
         else:
             sequences = list(self._sequences)  # A feed that fails leaves the real ones alone.
-            for batch in _batches(feeds, self.max_outputs):
-                outputs = runner.run(batch, sequences, hidden=hidden)
+            # On a GPU, a small pass takes as long as a full one, and padding costs nothing.
+            free = self.max_outputs if runner.device.type == "cuda" else _FREE_PADDING
+            outputs = run_in_passes(
+                lambda batch: runner.run(batch, sequences, hidden=hidden),
+                feeds,
+                self.max_outputs,
+                free,
+            )
         self._sequences = sequences
         return outputs
 
@@ -175,14 +184,3 @@ def _check_device_tokens(tokens: object, count: int, device: torch.device) -> No
             f"tokens must be int64 of shape ({count},) on {device}, "
             f"got {tokens.dtype} of shape {tuple(tokens.shape)} on {tokens.device}"
         )
-
-
-def _batches(feeds: Sequence[Feed], size: int) -> Iterator[list[Feed]]:
-    """Passes of about `size` tokens, padding included. The last has every output, in one tensor."""
-    tail = max(size // len(feeds), *(feed.outputs for feed in feeds))
-    heads = [Feed(feed.sequence, feed.tokens[:-tail], 0) for feed in feeds]
-    while heads := [head for head in heads if head.tokens]:
-        width = size // len(heads)
-        yield [head._replace(tokens=head.tokens[:width]) for head in heads]
-        heads = [head._replace(tokens=head.tokens[width:]) for head in heads]
-    yield [feed._replace(tokens=feed.tokens[-tail:]) for feed in feeds]
