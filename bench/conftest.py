@@ -85,12 +85,27 @@ def race(benchmark: BenchmarkFixture, request: pytest.FixtureRequest) -> Callabl
 def record(request: pytest.FixtureRequest) -> Callable[..., None]:
     """record(seconds by contender, goals), for times that a test takes itself."""
 
-    def add(seconds: Mapping[str, float], goals: Mapping[str, float]) -> None:
+    def add(seconds: Mapping[str, float], goals: Mapping[str, float], part: str = "") -> None:
         microseconds = {name: 1e6 * each for name, each in seconds.items()}
-        work = request.node.name.removeprefix("test_")
+        work = f"{request.node.name.removeprefix('test_')} {part}".strip()
         RESULTS.append(Result(module_of(request), work, microseconds, goals))
 
     return add
+
+
+@pytest.fixture
+def timed(benchmark: BenchmarkFixture) -> Callable[..., float]:
+    """timed(job, count) warms up on one input, and then gives the seconds of job(count, seed)."""
+    benchmark.pedantic(lambda: None)
+
+    def run(job: Callable[[int, int], object], count: int) -> float:
+        if not benchmark.disabled:
+            job(1, 0)
+        started = time.perf_counter()
+        job(1 if benchmark.disabled else count, 1)
+        return time.perf_counter() - started
+
+    return run
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

@@ -1,6 +1,7 @@
 """The inputs of whole jobs, and llama-server as their peer."""
 
 import json
+import mmap
 import os
 import random
 import shutil
@@ -11,6 +12,7 @@ import urllib.request
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 THREADS, CLIENTS, NEW_TOKENS = 2, 16, 48
@@ -74,8 +76,8 @@ def llama_server() -> str | None:
 
 
 @contextmanager
-def serving(command: Sequence[object]) -> Iterator[str]:
-    """Runs a server on a free port of the loopback address, and gives its URL."""
+def serving(command: Sequence[object]) -> Iterator[tuple[str, int]]:
+    """Runs a server on a free port of the loopback address, and gives its URL and process id."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
@@ -88,9 +90,13 @@ def serving(command: Sequence[object]) -> Iterator[str]:
                     break
                 time.sleep(0.1)
             assert server.returncode is None, f"{arguments} did not start"
-            yield f"http://127.0.0.1:{port}"
+            yield f"http://127.0.0.1:{port}", server.pid
         finally:
             server.terminate()
+
+
+def resident_mib(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE >> 20
 
 
 def llama_server_command(model: object, *, unified: bool) -> list[object]:

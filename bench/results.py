@@ -13,7 +13,7 @@ FAR_AHEAD = "far ahead"
 # Contenders that are yardsticks, and do not do the same work.
 NOT_PEERS = {
     *(READ, "goal", "product", "opening", "logits", "llama_decode", "decode", "members", "without"),
-    *("1 thread", "one by one", "history of 1k", "lk.sample", "numpy.argmax", "prefill"),
+    *("1 thread", "one by one", "history of 1k", "lk.sample", "numpy.argmax", "prefill", "library"),
 }
 
 

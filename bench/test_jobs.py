@@ -22,21 +22,6 @@ def engine(request):
 
 
 @pytest.fixture
-def timed(benchmark):
-    """timed(job) warms up on one input, and then gives the seconds of job(count, seed)."""
-    benchmark.pedantic(lambda: None)
-
-    def timed(job, count):
-        if not benchmark.disabled:
-            job(1, 0)
-        started = time.perf_counter()
-        job(1 if benchmark.disabled else count, 1)
-        return time.perf_counter() - started
-
-    return timed
-
-
-@pytest.fixture
 def model_seconds(monkeypatch):
     """The seconds of each `llama_decode` from now on."""
     seconds, decode = [], llama_cpp.llama_decode
@@ -85,7 +70,7 @@ def test_32_prompts(timed, record, engine, case):
             seconds["llama-cpp-python"] = timed(with_stock, 32)
     layouts = []
     for unified in (False, True) if jobs.llama_server() else ():
-        with jobs.serving(jobs.llama_server_command(engine.path, unified=unified)) as url:
+        with jobs.serving(jobs.llama_server_command(engine.path, unified=unified)) as (url, _):
             layouts.append(timed(with_server, 32))
     seconds |= {"llama-server": min(layouts)} if layouts else {}
     record(seconds, {name: goal for name, goal in goals.items() if name in seconds})

@@ -16,7 +16,16 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 # Tests that use one of these, or lie in one of those folders, get the `model` marker.
 MODEL_FIXTURES = {"smol_repo", "tiny_gguf", "torch"}
-MODEL_FOLDERS = {"cli", "constraints", "distributed", "engines", "external", "gpu", "integrations"}
+MODEL_FOLDERS = {
+    "cli",
+    "constraints",
+    "distributed",
+    "engines",
+    "external",
+    "gpu",
+    "integrations",
+    "server",
+}
 TESTS = Path(__file__).parent
 
 

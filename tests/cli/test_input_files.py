@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 import logitkit as lk
-from logitkit.cli import main, sampling
+from logitkit.cli import main
 from logitkit.cli.generate.results_file import ResultsFile
+from logitkit.decoding.sampling import LLAMA_CPP_DEFAULTS
 
 OPTIONS = ["--seed", "1", "--max-tokens", "6", "--kv-type", "f32"]
 
@@ -46,7 +47,7 @@ def test_each_form_of_line_gives_the_librarys_result(run, tiny_gguf):
     assert run(lines) == (0, "", "")
     engine = lk.load(tiny_gguf, kv_type="f32")
     requests = [chat, lk.Request(chat, seed=2), lk.Request([5, 6], n=2)]
-    first, second, third = lk.generate(engine, requests, seed=1, max_tokens=6, **sampling.DEFAULTS)
+    first, second, third = lk.generate(engine, requests, seed=1, max_tokens=6, **LLAMA_CPP_DEFAULTS)
     found = results()
     assert [(each["line"], each["id"], each["error"]) for each in found] == [
         (1, None, None),

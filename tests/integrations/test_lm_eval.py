@@ -59,7 +59,8 @@ def test_rolling_windows(ours, hf):
 
 def test_generate_until(ours, hf):
     chat = [{"role": "user", "content": "Say hi."}]
-    assert (prompt := ours.apply_chat_template(chat)) == hf.apply_chat_template(chat)
+    prompt = ours.apply_chat_template(chat)
+    assert prompt == hf.apply_chat_template(chat)
     cases = [
         (QUESTION, {"until": ["\n", "."], "max_gen_toks": 12}),
         (STORY, {"until": "fog", "max_gen_toks": 10, "do_sample": False}),

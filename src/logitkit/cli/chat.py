@@ -13,7 +13,7 @@ from logitkit.cli.inputs import read_lines, standard_input
 from logitkit.cli.terminal import say
 from logitkit.decoding.generation import stream
 from logitkit.decoding.result import Generation
-from logitkit.decoding.sampling import check_settings
+from logitkit.decoding.sampling import LLAMA_CPP_DEFAULTS, check_settings, with_llama_cpp_defaults
 from logitkit.engine import Engine
 
 SUMMARY = "hold a conversation in the terminal"
@@ -30,13 +30,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     replies.add_flags(parser)
     group = parser.add_argument_group("sampling")
     group.add_argument("--seed", type=int, metavar="N", help="repeat a run (default: a fresh seed)")
-    sampling.add_flags(group, sampling.DEFAULTS, without=("logprobs", "final_logprobs"))
+    sampling.add_flags(group, LLAMA_CPP_DEFAULTS, without=("logprobs", "final_logprobs"))
     drafts.add_flags(parser)
     models.add_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = sampling.with_defaults(sampling.given_settings(arguments))
+    settings = with_llama_cpp_defaults(sampling.given_settings(arguments))
     check_settings(arguments.seed, settings)
     options = settings | replies.given_options(arguments)
     drafts.check_flags(arguments, options)

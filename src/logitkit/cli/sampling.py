@@ -9,10 +9,6 @@ from logitkit.kernels import STAGES
 from logitkit.sampler.presets import PRESETS
 from logitkit.sampler.settings import SCALARS
 
-# llama.cpp's own. Uncut sampling, the library's default, makes a small model ramble.
-_DEFAULT_CUTS = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
-DEFAULTS = {"temperature": 0.8, **_DEFAULT_CUTS, "temperature_last": True}
-
 
 def _parse_bias(text: str) -> tuple[int, float]:
     token, _, offset = text.partition("=")
@@ -82,11 +78,3 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         bias = settings.setdefault("logit_bias", {})
         bias[token] = bias.get(token, 0.0) + offset
     return settings
-
-
-def with_defaults(given: dict[str, Any]) -> dict[str, Any]:
-    """Mirostat takes the place of the default cuts, and a chosen order that of the default one."""
-    dropped = set(_DEFAULT_CUTS) if given.get("mirostat") else set()
-    if "order" in given or "preset" in given:
-        dropped.add("temperature_last")
-    return {name: value for name, value in DEFAULTS.items() if name not in dropped} | given

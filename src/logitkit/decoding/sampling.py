@@ -14,6 +14,10 @@ from logitkit.token_text import ban_sequences, breaker_sequences
 
 DRY_BREAKERS = ("\n", ":", '"', "*")  # llama.cpp's
 
+# llama.cpp's own. Uncut sampling, the library's default, makes a small model ramble.
+_DEFAULT_CUTS = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
+LLAMA_CPP_DEFAULTS = {"temperature": 0.8, **_DEFAULT_CUTS, "temperature_last": True}
+
 _TOKENS_OF_STRING: dict[str, Callable[[Tokenizer, str], list[list[int]]]] = {
     "banned_sequences": ban_sequences,
     "dry_breakers": breaker_sequences,
@@ -46,6 +50,16 @@ def settings_in_tokens(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> dic
     if suppressed := suppressed_tokens_of(tokenizer):
         result["logit_bias"] = with_bans(result.get("logit_bias"), suppressed)
     return result
+
+
+def with_llama_cpp_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """Mirostat takes the place of the default cuts, and a chosen order that of the default one."""
+    dropped = set(_DEFAULT_CUTS) if given.get("mirostat") else set()
+    if "order" in given or "preset" in given:
+        dropped.add("temperature_last")
+    return {
+        name: value for name, value in LLAMA_CPP_DEFAULTS.items() if name not in dropped
+    } | given
 
 
 def check_settings(seed: int | None, settings: Mapping[str, Any]) -> None:

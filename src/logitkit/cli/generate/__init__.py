@@ -17,7 +17,7 @@ from logitkit.decoding.generation import generate, stream
 from logitkit.decoding.options import MAX_SAMPLES
 from logitkit.decoding.prompt import Prompt
 from logitkit.decoding.result import Generation
-from logitkit.decoding.sampling import check_settings
+from logitkit.decoding.sampling import LLAMA_CPP_DEFAULTS, check_settings, with_llama_cpp_defaults
 from logitkit.engine import MAX_SEQUENCES, Engine
 
 SUMMARY = "stream a model's answer to standard output, or answer a file of prompts"
@@ -52,7 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
     group.add_argument("--seed", type=int, metavar="N", help="repeat a run (default: a fresh seed)")
     group.add_argument("--samples", type=int, metavar="N", help="draw N answers at once")
-    sampling.add_flags(group, sampling.DEFAULTS)
+    sampling.add_flags(group, LLAMA_CPP_DEFAULTS)
     drafts.add_flags(parser)
     beams.add_flags(parser)
     models.add_flags(parser)
@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
     forms = replies.given_options(arguments)
     search = beams.given_options(arguments, settings)
     if search is None:
-        settings = sampling.with_defaults(settings)
+        settings = with_llama_cpp_defaults(settings)
     check_settings(arguments.seed, settings)
     if "logprobs" in settings and not arguments.json and arguments.input is None:
         raise ValueError("--logprobs needs --json, which prints them")

@@ -45,7 +45,7 @@ class Search(Job):
         history: Mapping[str, Any] | None,
     ) -> None:
         """`history` is None, or the softcap and vocab_size of the rows to keep."""
-        self._request, self._rules, self._history = request, rules, history
+        self.request, self._rules, self._history = request, rules, history
         sampler.reset(request.prompt)
         start = Path(None, 0, 0.0, -1, 0.0, None, request.reply.parser())
         self.sequences = [TokenSequence(list(request.prompt), len(request.prompt))]
@@ -60,7 +60,7 @@ class Search(Job):
 
     @property
     def remaining(self) -> int:
-        return self._request.token_limit - self._length
+        return self.request.token_limit - self._length
 
     def advance(self, rows: Rows) -> None:
         taken: Counter[int] = Counter()
@@ -85,11 +85,11 @@ class Search(Job):
             finished += [self._finish(path, "interrupted") for path in paths]
         # Groups may arrive at the same text.
         best = self._best_distinct(finished, self._rules.results)
-        return [each.hypothesis(self._request, self._history is not None) for each in best]
+        return [each.hypothesis(self.request, self._history is not None) for each in best]
 
     def _best_distinct(self, finished: list[Finished], count: int) -> list[Finished]:
         """A constraint leaves so few texts that the spellings of one would fill all places."""
-        reply, distinct = self._request.reply, dict[object, Finished]()
+        reply, distinct = self.request.reply, dict[object, Finished]()
         for each in sorted(finished, key=lambda each: -each.score):
             tokens = tuple(step.token for step in each.path.steps())
             key = b"".join(map(reply.piece, tokens)) if reply.is_constrained else tokens
@@ -109,7 +109,7 @@ class Search(Job):
             candidates = self._best_candidates(group, rows, taken, wanted)
             children, finished = self._split_finished(group, candidates, kept)
             # Only stop strings can end more candidates than was allowed for.
-            last_step = group.live[0].path.length + 1 == self._request.token_limit
+            last_step = group.live[0].path.length + 1 == self.request.token_limit
             if len(children) == rules.group_size or len(candidates) < wanted or last_step:
                 break
             wanted *= 2
@@ -119,7 +119,7 @@ class Search(Job):
         if children and len(group.finished) == rules.group_size:
             best = max((child.path for child in children), key=lambda path: path.total)
             if rules.is_settled(
-                group.finished[-1].score, best.total, best.length, self._request.token_limit
+                group.finished[-1].score, best.total, best.length, self.request.token_limit
             ):
                 return []
         return children
@@ -145,7 +145,7 @@ class Search(Job):
         self, group: Group, candidates: list[Candidate], kept: list[Any]
     ) -> tuple[list[Child], list[Finished]]:
         """As in transformers, a hypothesis may end only among the group's best candidates."""
-        request, size = self._request, self._rules.group_size
+        request, size = self.request, self._rules.group_size
         children: list[Child] = []
         finished: list[Finished] = []
         for rank, (total, logprob, beam, token) in enumerate(candidates):

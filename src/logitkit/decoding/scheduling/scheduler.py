@@ -31,11 +31,14 @@ class JobScheduler:
     """Jobs wait, run and finish in the order of their arrival. No choice depends on a clock."""
 
     def __init__(self, engine: Engine, *, reuse: bool = False, prefill: int | None = None) -> None:
-        """`reuse` keeps what the last scheduler left. `prefill` bounds a pass's prompt tokens."""
+        """`reuse` keeps what the last scheduler left.
+
+        `prefill` bounds the prompt tokens of a pass for which a job waits to decode.
+        """
         self.engine = engine
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
-        self._reuse, self._prefill = reuse, prefill or max(engine.max_outputs, DEFAULT_PREFILL)
+        self._reuse, self._prefill = reuse, prefill
         self._cache: PrefixCache | None = None
         self._drafters: dict[Engine, JobScheduler] = {}
         self._suspects: list[Job] = []
@@ -57,6 +60,11 @@ class JobScheduler:
     def submit(self, job: Job) -> None:
         """Any thread may call it."""
         self.waiting.append(job)
+
+    def clear_if_idle(self) -> None:
+        """The next job then gets the logits that it would from a new scheduler."""
+        if not self.has_unfinished:
+            self._cache, self._drafters = None, {}
 
     def drain(self) -> None:
         while self.has_unfinished:
@@ -171,9 +179,11 @@ class JobScheduler:
         """Prompts are cut into chunks, and go after the jobs that decode, so none stalls those."""
         jobs = [job for job in self.running if not job.done]
         self._suspects = [job for job in self._suspects if job in jobs]
-        jobs.sort(key=lambda job: any(each.prefill > LONGEST_DRAFT for each in job.sequences))
+        jobs.sort(key=_is_decoding, reverse=True)
         batch, chunks = _Pass({}, [], []), list[Feed]()
-        tokens, rows = self._prefill, self.engine.max_outputs
+        rows = self.engine.max_outputs
+        limit = self._prefill if any(map(_is_decoding, jobs[:1])) else None
+        tokens = limit or max(rows, DEFAULT_PREFILL)
         for job in self._suspects[:1] or jobs:
             stops = [_next_stop(sequence, cache) for sequence in job.sequences]
             prefill = sum(sequence.prefill for sequence in job.sequences)
@@ -242,6 +252,11 @@ class JobScheduler:
             else:
                 cache.free(sequence, keep=False)
         return followers or ()
+
+
+def _is_decoding(job: Job) -> bool:
+    """A few tokens may have been forced."""
+    return all(each.computed and each.prefill <= LONGEST_DRAFT for each in job.sequences)
 
 
 def _next_stop(sequence: TokenSequence, cache: PrefixCache) -> int | None:

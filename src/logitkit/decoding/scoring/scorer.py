@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import cast
 
-from logitkit.checks import check_integer
+from logitkit.checks import MAX_ITEMS, check_integer
 from logitkit.decoding.fusion import engines_in, incompatibility
 from logitkit.decoding.progress import Progress, reporting
 from logitkit.decoding.scheduling import QUEUE_LENGTH, JobScheduler
@@ -28,7 +28,9 @@ class Scorer:
         stride: int | None = None,
         chunking: Chunking = "sliding",
         against: Engine | None = None,
+        rows: int | None = None,
     ) -> None:
+        """`rows` bounds the share of a pass that one text takes."""
         self.engine = engine
         self._engines = engines = [engine] if against is None else [engine, against]
         for each in engines:
@@ -46,7 +48,7 @@ class Scorer:
         self._top = check_integer("top", top, 0, self._vocab_size)
         longest = min(each.context_length for each in engines)
         self.windowing = Windowing(chunking, window, stride, longest)
-        self._rows = min(each.max_outputs for each in engines)
+        self._rows = min(rows or MAX_ITEMS, *(each.max_outputs for each in engines))
         self._slots = min(each.max_sequences for each in engines)
         self._open_context: ContextJob | None = None
         self._bos = engine.tokenize("")

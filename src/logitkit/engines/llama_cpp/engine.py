@@ -12,6 +12,7 @@ from logitkit.engines.chat import tokenize_chat
 from logitkit.engines.llama_cpp.chat import ChatTemplate
 from logitkit.engines.llama_cpp.context import Context, ContextOptions, Entry
 from logitkit.engines.llama_cpp.grammar import Grammar
+from logitkit.engines.llama_cpp.grammar_process import GrammarProcess, RemoteGrammar
 from logitkit.engines.llama_cpp.model import Model
 from logitkit.engines.llama_cpp.native import native_call
 from logitkit.engines.llama_cpp.vocabulary import Vocabulary
@@ -22,6 +23,7 @@ class _Parts(NamedTuple):
     context: Context
     vocabulary: Vocabulary
     chat: ChatTemplate | None
+    grammars: GrammarProcess | None = None
 
 
 class LlamaEngine(BaseEngine[_Parts]):
@@ -39,6 +41,7 @@ class LlamaEngine(BaseEngine[_Parts]):
         self.bos_token, self.eos_token = (
             token if token >= 0 else None for token in (vocabulary.bos, vocabulary.eos)
         )
+        self.fim_tokens = vocabulary.fim_tokens
         self.suppressed_tokens = vocabulary.suppressed_tokens
         self.context_length = context.length
         self.cache_size = context.size
@@ -65,7 +68,13 @@ class LlamaEngine(BaseEngine[_Parts]):
             messages, self._parts.chat, self._parts.vocabulary, self.name, **options
         )
 
-    def _gbnf_grammar(self, gbnf: str | None) -> Grammar:
+    def isolate_grammars(self) -> None:
+        """From now on, a GBNF grammar that takes too long raises, and cannot hang this process."""
+        self._open_parts = self._parts._replace(grammars=GrammarProcess(self.path))
+
+    def _gbnf_grammar(self, gbnf: str | None) -> Grammar | RemoteGrammar:
+        if process := self._parts.grammars:
+            return RemoteGrammar(process, gbnf)
         return Grammar(self._parts.vocabulary, gbnf)
 
     def tokens(self, sequence: int) -> list[int]:

@@ -26,6 +26,11 @@ class Vocabulary(vocabulary.Vocabulary):
         self.end_tokens = frozenset(
             token for token in range(self.vocab_size) if llama_cpp.llama_vocab_is_eog(vocab, token)
         )
+        fim = [
+            getattr(llama_cpp, f"llama_vocab_fim_{part}")(vocab) for part in ("pre", "suf", "mid")
+        ]
+        self.fim_tokens: list[int] | None = fim if min(fim) >= 0 else None
+        """Those before the prefix, the suffix and the middle of a text to fill in."""
         count = ctypes.c_int32()
         suppressed = llama_cpp.llama_vocab_get_suppress_tokens(vocab, ctypes.pointer(count))
         self.suppressed_tokens: frozenset[int] = frozenset(

@@ -8,9 +8,9 @@ from llama_cpp import Llama, llama_chat_format
 from logitkit.decoding.stops import special_tokens_in, stop_strings, stop_tokens
 from logitkit.engines.chat import Escaper
 from logitkit.engines.llama_cpp.vocabulary import Vocabulary
-from logitkit.integrations.llama_cpp.logprobs import TokenText, WithBytes
 from logitkit.integrations.llama_cpp.prompts import has_own_tokenizer
 from logitkit.integrations.llama_cpp.schemas import SchemaGrammar, Schemas
+from logitkit.integrations.openai_logprobs import TokenText, WithBytes
 
 # These hand their whole prompt to the `Llama`. Others may tokenise it in ways of their own.
 _PLAIN_HANDLERS = {

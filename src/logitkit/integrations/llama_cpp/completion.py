@@ -17,15 +17,15 @@ from logitkit.decoding.stops import special_tokens_in, stop_strings, stop_tokens
 from logitkit.decoding.text import TextStream
 from logitkit.engines.llama_cpp.vocabulary import Vocabulary
 from logitkit.integrations.llama_cpp import arguments, prompts
-from logitkit.integrations.llama_cpp.logprobs import (
+from logitkit.integrations.llama_cpp.reports import report_drawn, report_prompt
+from logitkit.integrations.llama_cpp.sampler import Bias
+from logitkit.integrations.openai_logprobs import (
     LogprobsBuilder,
     TokenLogprobs,
     WithBytes,
     as_logprobs,
     placed_in,
 )
-from logitkit.integrations.llama_cpp.reports import report_drawn, report_prompt
-from logitkit.integrations.llama_cpp.sampler import Bias
 from logitkit.token_text import puts_space_before_texts
 
 Chunk = dict[str, Any]
@@ -68,7 +68,7 @@ class Completion:
         echoed = prompt_text if given["echo"] else ""
         listed = self._list_prompt(echoed) if given["echo"] and self._top is not None else []
         texts = self._generate(LogprobsBuilder(self._vocabulary, len(prompt_text)))
-        suffix = "" if prompts.fills_in(self._vocabulary) else given["suffix"] or ""
+        suffix = "" if self._vocabulary.fim_tokens else given["suffix"] or ""
         if not given["stream"]:
             text = echoed + "".join(texts) + suffix
             counts = {"prompt_tokens": len(self._prompt), "completion_tokens": len(self._tokens)}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import llama_cpp
 from llama_cpp import Llama
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
@@ -15,7 +14,7 @@ def tokenize(
 ) -> list[int]:
     if not isinstance(suffix, str | None):
         raise TypeError(f"suffix must be a str, got {type(suffix).__name__}")
-    infill = suffix is not None and fills_in(vocabulary)
+    infill = None if suffix is None else vocabulary.fim_tokens
     if isinstance(prompt, str):
         vocabulary.check_encodable(prompt, "the prompt", special=True)
         tokens = llm.tokenize(prompt.encode(), add_bos=False, special=not infill) if prompt else []
@@ -24,7 +23,7 @@ def tokenize(
     else:
         tokens = _checked_ids(llm, list(prompt))
     if suffix is not None and infill:
-        before, after, middle = _infill_tokens(vocabulary)
+        before, after, middle = infill
         parts = [before, *tokens], [after, *tokenize_mid_text(vocabulary, suffix, special=False)]
         first, second = parts[::-1] if llm.spm_infill else parts
         tokens = vocabulary.with_start([*first, *second, middle])
@@ -34,14 +33,9 @@ def tokenize(
     if not tokens:
         raise ValueError("the prompt is empty, and this model adds no token to start from")
     if len(tokens) >= (room := len(llm.input_ids)):
-        # llama-cpp-python's server knows this error by its words.
+        # llama-cpp-python's own server knows this error by its words.
         raise ValueError(f"Requested tokens ({len(tokens)}) exceed context window of {room}")
     return tokens
-
-
-def fills_in(vocabulary: Vocabulary) -> bool:
-    """Whether the model has the tokens for filling in between a prompt and a suffix."""
-    return min(_infill_tokens(vocabulary)) >= 0
 
 
 def has_own_tokenizer(llm: Llama) -> bool:
@@ -60,13 +54,6 @@ def text_of(vocabulary: Vocabulary, tokens: Sequence[int]) -> str:
     known = (token for token in tokens if 0 <= token < vocabulary.vocab_size)
     pieces = (vocabulary.token_bytes(token, special=True) for token in known)
     return b"".join(pieces).decode(errors="replace")
-
-
-def _infill_tokens(vocabulary: Vocabulary) -> list[int]:
-    return [
-        int(getattr(llama_cpp, f"llama_vocab_fim_{part}")(vocabulary.pointer))
-        for part in ("pre", "suf", "mid")
-    ]
 
 
 def _checked_ids(llm: Llama, prompt: list[int]) -> list[int]:

@@ -2,20 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from llama_cpp import Llama
 
 from logitkit.engines.llama_cpp.outputs import Logits
 from logitkit.integrations.llama_cpp.view import borrow_row, borrow_rows
+from logitkit.integrations.openai_logprobs import Report
 from logitkit.kernels import report_tokens
-
-
-class Report(NamedTuple):
-    token: int
-    logprob: float
-    top: dict[int, float]
-    """The likeliest tokens at its place, best first."""
 
 
 def report_prompt(llm: Llama, tokens: Sequence[int], top: int) -> Iterator[Report]:

@@ -3,7 +3,6 @@
 llama-cpp-python would turn them into GBNF, and drop what its converter cannot express.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 from llama_cpp.llama_grammar import LlamaGrammar
@@ -11,6 +10,7 @@ from llama_cpp.llama_grammar import LlamaGrammar
 from logitkit.constraints import Constraint
 from logitkit.decoding.reply.tools import arguments_schema, forced_tools
 from logitkit.engine import Tokenizer, Tool, check_tools
+from logitkit.integrations.response_format import schema_of
 
 
 class SchemaGrammar(LlamaGrammar):
@@ -42,7 +42,7 @@ class Schemas:
         if forced:
             named = {"type": "function", "function": {"name": forced[0]["function"]["name"]}}
             given.update(tool_choice=named, function_call=None)
-        if (schema := _schema_of(given["response_format"])) is not None:
+        if (schema := schema_of(given["response_format"])) is not None:
             if given["grammar"] is not None:
                 raise ValueError("give a grammar or a response_format, not both")
             given["grammar"] = SchemaGrammar(Constraint(tokenizer, json_schema=schema))
@@ -62,20 +62,3 @@ class Schemas:
 
     def _for_tool(self, tool: Tool) -> SchemaGrammar:
         return SchemaGrammar(Constraint(self._tokenizer, json_schema=arguments_schema(tool)))
-
-
-def _schema_of(form: Any) -> Any:
-    """llama-cpp-python's `json_object` with a `schema`, or OpenAI's `json_schema`."""
-    kind = form.get("type", "text") if isinstance(form, Mapping) else form
-    if form is None or kind == "text":
-        return None
-    if isinstance(form, Mapping):
-        if kind == "json_object":
-            return {"type": "object"} if form.get("schema") is None else form["schema"]
-        inner = form.get("json_schema")
-        if kind == "json_schema" and isinstance(inner, Mapping) and "schema" in inner:
-            return inner["schema"]
-    raise ValueError(
-        'response_format must have the type "text", "json_object", or "json_schema" with '
-        f'["json_schema"]["schema"], got {form!r:.80}'
-    )

@@ -4,8 +4,14 @@ import codecs
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from logitkit.engines.llama_cpp.vocabulary import Vocabulary
-from logitkit.integrations.llama_cpp.reports import Report
+from logitkit.engine import Tokenizer
+
+
+class Report(NamedTuple):
+    token: int
+    logprob: float
+    top: dict[int, float]
+    """The likeliest tokens at its place, best first."""
 
 
 class WithBytes(int):
@@ -59,7 +65,7 @@ def as_logprobs(entries: Sequence[TokenLogprobs], with_bytes: bool) -> dict[str,
 class LogprobsBuilder:
     """Makes the entries of one run of tokens, in order. It decodes as `TextStream` does."""
 
-    def __init__(self, vocabulary: Vocabulary, offset: int = 0) -> None:
+    def __init__(self, vocabulary: Tokenizer, offset: int = 0) -> None:
         self._vocabulary = vocabulary
         self._offset = offset
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")

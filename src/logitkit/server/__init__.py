@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server over the scheduler. It needs the `server` extra."""
