@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     for name, default, text in (
         ("queue", 1024, "choices in progress, past which a request gets status 429"),
-        ("prefill", 128, "prompt tokens in a step, while other requests wait for a token"),
+        ("prefill", 128, "tokens of one prompt in a step, while others wait for a token"),
     ):
         text += " (default: %(default)s)"
         parser.add_argument(f"--max-{name}", type=int, default=default, metavar="N", help=text)

@@ -86,8 +86,8 @@ class Stream(Iterator[str]):
 class Scheduler:
     """Runs requests together, as they come. It needs the engine to itself while any is running.
 
-    Any thread may call its methods. `max_prefill` bounds the prompt tokens of a step in which
-    others wait for their next token. `reuse_prompt` is as for `generate`.
+    Any thread may call its methods. `max_prefill` bounds the tokens of each prompt in a step for
+    which others wait. `reuse_prompt` is as for `generate`.
     """
 
     def __init__(

@@ -33,7 +33,7 @@ class JobScheduler:
     def __init__(self, engine: Engine, *, reuse: bool = False, prefill: int | None = None) -> None:
         """`reuse` keeps what the last scheduler left.
 
-        `prefill` bounds the prompt tokens of a pass for which a job waits to decode.
+        `prefill` bounds the tokens of each prompt in a pass for which a job waits to decode.
         """
         self.engine = engine
         self.waiting: deque[Job] = deque()
@@ -182,18 +182,20 @@ class JobScheduler:
         jobs.sort(key=_is_decoding, reverse=True)
         batch, chunks = _Pass({}, [], []), list[Feed]()
         rows = self.engine.max_outputs
-        limit = self._prefill if any(map(_is_decoding, jobs[:1])) else None
-        tokens = limit or max(rows, DEFAULT_PREFILL)
+        tokens = chunk = max(rows, DEFAULT_PREFILL)
+        if self._prefill and any(map(_is_decoding, jobs[:1])):
+            chunk = self._prefill
         for job in self._suspects[:1] or jobs:
             stops = [_next_stop(sequence, cache) for sequence in job.sequences]
             prefill = sum(sequence.prefill for sequence in job.sequences)
             outputs = sum(sequence.outputs for sequence in job.sequences)
-            if prefill <= tokens and outputs <= rows and all(stop is None for stop in stops):
+            fits = prefill <= min(tokens, chunk) and outputs <= rows
+            if fits and all(stop is None for stop in stops):
                 batch.ready.setdefault(job.reducer, []).append(job)
                 tokens, rows = tokens - prefill, rows - outputs
                 continue
             for sequence, stop in zip(job.sequences, stops, strict=True):
-                count = min(sequence.prefill, tokens)
+                count = min(sequence.prefill, tokens, chunk)
                 end = sequence.computed + count
                 end = end if stop is None else min(end, stop)
                 # A fusion takes its prompt to end at the first token that has a row.
