@@ -162,3 +162,21 @@ def test_constraints(model):
     ours, cpus = on_both(constrained, model)
     assert [each.tokens for each in ours] == [each.tokens for each in cpus]
     assert all(isinstance(each.parsed, list) for each in ours)
+
+
+def test_a_mixed_batch_that_waits_for_slots(model):
+    extras = [{}, {"n": 2}, {"logprobs": 1}, {"draft": "lookup", "draft_length": 2}, {"top_p": 0.5}]
+    requests = [lk.Request([*PROMPT, 50 + i], **extras[i % 5]) for i in range(9)]
+    requests += [lk.Request(PROMPT, regex="[a-h]+"), lk.Request(PROMPT, typical_p=0.5)]
+    cpus = lk.generate(load(model, OnHost, max_sequences=4), requests, **RUN)
+    with pytest.warns(RuntimeWarning, match="1 of 11 prompts failed.*typical_p"):
+        ours = lk.generate(load(model, max_sequences=4), requests, **RUN)
+    assert ours[:-1] == cpus[:-1]
+
+
+def test_scores_after_several_contexts(model):
+    texts, contexts = [[60], [61, 62], [63, 64, 65]] * 2, [PROMPT] * 3 + [PROMPT[:4]] * 3
+    ours, cpus = on_both(lambda engine: lk.score(engine, texts, contexts=contexts), model)
+    assert [each.logprob for each in ours] == pytest.approx(
+        [each.logprob for each in cpus], abs=1e-3
+    )
