@@ -1,17 +1,21 @@
 """`logitkit generate --input`."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
 import time
+from itertools import islice
 from pathlib import Path
 
 import pytest
+from support.tiny_gguf import write_llama
 
 import logitkit as lk
 from logitkit.cli import main
 from logitkit.cli.generate.results_file import ResultsFile
+from logitkit.cli.inputs import read_json_lines
 from logitkit.decoding.sampling import LLAMA_CPP_DEFAULTS
 
 OPTIONS = ["--seed", "1", "--max-tokens", "6", "--kv-type", "f32"]
@@ -79,6 +83,7 @@ def test_a_data_set_to_standard_output(run):
         (b'{"prompt": "a", "top_p": 7}', "top_p"),
         (b'{"prompt": "a", "regex": "(a|b){40}"}', "incomplete"),
         (json.dumps("a " * 9000).encode(), "no room"),
+        (b"a" * (2**24 + 1), "over 16777216 bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -107,8 +112,8 @@ def test_a_file_that_is_cut_anywhere_is_completed(run):
 def test_other_files_and_other_runs_are_left_alone(run):
     run(["a", "b"])
     before = Path("out.jsonl").read_bytes()
-    for lines, flags in (["a", "c"], []), (["a", "b"], ["--top-k", "3"]):
-        assert "another prompt, model or options" in run(lines, *flags)[2]
+    assert "line 2 that came from another request" in run(["a", "c"])[2]
+    assert "other options" in run(["a", "b", "c"], "--top-k", "3")[2]
     assert run(["a", "b"], "--n-threads", "1")[0] == 0
     writer = ResultsFile(Path("out.jsonl"))
     assert "another run is writing" in run(["a", "b", "c"])[2]
@@ -127,6 +132,21 @@ def test_other_files_and_other_runs_are_left_alone(run):
 def test_a_mistake_in_the_flags_writes_nothing(run, flags, message):
     status, _, errors = run(["a"], *flags)
     assert (status, message in errors, Path("out.jsonl").exists()) == (1, True, False)
+
+
+def test_other_weights_under_the_same_name_are_noticed(run):
+    flags = ["-m", "other.gguf", "--weights=1,1"]
+    write_llama(path := Path("other.gguf"))
+    assert run(["a"], *flags)[0] == 0
+    path.write_bytes(path.read_bytes()[:-64] + bytes(64))
+    assert "another model" in run(["a", "b"], *flags)[2]
+
+
+def test_lines_that_come_together_are_read_together():
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb") as source, os.fdopen(writing, "wb", buffering=0) as sink:
+        sink.write(b"1\n2\n3")
+        assert list(islice(read_json_lines(source, "a pipe"), 3)) == [(1, 1), (2, 2), None]
 
 
 def command(model, *flags):

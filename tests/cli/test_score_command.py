@@ -231,7 +231,8 @@ def test_llama_cpps_chunking_takes_n_ctx_and_drops_the_last_newline(run):
 
 
 def test_ctrl_c_delivers_what_was_computed(run, ctrl_c_in_decode):
-    Path("a.jsonl").write_bytes(GOOD + json.dumps(" ".join("a" * 63)).encode())
+    long = {"context": "hi", "text": " a" * 63}
+    Path("a.jsonl").write_bytes(GOOD + json.dumps(long).encode())
     ctrl_c_in_decode(4)
     status, out, err = run("a.jsonl", "--json", "--n-batch", 16)
     assert (status, err) == (130, "")

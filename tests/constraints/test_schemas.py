@@ -274,3 +274,25 @@ def test_pydantic_accepts_each_finished_text(field):
 def test_pydantic_rules_that_cannot_be_enforced(field):
     with pytest.raises(ValueError, match="cannot be enforced"):
         lk.Constraint(ENGINE, json_schema=pydantic.create_model("One", x=(field, ...)))
+
+
+def chain_of(count):
+    links = {f"a{i}": {"items": {"$ref": f"#/$defs/a{i + 1}"}} for i in range(count)}
+    return {"$ref": "#/$defs/a0", "$defs": links | {f"a{count}": {"type": "null"}}}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda count: {"json_schema": chain_of(count)},
+        lambda count: {"lark": f"start: %json {json.dumps(chain_of(count))}"},
+        lambda count: {
+            "lark": "".join(f'a{i}: "x" a{i + 1}\n' for i in range(count))
+            + f'a{count}: "y"\nstart: a0'
+        },
+    ],
+)
+def test_references_too_deep_for_the_stack_are_refused(form):
+    assert not lk.Constraint(ENGINE, **form(400)).is_finished
+    with pytest.raises(ValueError, match="more than 1000 levels"):
+        lk.Constraint(ENGINE, **form(5000))

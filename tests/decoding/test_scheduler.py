@@ -200,6 +200,19 @@ def test_scoring_evaluates_each_distinct_prefix_once_in_any_order():
     assert engine.fed == len(STORY) + 2 * 4 + len(questions) * 5 + len(pairs)
 
 
+@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("context", [None, "ab"])
+def test_a_prefix_within_the_texts_is_scored_once(context, recurrent):
+    texts = [STORY + tail for tail in ("a", "abc", "abd", "b", "", "gfe", "a")]
+    found = lk.score(engine := roomy(max_outputs=10, recurrent=recurrent), texts, context, top=2)
+    whole = [(context or "") + text for text in texts]
+    assert engine.fed == len({text[:end] for text in whole for end in range(1, len(text))})
+    for score, text in zip(found, texts, strict=True):
+        alone = lk.score(roomy(), text, context, top=2)
+        for name in ("positions", "nll", "ranks", "top_ids"):
+            assert getattr(score, name).tolist() == getattr(alone, name).tolist()
+
+
 def test_a_full_cache_preempts_and_fails_nothing():
     engine, prompts = CellEngine(max_sequences=8), list("abcdef")
     found = lk.generate(engine, prompts, seed=1)
@@ -282,6 +295,48 @@ def test_a_drafter_that_fails_ends_only_its_request():
     with pytest.warns(RuntimeWarning, match="drafter"):
         failed, other = lk.generate(roomy(), [drafted, "gg"], seed=1, max_tokens=9)
     assert (failed.finish_reason, other.finish_reason) == ("error", "length")
+
+
+def test_a_drafter_that_cannot_start_ends_only_its_request():
+    drafter = roomy()
+    drafter.truncate = lambda *_: 1 / 0
+    requests = ["ab", lk.Request("ab", draft=None)]
+    with pytest.warns(RuntimeWarning, match="1 of 2"):
+        failed, other = lk.generate(roomy(), requests, draft=drafter, draft_length=2, max_tokens=5)
+    assert (type(failed.error), other.finish_reason) == (ZeroDivisionError, "length")
+
+
+def test_a_failure_that_costs_the_cache_is_still_found():
+    """It lies more than one pass deep, and undoing a pass empties the recurrent member."""
+    limits = {"context_length": 2000, "cache_size": 4000}
+    second = roomy(1, **limits)
+    feed = second.feed
+
+    def failing(feeds):
+        if any(len(second.cache[each.sequence]) + len(each.tokens) > 1200 for each in feeds):
+            raise MemoryError
+        return feed(feeds)
+
+    second.feed = failing
+    scheduler = lk.Scheduler(lk.fuse([roomy(recurrent=True, **limits), second]))
+    streams = [scheduler.add(prompt, max_tokens=2) for prompt in ("a" * 1300, "b" * 700)]
+    for _ in range(20):
+        scheduler.step()
+    assert [each.generation.finish_reason for each in streams] == ["error", "length"]
+
+
+def test_ctrl_c_between_the_first_tokens_of_samples_ends_them_all():
+    calls = itertools.count()
+
+    def interrupt(history, scores):
+        if next(calls) == 1:
+            raise KeyboardInterrupt
+
+    scheduler = lk.Scheduler(roomy())
+    stream = scheduler.add("abc", n=3, max_tokens=1, processors=[interrupt])
+    with pytest.raises(KeyboardInterrupt):
+        scheduler.step()
+    assert stream.finished
 
 
 def test_a_fusion_takes_a_member_back_for_later_requests():

@@ -222,7 +222,7 @@ def test_an_exception_carries_the_scores_so_far():
     engine = written_down(*[[0, 0]] * 5, KeyboardInterrupt())
     with pytest.raises(KeyboardInterrupt) as caught:
         lk.score(engine, ["ab", "ab" * 4, "ba"])
-    assert [len(each.nll) for each in caught.value.score] == [1, 3, 0]
+    assert [len(each.nll) for each in caught.value.score] == [1, 4, 1]
     assert "nan" in repr(caught.value.score[2])
     with pytest.raises(lk.LogitsError, match="NaN") as caught:
         lk.score(written_down(*[[0, 0]] * 5, [0, math.nan]), "ab" * 4)

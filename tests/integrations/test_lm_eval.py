@@ -73,8 +73,16 @@ def test_generate_until(ours, hf):
 def test_samples_differ_and_a_bad_option_raises(tiny_gguf):
     model, options = LogitkitLM(str(tiny_gguf)), {"max_gen_toks": 9, "temperature": 1.0}
     assert len(set(model.generate_until(instances("generate_until", [("hi", options)] * 4)))) > 1
-    with pytest.raises(TypeError, match="num_beams"):
-        model.generate_until(instances("generate_until", [("hi", options | {"num_beams": 2})]))
+    assert model.generate_until(instances("generate_until", [("hi", options | {"num_beams": 1})]))
+    for name in ("num_beams", "temprature"):
+        with pytest.raises((TypeError, ValueError), match=name):
+            model.generate_until(instances("generate_until", [("hi", options | {name: 2})]))
+
+
+def test_a_continuation_that_merges_into_its_context_is_still_scored(engine):
+    ((found, _),) = LogitkitLM(engine).loglikelihood(instances("", [("I saw the cat", "s")]))
+    tokens = [engine.tokenize(text) for text in ("s", "I saw the cat")]
+    assert found == lk.score(engine, *tokens).logprob < -1
 
 
 def test_a_chat_keeps_its_tokens_under_sentencepiece(tiny_gguf):

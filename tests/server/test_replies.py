@@ -58,6 +58,15 @@ def test_a_thought_and_calls_streamed_and_not(served):
         {"logprobs": 3},
         {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}},
         {"response_format": {"type": "yaml"}},
+        {"response_format": {"type": "json_object", "json_schema": {"schema": {}}}},
+        {"response_format": {"schema": {}}},
+        {"n": 10**400},
+        {"beams": 8},
+        {"beams": 2, "max_tokens": 0, "n": 2},
+        {"n": 1024, "bad_words": ["a" * 1000] * 9},
+        {"n": 1024, "top_logprobs": 20, "logprobs": True},
+        {"messages": [{"role": "usr", "content": "a"}]},
+        {"messages": [{"role": "user", "content": "x" * 5000}]},
         {"guided_regex": "("},
         {"draft": "a/model"},
         {"processors": []},
@@ -69,7 +78,7 @@ def test_a_thought_and_calls_streamed_and_not(served):
         {"messages": [{"role": "user", "content": "a" * 200_000}]},
         {"stream_options": {"continuous_usage_stats": True}},
     ],
-    ids=lambda bad: str(bad)[:40],
+    ids=lambda bad: list(bad)[-1],
 )
 def test_a_bad_field_is_named(served, bad, stream):
     status, reply = served.ask("/v1/chat/completions", {"messages": CHAT, "stream": stream} | bad)

@@ -13,6 +13,7 @@ from support import serving
 from support.scripted import ScriptedEngine
 
 from logitkit.cli import main
+from logitkit.server import exchange
 
 ORIGIN = "http://localhost:3000"
 ENDLESS = {"prompt": "hi", "max_tokens": 4000, "ignore_eos": True}
@@ -48,6 +49,38 @@ def test_a_client_that_leaves_frees_its_slot_within_a_step(stream):
         assert served.ask(PATH, {"prompt": "xyzxyz", "max_tokens": 1})[0] == 200
         assert engine.fed[-1] == 6
         engine.permits.release(99)
+
+
+def test_a_request_that_is_left_while_it_is_prepared_stops_and_is_counted():
+    engine, entered, release = ScriptedEngine(), threading.Semaphore(0), threading.Event()
+    tokenize = engine.tokenize
+
+    def slowly(text, **options):
+        entered.release()
+        release.wait(30)
+        return tokenize(text, **options)
+
+    engine.tokenize = slowly
+    with serving.app(engine) as served:
+        with closing(served.send(PATH, {"prompt": ["a", "b", "c"]})):
+            assert entered.acquire(timeout=30)
+        assert [served.ask("/health")[1]["choices_in_progress"] for _ in range(20)] == [3] * 20
+        release.set()
+        served.wait_for_load(0)
+    assert not entered.acquire(blocking=False)
+
+
+def test_a_reply_that_is_never_read_is_dropped(monkeypatch):
+    monkeypatch.setattr(exchange, "_SECONDS_TO_READ", 0)
+    fields = {"stream": True, "logprobs": 128, "max_tokens": 250, "n": 8, "logit_bias": {"1": -99}}
+    with (
+        serving.app(ScriptedEngine()) as served,
+        closing(served.send(PATH, {"prompt": "a"} | fields)) as stalled,
+    ):
+        stalled.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+        reply = stalled.getresponse()
+        served.wait_for_load(0)
+        assert b"lay unread" in reply.read()[-200:]
 
 
 def test_a_full_queue_answers_at_once():

@@ -7,10 +7,11 @@ import select
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 STANDARD_INPUT = "-"
 _MAX_CHARACTERS = _MAX_LINE_BYTES = 2**24
+_MAX_SKIPPED_BYTES, _READ_SIZE = 2**28, 2**16
 _PATIENCE = 0.2  # Seconds after which a pipe's writer is taken to wait for the results so far.
 
 
@@ -41,21 +42,43 @@ def read_lines(source: BinaryIO, name: str) -> Iterator[str]:
 
 def read_json_lines(source: BinaryIO, name: str) -> Iterator[tuple[int, Any] | None]:
     """Each line's number, and its value or a ValueError. None comes before a wait for a pipe."""
-    # Latin-1 keeps the bytes, so that those which are not UTF-8 spoil their own line alone.
-    lines = io.TextIOWrapper(source, "latin-1")
-    is_empty, patience = True, _PATIENCE
-    for number, raw in enumerate(iter(lambda: lines.readline(_MAX_LINE_BYTES + 1), ""), 1):
-        if len(raw) > _MAX_LINE_BYTES:
-            raise ValueError(f"{name}, line {number} has over {_MAX_LINE_BYTES} bytes")
-        if data := raw.encode("latin-1").removeprefix(codecs.BOM_UTF8).rstrip():
-            is_empty = False
-            yield number, _parsed(data, f"{name}, line {number}")
-        is_ready = source.seekable() or select.select([source], [], [], patience)[0]
-        patience = _PATIENCE if is_ready else 0
-        if not is_ready:
+    is_empty, number = True, 0
+    for raw in _raw_lines(source):
+        if raw is None:
             yield None
+            continue
+        place = f"{name}, line {(number := number + 1)}"
+        if isinstance(raw, int):
+            is_empty, error = False, ValueError(f"{place} has over {_MAX_LINE_BYTES} bytes")
+            if raw > _MAX_SKIPPED_BYTES:  # It may never end.
+                yield None
+                raise error
+            yield number, error
+        elif data := raw.removeprefix(codecs.BOM_UTF8).rstrip():
+            is_empty = False
+            yield number, _parsed(data, place)
     if is_empty:
         raise ValueError(f"{name} is empty")
+
+
+def _raw_lines(source: BinaryIO) -> Iterator[bytes | int | None]:
+    """Each line, or the size of one that is too long. None comes before a wait for a pipe."""
+    newlines, line, size = io.IncrementalNewlineDecoder(None, translate=True), bytearray(), 0
+    while size <= _MAX_SKIPPED_BYTES:
+        if not (source.seekable() or select.select([source], [], [], _PATIENCE)[0]):
+            yield None
+        data = cast(io.BufferedReader, source).read1(_READ_SIZE)
+        # Latin-1 keeps the bytes, so that those which are not UTF-8 spoil their own line alone.
+        text = newlines.decode(data.decode("latin-1"), final=not data)
+        for index, part in enumerate(text.encode("latin-1").split(b"\n")):
+            if index:
+                yield size if size > _MAX_LINE_BYTES else bytes(line)
+                line, size = bytearray(), 0
+            if (size := size + len(part)) <= _MAX_LINE_BYTES:
+                line += part
+        if not data:
+            break
+    yield size if size > _MAX_LINE_BYTES else bytes(line)
 
 
 def _parsed(data: bytes, place: str) -> Any:

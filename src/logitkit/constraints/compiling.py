@@ -8,6 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from logitkit.checks import bounded_list
 from logitkit.constraints.constraint import ConstraintOptions
+from logitkit.constraints.depth import check_lark_depth
 from logitkit.constraints.forcing import may_force_forever
 from logitkit.constraints.refusal import blame
 from logitkit.constraints.schema import prepare_schema
@@ -67,6 +68,11 @@ def _grammar_of(form: Mapping[str, Any]) -> tuple[str, str]:
         raise TypeError(f"{name} must be a str, got {type(text).__name__}")
     if len(text) > MAX_GRAMMAR_CHARACTERS:
         raise ValueError(f"invalid {name}: it has over {MAX_GRAMMAR_CHARACTERS} characters")
+    if name == "lark":
+        try:
+            check_lark_depth(text)
+        except ValueError as error:
+            raise ValueError(f"invalid lark: {error}") from None
     if name == "regex":
         text = f"start: /{regex_to_lark(text, use_ascii='d')}/"
     if may_force_forever(form):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from logitkit.constraints.depth import check_schema_depth
 from logitkit.constraints.formats import keywords_for
 from logitkit.constraints.subschemas import standing_alone, walk_document
 from logitkit.engine import MAX_GRAMMAR_CHARACTERS
@@ -40,6 +41,7 @@ def prepare_schema(given: Any, name: str) -> dict[str, Any]:
             raise ValueError(f"it has over {MAX_GRAMMAR_CHARACTERS} characters")
         if not isinstance(schema := json.loads(text), dict):
             raise ValueError(f"expected an object, got {text:.60}")
+        check_schema_depth(schema)
         for path, each in (schemas := walk_document(schema)):
             _narrow(each, path)
         for each in standing_alone(schema):

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any, TypeVar, Unpack, overload
 
 from logitkit.checks import bounded_list
-from logitkit.decoding.options import GenerationOptions, Request, with_defaults
+from logitkit.decoding.options import MAX_SAMPLES, GenerationOptions, Request, with_defaults
 from logitkit.decoding.progress import Progress, reporting
 from logitkit.decoding.prompt import Prompt
 from logitkit.decoding.reply.format import CHAT_ONLY
@@ -110,7 +110,8 @@ def generate(
         if isinstance(outcome, Stream):
             return outcome.generation if count is None else outcome.generations
         nothing = Generation.without_text(engine.name, outcome)
-        return nothing if count is None else [nothing]
+        is_valid = type(count) is int and 0 < count <= MAX_SAMPLES
+        return nothing if count is None else [nothing] * (count if is_valid else 1)
 
     def all_results() -> Any:
         results.update({index: result_of(index, each) for each, index in running.items()})

@@ -50,6 +50,8 @@ def with_defaults(
     """The prompt and all its options. A request's constraint replaces any other kind too."""
     if not isinstance(prompt, Request):
         return prompt, dict(defaults)
-    if prompt.options.keys() & CONSTRAINTS:
-        defaults = {name: value for name, value in defaults.items() if name not in CONSTRAINTS}
-    return prompt.prompt, {**defaults, **prompt.options}
+    dropped = set(CONSTRAINTS if prompt.options.keys() & CONSTRAINTS else ())
+    if prompt.options.get("draft", ...) is None:
+        dropped |= {"draft_rule", "draft_length"}
+    kept = {name: value for name, value in defaults.items() if name not in dropped}
+    return prompt.prompt, {**kept, **prompt.options}

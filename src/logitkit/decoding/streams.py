@@ -13,11 +13,12 @@ from logitkit.decoding.prompt import Prompt
 from logitkit.decoding.reply import Delta, split_reply_options
 from logitkit.decoding.request import PreparedRequest
 from logitkit.decoding.result import Generation
-from logitkit.decoding.sampling import make_sampler
+from logitkit.decoding.sampling import settings_in_tokens
 from logitkit.decoding.scheduling import Job, JobScheduler
 from logitkit.decoding.speculation import Draft, DraftOptions
 from logitkit.decoding.stops import Stop
 from logitkit.engine import Engine, check_engine
+from logitkit.sampler import Sampler
 from logitkit.sampler.verification import Rule
 
 
@@ -139,7 +140,7 @@ class Scheduler:
             try:
                 jobs = self._jobs.step()
             except BaseException:
-                self._forget([each for each in set(self._streams.values()) if each.finished])
+                self._end_unqueued()
                 raise
             finally:
                 self._is_stepping = False
@@ -152,6 +153,14 @@ class Scheduler:
         if not isinstance(stream, Stream) or stream._scheduler is not self:
             raise ValueError("abort takes a stream that this scheduler's add has returned")
         stream._stop()
+
+    def _end_unqueued(self) -> None:
+        """Ctrl-C may have come while samples were on their way from the first one to the queue."""
+        waiting = list(self._jobs.waiting)
+        queued = {*waiting, *(each for job in waiting for each in getattr(job, "followers", ()))}
+        for sample in self._streams.copy().keys() - queued:
+            sample.stop()
+        self._forget([each for each in set(self._streams.values()) if each.finished])
 
     def _forget(self, streams: list[Stream]) -> None:
         for stream in streams:
@@ -179,11 +188,11 @@ def make_samples(
     request = PreparedRequest(engine, prompt, max_tokens, stop, settings.get("end_tokens"), reply)
     drafts = DraftOptions(draft, draft_rule, draft_length)
     drafts.check(settings | reply)
-    settings = request.sampler_settings(settings)
-    samples = [first := Continuation(request, make_sampler(engine, seed, settings), drafts)]
+    settings = settings_in_tokens(engine, request.sampler_settings(settings))
+    samples = [first := Continuation(request, Sampler(seed, **settings), drafts)]
     for index in range(1, count):
-        own = settings | {"sequence": index + (settings.get("sequence") or 0)}
-        samples.append(Continuation(request, make_sampler(engine, first.sampler.seed, own), drafts))
+        own: dict[str, Any] = settings | {"sequence": index + (settings.get("sequence") or 0)}
+        samples.append(Continuation(request, Sampler(first.sampler.seed, **own), drafts))
     for sample in samples:
         sample.siblings = [] if sample.done else samples
     if draft is None:

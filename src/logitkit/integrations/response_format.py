@@ -6,16 +6,19 @@ from typing import Any
 
 def schema_of(form: Any) -> Any:
     """llama-cpp-python's `json_object` with a `schema`, or OpenAI's `json_schema`."""
-    kind = form.get("type", "text") if isinstance(form, Mapping) else form
-    if form is None or kind == "text":
+    if form is None:
         return None
-    if isinstance(form, Mapping):
-        if kind == "json_object":
-            return {"type": "object"} if form.get("schema") is None else form["schema"]
-        inner = form.get("json_schema")
-        if kind == "json_schema" and isinstance(inner, Mapping) and "schema" in inner:
-            return inner["schema"]
+    given = {k: v for k, v in form.items() if v is not None} if isinstance(form, Mapping) else {}
+    match given, len(given):  # Any other key could hold a schema that would be dropped.
+        case {"type": "text"}, 1:
+            return None
+        case {"type": "json_object"}, 1:
+            return {"type": "object"}
+        case {"type": "json_object", "schema": schema}, 2:
+            return schema
+        case {"type": "json_schema", "json_schema": {"schema": schema}}, 2 if schema is not None:
+            return schema
     raise ValueError(
-        'response_format must have the type "text", "json_object", or "json_schema" with '
-        f'["json_schema"]["schema"], got {form!r:.80}'
+        'response_format must have the type "text", "json_object" with any "schema", or '
+        f'"json_schema" with ["json_schema"]["schema"], and no other keys, got {form!r:.80}'
     )

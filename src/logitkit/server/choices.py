@@ -11,6 +11,7 @@ from logitkit.decoding.reply import ToolCall
 from logitkit.decoding.scoring import Score
 from logitkit.engine import Engine
 from logitkit.integrations.openai_logprobs import LogprobsBuilder, Report, TokenLogprobs, placed_in
+from logitkit.server.errors import ApiError
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity, and OpenAI writes this.
 
@@ -75,13 +76,17 @@ class SampledChoice:
 class BeamChoices:
     """The hypotheses of one search, which are all known only at its end."""
 
-    def __init__(self, first_index: int, job: Search) -> None:
-        self._first_index, self._job, self._has_ended = first_index, job, False
+    def __init__(self, indices: range, job: Search) -> None:
+        self._indices, self._job, self._has_ended = indices, job, False
 
     def updates(self) -> list[Update]:
         if self._has_ended or not self._job.done:
             return []
-        self._has_ended = True
+        self._has_ended, found = True, self._job.hypotheses()
+        if len(found) < len(self._indices) and not self._job.error:
+            raise ApiError(
+                f"n is {len(self._indices)}, but only {len(found)} texts were found", "n"
+            )
         return [
             Update(
                 index,
@@ -91,7 +96,7 @@ class BeamChoices:
                 finish_reason=_finish_reason(each.finish_reason, each.tool_calls),
                 token_count=len(each.tokens),
             )
-            for index, each in enumerate(self._job.hypotheses(), self._first_index)
+            for index, each in zip(self._indices, found, strict=False)
         ]
 
 

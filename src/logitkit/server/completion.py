@@ -1,6 +1,8 @@
 """One request to either endpoint, from its fields to the updates of its choices."""
 
 import asyncio
+import json
+import threading
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -24,19 +26,24 @@ from logitkit.server.worker import Worker
 from logitkit.token_text import text_of_prompt
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
+_MAX_LOGPROBS, _LONG_REPLY = 2**20, 4096
+_MAX_OPTION_BYTES = 2**23
 _CLIENTS_FAULTS = (ValueError, TypeError, NotImplementedError)
 
 
 class Completion:
     """Making one checks the request and tokenises it, which is no work for the event loop."""
 
-    def __init__(self, fields: Fields, worker: Worker, *, is_chat: bool) -> None:
+    def __init__(
+        self, fields: Fields, worker: Worker, is_chat: bool, abandoned: threading.Event
+    ) -> None:
         self._worker, self._names, engine = worker, fields.names, worker.engine
         self._echoes = bool(fields.take("echo", boolean))
         if self._echoes and fields.values.get("suffix"):
             raise ApiError("echo does not apply to a suffix", "echo")
         prompts = [read_messages(fields, engine)] if is_chat else read_prompts(fields, engine)
         self._count = fields.take("n", _check_count) or 1
+        _check_size(fields, len(prompts) * self._count)
         self._one_call = fields.take("parallel_tool_calls", boolean) is False
         reuse = fields.take("reuse_prompt", boolean)
         rules = self._read_beams(fields)
@@ -53,8 +60,10 @@ class Completion:
         self._choices: list[SampledChoice | BeamChoices] = []
         self._echoed: list[tuple[str, list[int], int, ScoreJob | None]] = []
         self._top: int | None = options.get("logprobs")
-        self.prompt_tokens = 0
+        self.prompt_tokens = self._entries = 0
         for place, prompt in enumerate(prompts):
+            if abandoned.is_set():
+                break
             self._add(place * self._count, prompt, rules, options)
 
     async def updates(self) -> AsyncGenerator[list[Update], None]:
@@ -82,13 +91,16 @@ class Completion:
         best_of = fields.take("best_of", _check_count)
         if fields.take("use_beam_search", boolean):
             fields.set(
-                "beams", fields.values.get("beams", best_of or self._count), "use_beam_search"
+                "beams", best_of or fields.values.get("beams", self._count), "use_beam_search"
             )
         elif best_of not in (None, 1, self._count):
             raise ApiError("best_of is supported only as n, or with use_beam_search", "best_of")
         given = {name: value for name in BEAM_OPTIONS if (value := fields.take(name)) is not None}
         if "beams" in given:
             fields.names["results"] = fields.names.get("n", "n")
+            # A search holds its sequences to its end, and others must find some too.
+            engine = self._worker.engine
+            check_integer("beams", given["beams"], 1, max(engine.max_sequences // 2, 1))
             return Rules.checked(results=self._count, **given)
         for name in given:
             raise ApiError(f"{name} needs beams", name)
@@ -103,13 +115,19 @@ class Completion:
             search = make_search(engine, prompt, rules, limit, stop, False, options)
             samples, tokens = list[Continuation](), search.request.prompt
             self._jobs.append(search)
-            self._choices.append(BeamChoices(index, search))
+            self._choices.append(BeamChoices(range(index, index + self._count), search))
         else:
             samples = make_samples(engine, prompt, n=self._count, **options)
             tokens = samples[0].request.prompt
             self._followers += samples[0].followers
             self._jobs += samples[:1] if samples[0].followers else samples
         self.prompt_tokens += len(tokens)
+        if self._top is not None:
+            listed = self._echoes * len(tokens) + min(samples[0].request.token_limit, _LONG_REPLY)
+            self._entries += listed * (1 + self._top) * self._count
+            if self._entries > _MAX_LOGPROBS:
+                message = f"logprobs would list over {_MAX_LOGPROBS} values: ask for fewer at once"
+                raise ApiError(message, "logprobs")
         is_shown = self._echoes or self._top is not None
         text = (
             prompt
@@ -152,11 +170,18 @@ class Completion:
 
 def count_choices(fields: Fields) -> int:
     """How much of the queue a request takes, judged before it is checked."""
-    prompt, n = fields.values.get("prompt"), fields.values.get("n")
-    prompts = (
-        len(prompt) if isinstance(prompt, list) and prompt and type(prompt[0]) is not int else 1
-    )
-    return prompts * (n if type(n) is int and n > 0 else 1)
+    prompt, counts = fields.values.get("prompt"), map(fields.values.get, ("n", "beams", "best_of"))
+    is_batch = isinstance(prompt, list) and prompt and type(prompt[0]) is not int
+    valid = (count for count in counts if type(count) is int and 0 < count <= MAX_CHOICES)
+    return (len(fields.values["prompt"]) if is_batch else 1) * max(valid, default=1)
+
+
+def _check_size(fields: Fields, choices: int) -> None:
+    """Each choice holds a copy of the options."""
+    sizes = {name: len(json.dumps(value)) for name, value in fields.values.items()}
+    if choices > 1 and choices * sum(sizes.values()) > _MAX_OPTION_BYTES:
+        largest = fields.names[max(sizes, key=sizes.__getitem__)]
+        raise ApiError(f"{largest} is too large for {choices} choices: ask for fewer", largest)
 
 
 def _check_count(name: str, value: Any) -> int:

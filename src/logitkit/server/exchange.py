@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
@@ -15,8 +16,10 @@ from logitkit.server.completion import Completion, count_choices
 from logitkit.server.errors import ApiError, blamed
 from logitkit.server.formats import Format, Json, usage_of
 from logitkit.server.models import Models
+from logitkit.server.worker import Worker
 
-Events = asyncio.Queue[Json | ApiError | None]
+Events = asyncio.Queue[str | ApiError | None]
+_SECONDS_TO_READ = 60
 _GONE = 499  # nginx's status for a client that has left. Nobody reads it.
 
 
@@ -51,7 +54,7 @@ class Exchanges:
         if first is None:
             return Response(status_code=_GONE)
         if not is_stream:
-            return as_response(first)
+            return Response(first, media_type="application/json")
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(_as_events(first, events), 200, headers, "text/event-stream")
 
@@ -75,6 +78,7 @@ class Exchanges:
         if not task.cancelled() and isinstance(error := task.exception(), Exception):
             events.put_nowait(blamed(error, {}, 500))
         events.put_nowait(None)
+        task.get_loop().call_later(_SECONDS_TO_READ, _drop_unread, events)
 
     async def _produce(
         self, name: str, fields: api.Fields, events: Events, is_chat: bool, is_stream: bool
@@ -83,21 +87,33 @@ class Exchanges:
         form, tokens = Format(name, is_chat=is_chat, is_stream=is_stream), 0
         whole: dict[int, Update] = {}
         async with self._models.use(name) as worker:
-            try:
-                completion = await asyncio.to_thread(Completion, fields, worker, is_chat=is_chat)
-            except Exception as error:  # A chat template may raise anything at a bad message.
-                raise blamed(error, fields.names) from None
+            completion = await _prepare(fields, worker, is_chat)
             async with aclosing(completion.updates()) as steps:
                 async for updates in steps:
                     for update in updates:
                         tokens += update.token_count
                         if is_stream:
-                            events.put_nowait(form.reply([update]))
+                            events.put_nowait(await _encode(form, [update]))
                         else:
                             whole.setdefault(update.index, Update(update.index)).add(update)
         if has_usage or not is_stream:
             choices = [whole[index] for index in sorted(whole)]
-            events.put_nowait(form.reply(choices, usage_of(completion.prompt_tokens, tokens)))
+            usage = usage_of(completion.prompt_tokens, tokens)
+            events.put_nowait(await _encode(form, choices, usage))
+
+
+async def _prepare(fields: api.Fields, worker: Worker, is_chat: bool) -> Completion:
+    """A thread cannot be cancelled, so the request keeps its place in the queue until that ends."""
+    abandoned = threading.Event()
+    work = asyncio.ensure_future(asyncio.to_thread(Completion, fields, worker, is_chat, abandoned))
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        abandoned.set()
+        await asyncio.gather(work, return_exceptions=True)
+        raise
+    except Exception as error:  # A chat template may raise anything at a bad message.
+        raise blamed(error, fields.names) from None
 
 
 async def read_body(request: Request) -> dict[str, Any]:
@@ -120,6 +136,21 @@ def as_response(body: Json, status: int = 200) -> Response:
     return Response(json.dumps(body), status, media_type="application/json")
 
 
+async def _encode(form: Format, updates: list[Update], usage: Json | None = None) -> str:
+    """Many logprobs take long, and the event loop is every client's."""
+    if sum(len(each.logprobs or ()) for each in updates) < 16:
+        return json.dumps(form.reply(updates, usage))
+    encoder = json.JSONEncoder()  # In pieces, since one call would hold the GIL throughout.
+    return await asyncio.to_thread(lambda: "".join(encoder.iterencode(form.reply(updates, usage))))
+
+
+def _drop_unread(events: Events) -> None:
+    if events.qsize() > 1:
+        while not events.empty():
+            events.get_nowait()
+        events.put_nowait(ApiError(f"the reply lay unread for {_SECONDS_TO_READ} s", status=408))
+
+
 def _shutting_down() -> ApiError:
     return ApiError("the server is shutting down", status=503)
 
@@ -130,8 +161,8 @@ async def _cancel_on_disconnect(request: Request, task: asyncio.Task[None]) -> N
     task.cancel()
 
 
-async def _as_events(event: Json | ApiError | None, events: Events) -> AsyncIterator[str]:
-    while isinstance(event, dict):
-        yield f"data: {json.dumps(event)}\n\n"
+async def _as_events(event: str | ApiError | None, events: Events) -> AsyncIterator[str]:
+    while isinstance(event, str):
+        yield f"data: {event}\n\n"
         event = await events.get()
     yield "data: [DONE]\n\n" if event is None else f"data: {json.dumps(event.body())}\n\n"

@@ -68,6 +68,7 @@ _FIXED: dict[str, object] = {
     "skip_special_tokens": True,
     "include_stop_str_in_output": False,
 }
+_OFF = {"n_probs": 0, "thinking_budget_tokens": -1}  # As llama-server spells them.
 _STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
 
 
@@ -82,7 +83,7 @@ class Fields:
         for given, value in body.items():
             if given in fixed and value != fixed[given]:
                 raise ApiError(f"{given} is supported only as {fixed[given]!r}", given)
-            if given in fixed or given in _WITHOUT_BEARING:
+            if given in fixed or given in _WITHOUT_BEARING or _OFF.get(given, ...) == value:
                 continue
             if (name := _ALIASES.get(given, given)) not in known:
                 guess = hint(given[:60], known)

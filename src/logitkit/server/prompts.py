@@ -10,6 +10,7 @@ from logitkit.server.fields import Fields, of_type
 from logitkit.token_text import tokenize_mid_text
 
 _CHARACTERS_PER_TOKEN = 32  # Far above any real text's mean.
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def check_length(given: Any, name: str, engine: Engine, least: int = 0) -> None:
@@ -27,6 +28,12 @@ def read_messages(fields: Fields, engine: Engine) -> Prompt:
     messages: list[Any] = fields.take("messages", of_type(list, "a list")) or []
     if not messages or not isinstance(messages[0], dict):
         raise ApiError("messages must be a list of objects, with at least one", "messages")
+    for index, message in enumerate(messages):
+        if isinstance(message, dict) and message.get("role") not in _ROLES:
+            raise ApiError(
+                f"the role of messages[{index}] must be one of {', '.join(_ROLES)}", "messages"
+            )
+    fields.names["prompt"] = "messages"
     shown = [fields.values.get(name) for name in ("tools", "chat_template_kwargs")]
     check_length([messages, *shown], "messages", engine, least=2**16)
     return messages

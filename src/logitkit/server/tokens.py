@@ -13,7 +13,7 @@ _TEXT_FIELDS = ("content", "prompt", "add_special", "add_special_tokens", "parse
 
 
 def tokenize(body: Json, engine: Engine) -> Json:
-    if "messages" in body:
+    if body.get("messages") is not None:
         fields = Fields(body, frozenset({"messages", *ChatOptions.__annotations__}))
         tokens, _ = tokenize_prompt(engine, read_messages(fields, engine), **fields.values)
     else:

@@ -15,6 +15,7 @@ from logitkit.cli.generate.results_file import ResultsFile
 from logitkit.cli.inputs import STANDARD_INPUT, name_of, open_input, read_json_lines
 from logitkit.cli.replies import check_complete
 from logitkit.cli.terminal import progress_bar, say, to_json, write
+from logitkit.decoding.fusion import engines_in
 from logitkit.decoding.generation import check_shared_options, run_all
 from logitkit.decoding.options import Request, with_defaults
 from logitkit.decoding.streams import Scheduler, Stream
@@ -80,31 +81,43 @@ class Batch:
 
     def run(self, engine: Engine, options: dict[str, Any]) -> None:
         check_shared_options(engine, options)
+        run = self._describe_run(engine, options)
         if self._results and self._results.count:
+            self._results.check_run(run)
             say(f"{self._results.count} results are already in {self._arguments.output}")
             self._failures = self._results.failures
         with progress_bar("prompts", self._arguments.progress) as self._bar:
-            for line, outcome in run_all(Scheduler(engine), self._requests(options), options, {}):
+            for line, outcome in run_all(
+                Scheduler(engine), self._requests(run, options), options, {}
+            ):
                 self._write(line, outcome, engine)
         if self._failures:
             say(f'error: {self._failures} of the lines failed, and their results have an "error"')
             sys.exit(1)
 
-    def _requests(self, options: Mapping[str, Any]) -> Iterator[tuple[_Line, Request] | None]:
-        flags = {k: v for k, v in vars(self._arguments).items() if k not in _FREE_FLAGS}
-        flags = {k: v for k, v in flags.items() if not (v is None or v is False or callable(v))}
-        settings = json.dumps([flags, {**options, "draft": None}], sort_keys=True, default=str)
+    def _describe_run(self, engine: Engine, options: Mapping[str, Any]) -> str:
+        """A digest of all that decides the results, but for the lines."""
+        flags = {
+            name: value
+            for name, value in sorted(vars(self._arguments).items())
+            if not (name in _FREE_FLAGS or value is None or value is False or callable(value))
+        }
+        weights = sorted(map(_weights_mark, engines_in(engine)))
+        return _digest([flags, sorted({**options, "draft": None}.items()), weights])[:8]
+
+    def _requests(
+        self, run: str, options: Mapping[str, Any]
+    ) -> Iterator[tuple[_Line, Request] | None]:
         for item in read_json_lines(self._source, self._name):
             if item is None:
                 yield None
                 continue
             number, value = item
-            content = settings + json.dumps(value, default=lambda _: None)
-            digest = hashlib.sha256(content.encode()).hexdigest()[:16]
+            digest = _digest(None if isinstance(value, ValueError) else value)
             if self._results and self._results.has(number, digest):
                 continue
             name = value.get("id") if isinstance(value, dict) else None
-            head = {"line": number, "id": name, "request": digest}
+            head = {"line": number, "id": name, "request": f"{run}-{digest}"}
             if isinstance(value, ValueError):
                 self._emit(head, str(value), is_placed=True)
                 continue
@@ -140,6 +153,19 @@ class Batch:
             place = "" if is_placed else f"{self._name}, line {record['line']}: "
             say(f"error: {place}{error}")
         self._bar.update()
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:16]
+
+
+def _weights_mark(engine: Engine) -> tuple[int, str]:
+    """The end of a file holds weights. Unlike its times, they survive a move to another machine."""
+    if (path := getattr(engine, "path", None)) is None:
+        return engine.size, ""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 2**20, 0))
+        return engine.size, hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _message(error: Exception) -> str:

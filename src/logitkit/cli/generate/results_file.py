@@ -21,6 +21,7 @@ class ResultsFile:
         self._path, self._file = path, path.open("a+b")
         self._digests = array("Q")  # By the number of the input's line; 0 if it has no result.
         self.count = self.failures = 0
+        self._runs: set[str] = set()
         try:
             self._lock()
             self._read()
@@ -28,13 +29,20 @@ class ResultsFile:
             self.close()
             raise
 
+    def check_run(self, digest: str) -> None:
+        if self._runs - {digest}:
+            raise ValueError(
+                f"{self._path} has results of another model or other options: give a new --output, "
+                "or delete that file"
+            )
+
     def has(self, line: int, digest: str) -> bool:
         """Whether this line of the input has its result. That of another request raises."""
         known = self._digests[line] if line < len(self._digests) else 0
         if known and known != int(digest, 16):
             raise ValueError(
-                f"{self._path} has a result for line {line} that came from another prompt, model "
-                "or options: give a new --output, or delete that file"
+                f"{self._path} has a result for line {line} that came from another request: "
+                "give a new --output, or delete that file"
             )
         return bool(known)
 
@@ -68,7 +76,9 @@ class ResultsFile:
     def _take(self, data: bytes) -> bool:
         with suppress(ValueError, OverflowError, RecursionError):
             match record := json.loads(data):
-                case {"line": int(line), "request": str(digest)} if 0 < line < _MOST_LINES:
+                case {"line": int(line), "request": str(request)} if 0 < line < _MOST_LINES:
+                    run, digest = request.split("-")
+                    self._runs.add(run)
                     self._digests.frombytes(bytes(8 * max(line + 1 - len(self._digests), 0)))
                     self._digests[line] = int(digest, 16)
                     self.count += 1

@@ -93,10 +93,7 @@ class JobScheduler:
         changed += self._retire(cache)
         changed += self._admit(cache)
         started = perf_counter()
-        for job in self.running:
-            job.propose(self)
-        for drafter in self._drafters.values():
-            drafter.drain()
+        self._draft()
         batch = self._schedule(cache)
         while cache.free_cells < sum(len(feed.tokens) for feed in batch.feeds):
             if not cache.evict():
@@ -168,6 +165,16 @@ class JobScheduler:
                 cells += len(sequence.tokens) - max(sequence.computed, sequence.shared)
         return cells <= cache.size
 
+    def _draft(self) -> None:
+        for job in self.running:
+            job.propose(self)
+        for drafter in self._drafters.values():
+            try:
+                drafter.drain()
+            except Exception as error:  # Only the texts that it drafts for fail.
+                while drafter.waiting:
+                    drafter.waiting.pop().stop(error)
+
     def _preempt(self, cache: PrefixCache) -> None:
         """The youngest job goes back to the queue, and evaluates its tokens again later."""
         self.waiting.appendleft(job := self.running.pop())
@@ -208,7 +215,8 @@ class JobScheduler:
             sequences = (sequence for job in group for sequence in job.sequences)
             batch.feeds.extend(_feed(each, len(each.tokens), each.outputs) for each in sequences)
         batch.feeds.extend(chunks)
-        del self._suspects[:1]
+        if batch.ready or not batch.feeds:  # A suspect stays alone until it reaches its rows.
+            del self._suspects[:1]
         return batch
 
     def _run(self, cache: PrefixCache, batch: _Pass, started: float) -> list[Job]:

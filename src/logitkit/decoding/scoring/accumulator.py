@@ -36,16 +36,23 @@ class Accumulator:
         self._chunks.append((np.arange(positions.start, positions.stop), reports))
 
     def result(self, error: Exception | None = None) -> Score:
-        own, *others = (self._score(model, error) for model in range(len(self.engines)))
+        chunks = list(self._chunks)
+        positions = np.concatenate([positions for positions, _ in chunks])
+        reports = Reports.joined([reports for _, reports in chunks])
+        own, *others = (
+            self._score(positions, each, tuple(fallbacks), error)
+            for each, fallbacks in zip(reports.models, self._fallbacks, strict=True)
+        )
         if not others:
             return own
-        kl = np.concatenate([reports.kl for _, reports in self._chunks])
-        return replace(own, comparison=Comparison(others[0], kl, own.greedy == others[0].greedy))
+        return replace(
+            own, comparison=Comparison(others[0], reports.kl, own.greedy == others[0].greedy)
+        )
 
-    def _score(self, model: int, error: Exception | None) -> Score:
-        positions = np.concatenate([positions for positions, _ in self._chunks])
-        reports = (each.models[model] for _, each in self._chunks)
-        logprobs, ranks, top_ids, top_logprobs = map(np.concatenate, zip(*reports, strict=True))
+    def _score(
+        self, positions: Ids, report: Report, fallbacks: tuple[str, ...], error: Exception | None
+    ) -> Score:
+        logprobs, ranks, top_ids, top_logprobs = report
         return Score(
             tokens=self.tokenized.text[positions],
             positions=positions,
@@ -58,6 +65,6 @@ class Accumulator:
             byte_count=int(self.tokenized.sizes[positions].sum()),
             window=self._windowing.window,
             stride=self._windowing.stride,
-            fallbacks=tuple(self._fallbacks[model]),
+            fallbacks=fallbacks,
             error=error,
         )

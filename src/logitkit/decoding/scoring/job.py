@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
 
@@ -16,70 +17,84 @@ from logitkit.decoding.scoring.windows import Window, even_chunks
 from logitkit.kernels import LogitsError, Rows
 
 
-class ScoreJob(Job):
-    """`bos` replaces each window's first tokens if the text has it. A pass gives `rows` at most."""
+class ReportingJob(Job):
+    """Its rows predict a text's `positions`. Any further `targets` are for the last row too."""
+
+    accumulator: Accumulator
+    positions: range
+    targets: Ids
+
+    @property
+    def reducer(self) -> Reducer:
+        return _report_together
+
+    def advance(self, rows: Rows | Outputs | Reports) -> Iterable[Job] | None:
+        if isinstance(rows, Reports):
+            return self.take(rows)
+        engines, kept, count = self.accumulator.engines, self.accumulator.kept, len(self.positions)
+        try:
+            parts = [report(engines, rows, self.targets[:count], kept)]
+        except LogitsError as error:
+            raise LogitsError(self.positions[error.row], error.cause) from None
+        last = rows[count - 1 : count]
+        parts += [report(engines, last, each[None], kept) for each in self.targets[count:]]
+        return self.take(Reports.joined(parts))
+
+    @abstractmethod
+    def take(self, reports: Reports) -> Iterable[Job] | None:
+        """There is an entry for each target."""
+
+
+class ScoreJob(ReportingJob):
+    """`bos` replaces each window's first tokens if the text has it."""
 
     def __init__(
-        self, accumulator: Accumulator, windows: Sequence[Window], bos: list[int], rows: int
+        self, accumulator: Accumulator, windows: Sequence[Window], bos: list[int], most_rows: int
     ) -> None:
-        self.accumulator = accumulator
+        self.accumulator, self.most_rows = accumulator, most_rows
         self.count = sum(window.end - window.first for window in windows)
         """How many of its tokens get a score."""
-        self._uncounted = 0
-        self._windows, self._bos, self._rows = windows, bos, rows
-        self._chunks: Iterator[tuple[TokenSequence, range, int]] | None = None
+        self.unscored = windows[0].first if windows else 0
+        """How many tokens come before the first that does."""
+        self.is_one_window = list(windows) == [(0, self.unscored, accumulator.tokenized.length)]
+        self._uncounted = self._remaining = 0
+        self._windows, self._bos = windows, bos
+        self._chunks: Iterator[tuple[TokenSequence, range, int]] = iter(())
 
-    def start(self, *, shares_first_row: bool = False) -> ScoreJob:
-        """Call it just before submitting: a waiting job then holds no list of tokens."""
-        self._chunks = _chunks(
-            self.accumulator, self._windows, self._bos, self._rows, shares_first_row
-        )
+    def start(self, position: int = 0) -> ScoreJob:
+        """Call it just before submitting, with the first of the text's tokens that is left."""
+        self._chunks = _chunks(self.accumulator, self._windows, self._bos, self.most_rows, position)
         self._next_chunk()
         return self
 
     @property
-    def follows_whole_context(self) -> bool:
-        """Whether its first token is scored after all of a context that is more than a BOS."""
-        length = len(self.accumulator.tokenized.context)
-        return length > 1 and any(each[:2] == (0, length) for each in self._windows[:1])
+    def remaining(self) -> int:
+        return self._remaining
+
+    def take(self, reports: Reports) -> None:
+        self.add(self.positions, reports)
+        self._next_chunk()
+
+    def add(self, positions: range, reports: Reports) -> None:
+        self.accumulator.add(positions, reports)
+        self._uncounted += len(positions)
 
     def take_count(self) -> int:
         """The tokens scored since the last call."""
         count, self._uncounted = self._uncounted, 0
         return count
 
-    @property
-    def remaining(self) -> int:
-        return self._remaining
-
-    @property
-    def reducer(self) -> Reducer:
-        return report_together
-
-    def advance(self, rows: Rows | Outputs | Reports) -> None:
-        if not isinstance(rows, Reports):
-            try:
-                rows = report(self.accumulator.engines, rows, self._targets, self.accumulator.kept)
-            except LogitsError as error:
-                raise LogitsError(self._positions[error.row], error.cause) from None
-        self.accumulator.add(self._positions, rows)
-        self._uncounted += len(self._positions)
-        self._next_chunk()
-
-    @property
-    def _targets(self) -> Ids:
-        return self.accumulator.tokenized.text[self._positions.start : self._positions.stop]
-
     def _next_chunk(self) -> None:
-        if self._chunks and (chunk := next(self._chunks, None)):
-            sequence, self._positions, self._remaining = chunk
+        if chunk := next(self._chunks, None):
+            sequence, self.positions, self._remaining = chunk
             self.sequences = [sequence]
+            self.targets = self.accumulator.tokenized.text[self.positions]
         else:
             self.done = True
 
 
 def _chunks(
-    accumulator: Accumulator, windows: Sequence[Window], bos: list[int], rows: int, lone_first: bool
+    accumulator: Accumulator, windows: Sequence[Window], bos: list[int], rows: int, position: int
 ) -> Iterator[tuple[TokenSequence, range, int]]:
     """For each pass: its sequence, the positions that it scores, and the window's tokens left."""
     tokenized = accumulator.tokenized
@@ -89,20 +104,26 @@ def _chunks(
         if has_bos:  # A model that wants one is lost without it.
             tokens[: len(bos)] = bos[: len(tokens)]
         sequence, shift = TokenSequence([], first - start), len(tokenized.context)
-        lone = [(first, first + 1)] if lone_first and start == 0 else []
-        for low, high in (*lone, *even_chunks(first + len(lone), end, rows)):
+        for low, high in even_chunks(max(first, shift + position), end, rows):
             sequence.tokens += tokens[len(sequence.tokens) : high - start - 1]
             sequence.outputs = high - low
             yield sequence, range(low - shift, high - shift), end - high
 
 
-def report_together(
-    scheduler: JobScheduler, jobs: Sequence[ScoreJob], rows: Rows | Outputs
-) -> list[Rows | Outputs | Reports]:
-    """One call for all, so a head's weights are read once. If it fails, each job tries alone."""
-    targets, first = [job._targets for job in jobs], jobs[0].accumulator
-    found: Rows | Outputs | Reports = rows
-    if all(job.accumulator.kept == first.kept for job in jobs):
-        with suppress(Exception):
-            found = report(first.engines, rows, np.concatenate(targets), first.kept)
-    return [found[low:high] for low, high in pairwise(accumulate(map(len, targets), initial=0))]
+def _report_together(
+    scheduler: JobScheduler, jobs: Sequence[ReportingJob], rows: Rows | Outputs
+) -> Sequence[Rows | Outputs | Reports]:
+    """One call for all reads a head's weights once. Without it, each job reports on its rows."""
+    spans = list(pairwise(accumulate((len(job.positions) for job in jobs), initial=0)))
+    if isinstance(rows, Outputs) and rows.head:
+        targets, first = [job.targets for job in jobs], jobs[0].accumulator
+        taken = [
+            min(low + i, high - 1)
+            for (low, high), own in zip(spans, targets, strict=True)
+            for i in range(len(own))
+        ]
+        with suppress(Exception):  # Then each tries alone, and only the one at fault fails.
+            states = Outputs([rows.models[0][taken]], rows.head)
+            found = report(first.engines, states, np.concatenate(targets), first.kept)
+            return [found[a:b] for a, b in pairwise(accumulate(map(len, targets), initial=0))]
+    return [rows[low:high] for low, high in spans]

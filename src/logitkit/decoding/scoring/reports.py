@@ -32,6 +32,12 @@ class Reports:
     models: list[Report]
     kl: Values
 
+    @staticmethod
+    def joined(parts: Sequence[Reports]) -> Reports:
+        by_model = zip(*(each.models for each in parts), strict=True)
+        models = [Report(*map(np.concatenate, zip(*each, strict=True))) for each in by_model]
+        return Reports(models, np.concatenate([each.kl for each in parts]))
+
     def __getitem__(self, rows: slice) -> Reports:
         models = [Report._make(column[rows] for column in each) for each in self.models]
         return Reports(models, self.kl[rows])

@@ -9,9 +9,9 @@ from logitkit.decoding.fusion import engines_in, incompatibility
 from logitkit.decoding.progress import Progress, reporting
 from logitkit.decoding.scheduling import QUEUE_LENGTH, JobScheduler
 from logitkit.decoding.scoring.accumulator import Accumulator
-from logitkit.decoding.scoring.contexts import ContextJob
 from logitkit.decoding.scoring.job import ScoreJob
 from logitkit.decoding.scoring.reader import Reader
+from logitkit.decoding.scoring.shared import job_for
 from logitkit.decoding.scoring.tokenized import TokenizedText
 from logitkit.decoding.scoring.windows import Chunking, Window, Windowing
 from logitkit.engine import Engine, check_engine
@@ -50,7 +50,8 @@ class Scorer:
         self.windowing = Windowing(chunking, window, stride, longest)
         self._rows = min(rows or MAX_ITEMS, *(each.max_outputs for each in engines))
         self._slots = min(each.max_sequences for each in engines)
-        self._open_context: ContextJob | None = None
+        self._group: list[ScoreJob] = []
+        self._group_key: object = None
         self._bos = engine.tokenize("")
 
     @cached_property
@@ -69,8 +70,7 @@ class Scorer:
         return ScoreJob(self.accumulator(tokenized), whole, [], self._rows)
 
     def run(self, jobs: Iterable[ScoreJob], progress: Progress) -> None:
-        # In this order, all texts that share a prefix follow each other.
-        queue = sorted(jobs, key=lambda job: job.accumulator.tokenized.sort_key(), reverse=True)
+        queue = sorted(jobs, key=_sort_key, reverse=True)
         with reporting(progress, sum(job.count for job in queue), "tokens") as report:
             while queue or self.scheduler.has_unfinished:
                 while queue and len(self.scheduler.waiting) < QUEUE_LENGTH:
@@ -79,19 +79,24 @@ class Scorer:
                     report(scored)
 
     def submit(self, job: ScoreJob) -> None:
-        """Texts in a row that have the same context share the row of its last token."""
-        if not job.follows_whole_context:
-            return self.scheduler.submit(job.start())
-        last = self._open_context
-        if not (last and last.width < self._slots and last.add(job)):
-            self._open_context = ContextJob(job)
-            self.scheduler.submit(self._open_context)
-        return None
+        """Texts in a row that have the same unscored start share the rows of all that is alike."""
+        start = job.accumulator.tokenized.cut(0, job.unscored) if job.is_one_window else None
+        key = start, len(job.accumulator.tokenized.context)
+        if start is None or key != self._group_key:
+            self._submit_group()
+        self._group_key = key
+        self._group.append(job)
 
     def step(self) -> int:
         """Run one pass, and return the number of tokens that it scored."""
-        self._open_context = None
+        self._submit_group()
         return sum(job.take_count() for job in self.scheduler.step() if isinstance(job, ScoreJob))
+
+    def _submit_group(self) -> None:
+        if group := sorted(self._group, key=_sort_key):
+            position = group[0].unscored - len(group[0].accumulator.tokenized.context)
+            self.scheduler.submit(job_for(group, position, self._slots))
+        self._group = []
 
     def accumulator(self, tokenized: TokenizedText) -> Accumulator:
         return Accumulator(tokenized, self._engines, self._top, self.windowing)
@@ -114,3 +119,9 @@ class Scorer:
                 "before it: give a longer text or a context"
             )
         raise ValueError(f"{name} is one token, which starts a window: use a smaller stride")
+
+
+def _sort_key(job: ScoreJob) -> tuple[bytes, ...]:
+    """In this order, all that share a context, or the start of one or of a text, come in a row."""
+    tokenized = job.accumulator.tokenized
+    return tuple(each.astype(">u4").tobytes() for each in (tokenized.context, tokenized.text))

@@ -30,9 +30,6 @@ class TokenizedText(NamedTuple):
     def length(self) -> int:
         return len(self.context) + len(self.text)
 
-    def sort_key(self) -> bytes:
-        return np.concatenate([self.context, self.text]).astype(">u4").tobytes()
-
     def cut(self, start: int, end: int) -> list[int]:
         """A chunk of the context and the text, joined."""
         shift = len(self.context)

@@ -59,4 +59,4 @@ class Windowing:
 def even_chunks(start: int, end: int, size: int) -> Iterator[tuple[int, int]]:
     """The fewest chunks of at most `size`. They are alike in length, so none is a lone token."""
     count = -((start - end) // size)
-    return pairwise(start + (end - start) * index // max(count, 1) for index in range(count + 1))
+    return pairwise(start + (end - start) * index // count for index in range(count + 1))

@@ -27,7 +27,8 @@ from logitkit.engines.llama_cpp.grammar import Grammar, gbnf_of
 from logitkit.engines.llama_cpp.native import Handle, native_call
 from logitkit.engines.llama_cpp.vocabulary import Vocabulary
 
-SECONDS_TO_PARSE, SECONDS_PER_TOKEN = 2.0, 0.5  # Of CPU time, so a busy machine fails no grammar.
+# CPU time, so that a busy machine fails no grammar. One token may take longer than they average.
+SECONDS_TO_PARSE, SECONDS_PER_TOKEN, MEAN_SECONDS = 2.0, 0.5, 0.1
 
 
 class GrammarProcess:
@@ -127,7 +128,7 @@ def _serve(connection: Connection, model: str) -> None:
         number, action, argument, dropped = connection.recv()
         for each in dropped:
             grammars.pop(each, None), left.pop(each, None)
-        budget = SECONDS_TO_PARSE if action == "parse" else left.pop(number, SECONDS_PER_TOKEN)
+        budget = SECONDS_TO_PARSE if action == "parse" else left.get(number, SECONDS_PER_TOKEN)
         signal.setitimer(signal.ITIMER_PROF, budget)  # Its signal ends the process.
         result: Any = None
         try:
@@ -140,7 +141,8 @@ def _serve(connection: Connection, model: str) -> None:
         except Exception as error:
             result = error
         remaining, _ = signal.setitimer(signal.ITIMER_PROF, 0)
-        if action == "allowed":
+        if action != "parse":
+            remaining = min(remaining + MEAN_SECONDS * (action == "accept"), SECONDS_PER_TOKEN)
             left[number] = remaining or 1e-6  # 0 would turn the timer off.
         connection.send(result)
 

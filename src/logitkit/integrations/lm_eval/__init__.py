@@ -21,10 +21,11 @@ from logitkit.decoding.options import Request
 from logitkit.decoding.progress import reporting
 from logitkit.decoding.scoring.scorer import Scorer
 from logitkit.decoding.scoring.tokenized import TextTokenizer
+from logitkit.decoding.stops import stop_strings
 from logitkit.decoding.streams import Scheduler
 from logitkit.engine import Engine, Message
 from logitkit.integrations.lm_eval.loading import engine_of
-from logitkit.token_text import text_of_prompt
+from logitkit.token_text import text_of_prompt, tokenize_mid_text
 
 _LOGGER = logging.getLogger(__name__)
 _DEFAULT_MAX_TOKENS = 256  # That of the harness's own models.
@@ -91,7 +92,11 @@ class LogitkitLM(TemplateLM):  # type: ignore[misc]
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        pairs = [(context or [self.prefix_token_id], text) for _, context, text in requests]
+        pairs = []
+        for (_, continuation), context, text in requests:
+            # One that merges into the context's last token would else be certain, and always win.
+            text = text or tokenize_mid_text(self.engine, continuation, special=True)
+            pairs.append((context or [self.prefix_token_id], text))
         return self._score(pairs, not disable_tqdm)
 
     def loglikelihood_rolling(
@@ -129,6 +134,10 @@ class LogitkitLM(TemplateLM):  # type: ignore[misc]
     def _request(self, context: str, given: dict[str, Any]) -> Request:
         options = dict(normalize_gen_kwargs(given, _DEFAULT_MAX_TOKENS))
         count, until = options.pop("max_gen_toks"), options.pop("until")
+        stop = [*stop_strings(options.pop("stop", None)), *filter(None, until)]
+        for name in options.keys() & {"n", "num_beams", "num_return_sequences"}:
+            if (value := options.pop(name)) != 1:
+                raise ValueError(f"{name} must be 1 in generate_until, got {value}")
         if count >= self.max_length:
             raise ValueError(f"max_gen_toks is {count}, but max_length is only {self.max_length}")
         if options.pop("do_sample"):
@@ -136,7 +145,7 @@ class LogitkitLM(TemplateLM):  # type: ignore[misc]
         else:
             options["temperature"] = 0
         tokens = self.tok_encode(context) or [self.prefix_token_id]
-        stop = None if self._think_end else list(filter(None, until))  # Not within a thought.
+        stop = [] if self._think_end else stop  # They must not end a thought.
         prompt = self._last(tokens, self.max_length - count)
         return Request(prompt, max_tokens=count, stop=stop, **options)
 
