@@ -19,7 +19,8 @@ from logitkit.engines.transformers.vocabulary import Vocabulary
 from logitkit.kernels import Rows
 from logitkit.kernels.head import TiledHead
 
-_FREE_PADDING = 24  # On a CPU, a further pass costs about as much as so many tokens.
+# A further pass costs about so many tokens on a CPU, and so many tokens times bytes on a GPU.
+_FREE_PADDING, _FREE_WORK_ON_GPU = 24, 8 * 10**12
 
 
 class Limits(NamedTuple):
@@ -161,8 +162,10 @@ class TransformersEngine(BaseEngine[_Parts]):
             outputs, sequences = ahead.logits, ahead.sequences
         else:
             sequences = list(self._sequences)  # A feed that fails leaves the real ones alone.
-            # On a GPU, a small pass takes as long as a full one, and padding costs nothing.
-            free = self.max_outputs if runner.device.type == "cuda" else _FREE_PADDING
+            is_gpu = runner.device.type == "cuda"
+            free = (
+                min(_FREE_WORK_ON_GPU // self.size, self.max_outputs) if is_gpu else _FREE_PADDING
+            )
             outputs = run_in_passes(
                 lambda batch: runner.run(batch, sequences, hidden=hidden),
                 feeds,

@@ -33,6 +33,7 @@ from logitkit.engines.transformers.engine import Limits, TransformersEngine
 from logitkit.engines.transformers.runner import count_layers, trained_length
 from logitkit.engines.wrappers import unwrap_for_passes
 
+_GPU_N_BATCH = 2048  # There, a smaller pass takes just as long: Python's launches set the pace.
 _WEIGHT_TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 
 
@@ -61,7 +62,7 @@ def load_engine(
         if tokenizer is None:
             raise TypeError("a transformers model needs its tokenizer: pass tokenizer=")
         name = model.name_or_path or type(model).__name__
-        limits = _limits(model.config, name, n_ctx, n_batch, max_sequences)
+        limits = _limits(model.config, name, model.device, n_ctx, n_batch, max_sequences)
         return TransformersEngine(model, load_tokenizer(tokenizer), name, limits, generation_config)
     if not isinstance(model, str | os.PathLike):
         raise TypeError(
@@ -81,7 +82,7 @@ def load_engine(
     source, version = (_place(*base), base[1]) if base else (place, revision)
     config = _config(source, version)
     count_layers(config, name)
-    limits = _limits(config, name, n_ctx, n_batch, max_sequences)
+    limits = _limits(config, name, target, n_ctx, n_batch, max_sequences)
     if tokenizer is not None:
         tokenizer = load_tokenizer(tokenizer)
     elif base and not find_file(place, "tokenizer_config.json", revision):
@@ -160,13 +161,15 @@ def load_tokenizer(source: object, revision: str | None = None) -> PreTrainedTok
 def _limits(
     config: PreTrainedConfig,
     name: str,
+    device: torch.device,
     n_ctx: int | None,
     n_batch: int | None,
     max_sequences: int | None,
 ) -> Limits:
     longest = trained_length(config)
     context = min(longest, DEFAULT_N_CTX) if n_ctx is None else n_ctx
-    batch = DEFAULT_N_BATCH if n_batch is None else check_integer("n_batch", n_batch, 1, MAX_BATCH)
+    usual = _GPU_N_BATCH if device.type == "cuda" else DEFAULT_N_BATCH
+    batch = usual if n_batch is None else check_integer("n_batch", n_batch, 1, MAX_BATCH)
     sequences = min(batch, DEFAULT_SEQUENCES) if max_sequences is None else max_sequences
     sequences = check_integer("max_sequences", sequences, 1, MAX_SEQUENCES)
     check_batch(batch, sequences)
