@@ -3,10 +3,14 @@
 import json
 
 import pytest
+from gguf import TokenType
 from hypothesis import HealthCheck, given, settings, strategies as st
 from support import serving
 from support.scripted import CALL, THINK, ScriptedEngine
+from support.tiny_gguf import write_llama
+from support.tiny_vocabulary import IDS
 
+import logitkit as lk
 from logitkit.server import fields
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -91,6 +95,16 @@ def test_a_bad_field_is_named(served, bad, stream):
 def test_a_bad_body(served, body):
     status, reply = served.ask("/v1/completions", body)
     assert (status, list(reply)) == (400, ["error"])
+
+
+def test_a_suffix_is_filled_in_or_refused(served, tmp_path):
+    names = {"b": "<|fim_prefix|>", "c": "<|fim_suffix|>", "d": "<|fim_middle|>"}
+    respelled = {old: (new, TokenType.CONTROL) for old, new in names.items()}
+    engine = lk.load(write_llama(tmp_path / "model.gguf", respelled=respelled))
+    with serving.app(engine) as filling:
+        filling.complete("hi", suffix="e", max_tokens=1)
+        assert engine.tokens(0) == [IDS[name] for name in ("<s>", "b", "▁hi", "c", "e", "d")]
+    assert served.ask("/v1/completions", {"suffix": "e"})[1]["error"]["param"] == "suffix"
 
 
 def test_a_prompt_that_does_not_fit(served):

@@ -167,6 +167,12 @@ def test_a_large_body_is_refused_before_it_is_sent(served, key, status):
     assert served.ask(PATH, b"{", serving.HEADERS | headers)[0] == status
 
 
+def test_a_client_that_sends_all_of_a_large_body_gets_its_status(served):
+    with pytest.raises(openai.APIStatusError) as caught:
+        served.client.chat.completions.create(model="", messages=[{"content": "a" * 50 * 10**6}])
+    assert caught.value.status_code == 413
+
+
 def test_sigterm_ends_each_request_and_then_the_process(smol_gguf):
     with serving.command("-m", smol_gguf, "--n-ctx=4096") as served:
         streamed, whole = (served.send(PATH, ENDLESS | {"stream": each}) for each in (True, False))
