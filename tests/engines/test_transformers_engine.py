@@ -106,9 +106,19 @@ def test_one_pass_computes_only_the_rows_asked_for_and_they_are_not_copied():
     model, outputs = make_model(), []
     engine = load(model)
     model.lm_head.register_forward_hook(lambda module, inputs, output: outputs.append(output))
-    rows = engine.feed([Feed(0, range(30), 2), Feed(1, [5], 0), Feed(2, range(9))])
+    rows = engine.feed([Feed(0, range(12), 2), Feed(1, [5], 0), Feed(2, range(9))])
     assert [output.numel() for output in outputs] == [3 * 320]
     assert rows.buffers[0].ctypes.data == outputs[0].data_ptr()
+
+
+def test_a_long_feed_does_not_pad_the_short_ones():
+    model, shapes = make_model(), []
+    engine = load(model)
+    feeds = [Feed(0, [5]), Feed(1, range(40), 2), Feed(2, [6, 7])]
+    expected = np.vstack([logits(load(model), feed) for feed in feeds])
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
+    np.testing.assert_allclose(logits(engine, *feeds), expected, atol=1e-4)
+    assert shapes == [(1, 40), (2, 2)]
 
 
 def test_padding_of_the_output_layer_is_never_drawn_or_counted():
