@@ -178,6 +178,16 @@ def cache_size_of(engine: Engine) -> int:
     return getattr(engine, "cache_size", engine.context_length)
 
 
+def own_prompt_length_of(engine: Engine) -> int:
+    """The room in each sequence that a fusion's members take for prompts of their own."""
+    return getattr(engine, "own_prompt_length", 0)
+
+
+def fallbacks_of(engine: Engine) -> Sequence[str]:
+    """Why any of a fusion's members are left out now."""
+    return getattr(engine, "fallbacks", ())
+
+
 def check_engine(engine: object) -> None:
     if not isinstance(engine, Engine):
         raise TypeError(f"expected an engine from logitkit.load, got {type(engine).__name__}")

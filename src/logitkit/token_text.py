@@ -1,6 +1,7 @@
 """From strings to the token sequences that write them."""
 
 import weakref
+from collections.abc import Iterable
 
 from logitkit.engine import Tokenizer, UnencodableError
 
@@ -53,7 +54,7 @@ def _find_breaker(tokenizer: Tokenizer, text: str) -> list[list[int]]:
 def tokenize_mid_text(tokenizer: Tokenizer, text: str, *, special: bool) -> list[int]:
     """Its tokens in the middle of a text: at the start, SentencePiece adds a space."""
     tokens = tokenizer.tokenize(text, start=False, special=special)
-    if b"".join(tokenizer.token_bytes(token, special=True) for token in tokens) == text.encode():
+    if bytes_of(tokenizer, tokens) == text.encode():
         return tokens
     lead = tokenizer.tokenize("\n", start=False)
     joined = tokenizer.tokenize(f"\n{text}", start=False, special=special)
@@ -79,18 +80,22 @@ def lone_token(tokenizer: Tokenizer, text: str) -> int | None:
     return tokens[0] if pieces == [text.encode()] else None
 
 
+def bytes_of(tokenizer: Tokenizer, tokens: Iterable[int]) -> bytes:
+    """What the tokens spell, the special ones included."""
+    return b"".join(tokenizer.token_bytes(token, special=True) for token in tokens)
+
+
 def text_of_prompt(tokenizer: Tokenizer, tokens: list[int]) -> str:
     """A text that `tokenize(text, special=True)` turns into these tokens again, if there is one."""
-    pieces = [tokenizer.token_bytes(token, special=True) for token in tokens]
+    plain = bytes_of(tokenizer, tokens).decode(errors="replace")
+    if tokenizer.tokenize(plain, special=True) == tokens:
+        return plain
     # SentencePiece adds a space of its own at the start, and may do so after each special token.
-    starts = [
-        0,
-        *(i + 1 for i, token in enumerate(tokens[:-1]) if not tokenizer.token_bytes(token)),
-    ]
-    texts = []
-    for spaced in (), starts[:2], starts:
+    pieces = [tokenizer.token_bytes(token, special=True) for token in tokens]
+    starts = [i + 1 for i, token in enumerate(tokens[:-1]) if not tokenizer.token_bytes(token)]
+    for spaced in {0, *starts[:1]}, {0, *starts}:
         own = (each.removeprefix(b" ") if i in spaced else each for i, each in enumerate(pieces))
-        texts.append(b"".join(own).decode(errors="replace"))
-    return next(
-        (text for text in texts if tokenizer.tokenize(text, special=True) == tokens), texts[0]
-    )
+        text = b"".join(own).decode(errors="replace")
+        if tokenizer.tokenize(text, special=True) == tokens:
+            return text
+    return plain

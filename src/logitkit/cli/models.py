@@ -77,6 +77,14 @@ def names(arguments: argparse.Namespace) -> list[str]:
     return list(arguments.model or [DEFAULT_MODEL])
 
 
+def engine_at(arguments: argparse.Namespace, place: int) -> str | None:
+    """The --engine of the --model at this place."""
+    engines: list[str | None] = arguments.engine or [None]
+    if len(engines) not in (1, len(names(arguments))):
+        raise ValueError("give --engine once, or once for each --model")
+    return engines[place % len(engines)]
+
+
 def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in _LOAD_OPTIONS}
 
@@ -85,15 +93,12 @@ def load_model(
     arguments: argparse.Namespace, model: str, place: int = 0, sequences: int | None = None
 ) -> Engine:
     """`place` says which --model's engine it takes. Fewer `sequences` take a smaller cache."""
-    engines, count = arguments.engine or [None], len(names(arguments))
-    if len(engines) not in (1, count):
-        raise ValueError("give --engine once, or once for each --model")
     more: dict[str, Any] = {"max_sequences": sequences} if arguments.max_sequences is None else {}
     more["device"] = arguments.device
     more["invariant"] = bool(getattr(arguments, "invariant", False))
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: say(message)
-        return load(model, engine=engines[place % len(engines)], **load_options(arguments) | more)
+        return load(model, engine=engine_at(arguments, place), **load_options(arguments) | more)
 
 
 def load_drafter(arguments: argparse.Namespace, model: str) -> Engine:

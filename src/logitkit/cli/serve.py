@@ -30,21 +30,37 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)"
     )
-    for name, text in {
-        "origin": "let web pages from ORIGIN call the server",
-        "host": "also answer to this Host header, such as a proxy's",
-    }.items():
-        options: dict[str, Any] = {"action": "append", "default": [], "metavar": name.upper()}
-        parser.add_argument(f"--allow-{name}", help=f"{text} (repeatable)", **options)
+    parser.add_argument(
+        "--allow-origin",
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="let web pages from ORIGIN call the server (repeatable)",
+    )
+    parser.add_argument(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="HOST",
+        help="also answer to this Host header, such as a proxy's (repeatable)",
+    )
     parser.add_argument(
         "--no-api-key", action="store_true", help="listen beyond loopback without API_KEY"
     )
-    for name, default, text in (
-        ("queue", 1024, "choices in progress, past which a request gets status 429"),
-        ("prefill", 128, "tokens of one prompt in a step, while others wait for a token"),
-    ):
-        text += " (default: %(default)s)"
-        parser.add_argument(f"--max-{name}", type=int, default=default, metavar="N", help=text)
+    parser.add_argument(
+        "--max-queue",
+        type=int,
+        default=1024,
+        metavar="N",
+        help="choices in progress, past which a request gets status 429 (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--max-prefill",
+        type=int,
+        default=128,
+        metavar="N",
+        help="tokens of one prompt in a step, while others wait for a token (default: %(default)s)",
+    )
     parser.add_argument("--fuse", action="store_true", help="serve all --model as one fusion")
     group = parser.add_argument_group("sampling", "the defaults of every request")
     shown = LLAMA_CPP_DEFAULTS | _SHOWN_DEFAULTS
@@ -58,8 +74,8 @@ def run(arguments: argparse.Namespace) -> None:
     settings = sampling.given_settings(arguments)
     check_settings(None, {"preset": "llama.cpp"} | settings)
     drafts.check_flags(arguments, settings)
-    for flag in ("max_queue", "max_prefill"):
-        check_integer(f"--{flag.replace('_', '-')}", getattr(arguments, flag), 1)
+    check_integer("--max-queue", arguments.max_queue, 1)
+    check_integer("--max-prefill", arguments.max_prefill, 1)
     for name in filter(os.environ.get, _FOREIGN_VARIABLES):
         raise ValueError(f"unset {name}: this server takes its models and options from flags alone")
     port, key = check_integer("--port", arguments.port, 0, 65535), os.environ.get("API_KEY")
@@ -80,19 +96,20 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _split(arguments: argparse.Namespace) -> dict[str, argparse.Namespace]:
     """The flags of each model that is served, by its name."""
-    names, engines = models.names(arguments), arguments.engine or [None]
+    names = models.names(arguments)
     if arguments.fuse:
         if len(names) == 1:
             raise ValueError("--fuse needs more than one --model")
         return {" + ".join(dict.fromkeys(names)): arguments}
     if arguments.weights or arguments.fusion_mode or arguments.fallback:
         raise ValueError("--weights, --fusion-mode and --fallback need --fuse")
-    if len(engines) not in (1, len(names)):
-        raise ValueError("give --engine once, or once for each --model")
+    engines = [models.engine_at(arguments, place) for place in range(len(names))]
     if len(set(names)) < len(names):
         raise ValueError("a --model is given twice, and a request could reach only one")
-    own = ({"model": [name], "engine": [engines[i % len(engines)]]} for i, name in enumerate(names))
-    return {each["model"][0]: argparse.Namespace(**vars(arguments) | each) for each in own}
+    return {
+        name: argparse.Namespace(**vars(arguments) | {"model": [name], "engine": [engine]})
+        for name, engine in zip(names, engines, strict=True)
+    }
 
 
 def _load(

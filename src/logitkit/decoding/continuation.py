@@ -113,6 +113,11 @@ class Continuation(Job):
                 each.error = error
                 each._finish("error" if error else "interrupted")
 
+    def read(self) -> Delta:
+        """All that has become final since the last read. Another thread may be adding more."""
+        deltas = [self.deltas.popleft() for _ in range(len(self.deltas))]
+        return Delta("".join(d.reasoning for d in deltas), "".join(d.text for d in deltas))
+
     def result(self) -> Generation:
         """Rebuilt from the steps, so that text and tokens agree wherever Ctrl-C struck."""
         reason, steps = self.finish_reason, list(self.steps)

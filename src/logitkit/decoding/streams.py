@@ -40,9 +40,7 @@ class Stream(Iterator[str]):
 
     def read(self, sample: int = 0) -> Delta:
         """The (reasoning, text) that is final and not yet read. It does not run the model."""
-        queue = self._samples[check_integer("sample", sample, 0, len(self._samples) - 1)].deltas
-        deltas = [queue.popleft() for _ in range(len(queue))]
-        return Delta("".join(d.reasoning for d in deltas), "".join(d.text for d in deltas))
+        return self._samples[check_integer("sample", sample, 0, len(self._samples) - 1)].read()
 
     @property
     def finished(self) -> bool:
@@ -123,7 +121,7 @@ class Scheduler:
         prompt, merged = with_defaults(prompt, {"n": n, **options})
         stream = Stream(self, samples := make_samples(self._jobs.engine, prompt, **merged))
         self._streams.update(dict.fromkeys(samples, stream))
-        for sample in samples[:1] if samples[0].followers else samples:
+        for sample in to_submit(samples):
             self._jobs.submit(sample)
         return stream
 
@@ -182,7 +180,7 @@ def make_samples(
     draft_length: int | None = None,
     **settings: Any,
 ) -> list[Continuation]:
-    """The jobs of one request, checked. If the first has followers, it alone is to be submitted."""
+    """The samples of one request, checked."""
     count = 1 if n is None else check_integer("n", n, 1, MAX_SAMPLES)
     reply, settings = split_reply_options(settings)
     request = PreparedRequest(engine, prompt, max_tokens, stop, settings.get("end_tokens"), reply)
@@ -198,3 +196,8 @@ def make_samples(
     if draft is None:
         first.followers = samples[1:]
     return samples
+
+
+def to_submit(samples: list[Continuation]) -> list[Continuation]:
+    """Followers become jobs when they have drawn from the first sample's row."""
+    return samples[:1] if samples[0].followers else samples

@@ -110,9 +110,8 @@ def load(
     if not invariant:
         return opened
     measure = partial(find_variation, opened)
-    if not isinstance(
-        model, str | os.PathLike
-    ):  # A Llama has settings that its path does not tell.
+    # A Llama has settings that its path does not tell, so its verdict is not kept.
+    if not isinstance(model, str | os.PathLike):
         return _with_verdict(opened, measure())
     options = (context, n_gpu_layers, usable_cores())
     return _with_verdict(opened, cached_variation(opened.path, options, cache_dir, measure))

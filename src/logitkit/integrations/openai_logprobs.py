@@ -14,6 +14,11 @@ class Report(NamedTuple):
     """The likeliest tokens at its place, best first."""
 
 
+def make_report(token: int, logprob: float, ids: Sequence[int], values: Sequence[float]) -> Report:
+    """From the kernels' list of the best tokens, which is padded with -1."""
+    return Report(token, logprob, {i: v for i, v in zip(ids, values, strict=True) if i >= 0})
+
+
 class WithBytes(int):
     """A chat's count of logprobs. It asks for each token's text as a `TokenText`."""
 

@@ -10,7 +10,13 @@ from logitkit.decoding.continuation import Continuation
 from logitkit.decoding.reply import ToolCall
 from logitkit.decoding.scoring import Score
 from logitkit.engine import Engine
-from logitkit.integrations.openai_logprobs import LogprobsBuilder, Report, TokenLogprobs, placed_in
+from logitkit.integrations.openai_logprobs import (
+    LogprobsBuilder,
+    Report,
+    TokenLogprobs,
+    make_report,
+    placed_in,
+)
 from logitkit.server.errors import ApiError
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity, and OpenAI writes this.
@@ -49,14 +55,12 @@ class SampledChoice:
 
     def updates(self) -> list[Update]:
         job, is_done = self._job, self._job.done  # First, so that nothing comes after it.
-        deltas = [job.deltas.popleft() for _ in range(len(job.deltas))]
-        if self._has_ended or not (deltas or is_done):
+        delta = job.read()
+        if self._has_ended or not (any(delta) or is_done):
             return []
         steps, self._has_ended = job.steps[self._read :], is_done
         self._read += len(steps)
-        update = Update(self._index, token_count=len(steps))
-        update.reasoning = "".join(delta.reasoning for delta in deltas)
-        update.text = "".join(delta.text for delta in deltas)
+        update = Update(self._index, delta.reasoning, delta.text, token_count=len(steps))
         if self._has_logprobs:
             update.logprobs = entries = []
             for token, _, found in steps:
@@ -119,8 +123,7 @@ def echoed_logprobs(
 
 
 def _report(token: int, logprob: float, ids: Sequence[int], values: Sequence[float]) -> Report:
-    top = {each: value for each, value in zip(ids, values, strict=True) if each >= 0}
-    return Report(token, max(logprob, _IMPOSSIBLE), top)
+    return make_report(token, max(logprob, _IMPOSSIBLE), ids, values)
 
 
 def _finish_reason(reason: str, calls: Sequence[ToolCall]) -> str:

@@ -16,12 +16,12 @@ from logitkit.decoding.scheduling import Job
 from logitkit.decoding.scoring.job import ScoreJob
 from logitkit.decoding.scoring.scorer import Scorer
 from logitkit.decoding.scoring.tokenized import TextTokenizer
-from logitkit.decoding.streams import make_samples
+from logitkit.decoding.streams import make_samples, to_submit
 from logitkit.server.choices import BeamChoices, SampledChoice, Update, echoed_logprobs
 from logitkit.server.defaults import for_beams, for_sampling
 from logitkit.server.errors import ApiError, blamed
 from logitkit.server.fields import BEAM_OPTIONS, MAX_CHOICES, Fields, boolean, convert_options
-from logitkit.server.prompts import read_messages, read_prompts
+from logitkit.server.prompts import listed_prompts, read_messages, read_prompts
 from logitkit.server.worker import Worker
 from logitkit.token_text import text_of_prompt
 
@@ -120,7 +120,7 @@ class Completion:
             samples = make_samples(engine, prompt, n=self._count, **options)
             tokens = samples[0].request.prompt
             self._followers += samples[0].followers
-            self._jobs += samples[:1] if samples[0].followers else samples
+            self._jobs += to_submit(samples)
         self.prompt_tokens += len(tokens)
         if self._top is not None:
             listed = self._echoes * len(tokens) + min(samples[0].request.token_limit, _LONG_REPLY)
@@ -128,14 +128,9 @@ class Completion:
             if self._entries > _MAX_LOGPROBS:
                 message = f"logprobs would list over {_MAX_LOGPROBS} values: ask for fewer at once"
                 raise ApiError(message, "logprobs")
-        is_shown = self._echoes or self._top is not None
-        text = (
-            prompt
-            if isinstance(prompt, str)
-            else text_of_prompt(engine, tokens)
-            if is_shown
-            else ""
-        )
+        text = ""
+        if self._echoes or self._top is not None:  # Offsets of logprobs count from its start.
+            text = prompt if isinstance(prompt, str) else text_of_prompt(engine, tokens)
         self._choices += [
             SampledChoice(index + i, each, len(text), lists_end=self._echoes)
             for i, each in enumerate(samples)
@@ -170,16 +165,17 @@ class Completion:
 
 def count_choices(fields: Fields) -> int:
     """How much of the queue a request takes, judged before it is checked."""
-    prompt, counts = fields.values.get("prompt"), map(fields.values.get, ("n", "beams", "best_of"))
-    is_batch = isinstance(prompt, list) and prompt and type(prompt[0]) is not int
+    counts = map(fields.values.get, ("n", "beams", "best_of"))
     valid = (count for count in counts if type(count) is int and 0 < count <= MAX_CHOICES)
-    return (len(fields.values["prompt"]) if is_batch else 1) * max(valid, default=1)
+    return len(listed_prompts(fields.values.get("prompt"))) * max(valid, default=1)
 
 
 def _check_size(fields: Fields, choices: int) -> None:
     """Each choice holds a copy of the options."""
+    if choices == 1:
+        return
     sizes = {name: len(json.dumps(value)) for name, value in fields.values.items()}
-    if choices > 1 and choices * sum(sizes.values()) > _MAX_OPTION_BYTES:
+    if choices * sum(sizes.values()) > _MAX_OPTION_BYTES:
         largest = fields.names[max(sizes, key=sizes.__getitem__)]
         raise ApiError(f"{largest} is too large for {choices} choices: ask for fewer", largest)
 

@@ -13,9 +13,8 @@ _CUTS = ("temperature", "top_k", "top_p", "min_p")
 
 def for_sampling(given: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     options = _merged(given, flags)
-    if isinstance(
-        order := options.get("order"), list
-    ):  # A stage that it leaves out has no default.
+    # A stage that the order leaves out has no default.
+    if isinstance(order := options.get("order"), list):
         options = {name: None for name in _CUTS if name not in order} | options
     return with_llama_cpp_defaults(options if "preset" in options else DEFAULTS | options)
 

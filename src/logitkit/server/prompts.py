@@ -39,11 +39,16 @@ def read_messages(fields: Fields, engine: Engine) -> Prompt:
     return messages
 
 
+def listed_prompts(given: Any) -> list[Any]:
+    """The entries of a `prompt` field, unchecked. A list of token ids is one prompt."""
+    if isinstance(given, list) and given and not isinstance(given[0], int):
+        return given
+    return ["" if given is None else given]
+
+
 def read_prompts(fields: Fields, engine: Engine) -> list[str | list[int]]:
     """A text or a list of token ids, or a list of either."""
-    given = fields.take("prompt")
-    is_batch = isinstance(given, list) and given and not isinstance(given[0], int)
-    prompts: list[Any] = given if is_batch else ["" if given is None else given]
+    prompts = listed_prompts(fields.take("prompt"))
     for each in prompts:
         if not (isinstance(each, str) or (type(each) is list and set(map(type, each)) <= {int})):
             raise ApiError(

@@ -7,6 +7,7 @@ from logitkit.server.errors import ApiError
 from logitkit.server.fields import Fields, boolean, of_type
 from logitkit.server.formats import Json
 from logitkit.server.prompts import check_length, read_messages
+from logitkit.token_text import bytes_of
 
 _MAX_TEXT = 2**20
 _TEXT_FIELDS = ("content", "prompt", "add_special", "add_special_tokens", "parse_special")
@@ -38,8 +39,5 @@ def detokenize(body: Json, engine: Engine) -> Json:
     ) is None:
         raise ApiError("give tokens", "tokens")
     check_length(given, "tokens", engine, least=_MAX_TEXT)
-    pieces = (
-        engine.token_bytes(each, special=True) for each in check_tokens(given, engine.vocab_size)
-    )
-    text = b"".join(pieces).decode(errors="replace")
+    text = bytes_of(engine, check_tokens(given, engine.vocab_size)).decode(errors="replace")
     return {"content": text, "prompt": text}

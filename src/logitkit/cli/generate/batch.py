@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from logitkit.cli.flags import add_progress_flag
 from logitkit.cli.generate.output import as_fields
 from logitkit.cli.generate.prompts import as_request
 from logitkit.cli.generate.results_file import ResultsFile
@@ -45,11 +46,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="append a line for each result, and skip the prompts that already have one there",
     )
     group.add_argument("--field", metavar="KEY", help="the prompt's key; other keys are ignored")
-    group.add_argument(
-        "--progress",
-        action=argparse.BooleanOptionalAction,
-        help="show a bar on standard error (default: if that is a terminal)",
-    )
+    add_progress_flag(group)
 
 
 def check_flags(arguments: argparse.Namespace) -> None:

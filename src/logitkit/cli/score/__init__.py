@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from logitkit.checks import check_integer
 from logitkit.cli import models
+from logitkit.cli.flags import add_progress_flag
 from logitkit.cli.inputs import STANDARD_INPUT
 from logitkit.cli.score.job import Job, tell
 from logitkit.cli.score.records import Record, is_json_lines, read_records
@@ -66,11 +67,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--top", type=int, default=0, metavar="N", help="list every token, and the N best there"
     )
     group.add_argument("--total", action="store_true", help="print only the total of all texts")
-    group.add_argument(
-        "--progress",
-        action=argparse.BooleanOptionalAction,
-        help="show a bar on standard error (default: if that is a terminal)",
-    )
+    add_progress_flag(group)
     models.add_flags(parser)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from logitkit.decoding.fusion.merging import Merger
 from logitkit.decoding.prompt import Prompt, tokenize_prompt
-from logitkit.engine import Engine, Feed
+from logitkit.engine import Engine, Feed, own_prompt_length_of
 
 
 class Member(NamedTuple):
@@ -71,7 +71,7 @@ def context_length(members: Sequence[Member]) -> int:
 def own_prompt_length(members: Sequence[Member]) -> int:
     """The most room that the members' own prompts take in one sequence of the fusion."""
     return max(
-        -(-_own_prompts(each, members) // each.slots) + getattr(each.engine, "own_prompt_length", 0)
+        -(-_own_prompts(each, members) // each.slots) + own_prompt_length_of(each.engine)
         for each in members
     )
 

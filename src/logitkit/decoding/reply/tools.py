@@ -9,7 +9,7 @@ from logitkit.constraints.forcing import FiniteLark
 from logitkit.constraints.schema import prepare_schema
 from logitkit.engine import Tokenizer, Tool
 from logitkit.extras import needs_extra
-from logitkit.token_text import lone_token
+from logitkit.token_text import bytes_of, lone_token
 
 ToolChoice = str | Mapping[str, Any]
 
@@ -68,8 +68,7 @@ class CallReader(NamedTuple):
 
 def asks_for_tagged_calls(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
     """Whether the prompt shows the model the JSON form of `<tool_call>`."""
-    text = b"".join(tokenizer.token_bytes(token, special=True) for token in prompt)
-    return bool(_JSON_FORM.search(text.decode(errors="replace")))
+    return bool(_JSON_FORM.search(bytes_of(tokenizer, prompt).decode(errors="replace")))
 
 
 def forced_tools(tools: Sequence[Tool], choice: ToolChoice | None) -> list[Tool]:

@@ -8,7 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitkit.decoding.scheduling.jobs import TokenSequence
-from logitkit.engine import LONGEST_DRAFT, Engine, Feed, cache_size_of, clear_cache
+from logitkit.engine import (
+    LONGEST_DRAFT,
+    Engine,
+    Feed,
+    cache_size_of,
+    clear_cache,
+    own_prompt_length_of,
+)
 
 _WORTH_A_PASS = 2  # A shared BOS is not worth waiting for.
 
@@ -23,8 +30,7 @@ class PrefixCache:
 
     def __init__(self, engine: Engine, *, reuse: bool) -> None:
         self._engine, self.size = engine, cache_size_of(engine)
-        # A fusion's member may see a prompt of its own, which takes room in every sequence.
-        self.own_prompt_length: int = getattr(engine, "own_prompt_length", 0)
+        self.own_prompt_length = own_prompt_length_of(engine)
         count = engine.max_sequences
         # Each slot's tokens: `_lengths` are evaluated, and those up to `_planned` will be.
         self._tokens = np.zeros((count, 0), np.int32)
@@ -33,7 +39,8 @@ class PrefixCache:
         self._cells = 0
         self._owners: dict[int, TokenSequence] = {}
         self._idle: dict[int, bool] = {}  # Least recently used first; true for a checkpoint.
-        self._forgets = False
+        self.forgets = False
+        """Whether the engine has once been unable to step back."""
         version, prompt_lengths = _LEFT.get(engine, (None, self._prompt_lengths))
         if reuse and version == engine.version:
             self._prompt_lengths[:] = prompt_lengths
@@ -51,15 +58,10 @@ class PrefixCache:
         return self._engine.version != self._version
 
     @property
-    def forgets(self) -> bool:
-        """Whether the engine has once been unable to step back."""
-        return self._forgets
-
-    @property
     def usable_slots(self) -> int:
         """Some are left for checkpoints."""
         count = self._engine.max_sequences
-        return count - (max(count // 4, 1) if self._forgets else 0)
+        return count - (max(count // 4, 1) if self.forgets else 0)
 
     @property
     def free_cells(self) -> int:
@@ -81,7 +83,7 @@ class PrefixCache:
         cached = np.minimum(common, self._lengths)
         whole = np.where(cached == self._lengths, cached, 0)  # These need no step back.
         coming = np.where(common > cached, common, 0)
-        if coming.max() - (whole if self._forgets else cached).max() >= _WORTH_A_PASS:
+        if coming.max() - (whole if self.forgets else cached).max() >= _WORTH_A_PASS:
             sequence.shared, leader = int(coming.max()), self._owners[int(coming.argmax())]
             leader.pause = min(leader.pause or sequence.shared, sequence.shared)
             return
@@ -189,7 +191,7 @@ class PrefixCache:
 
     def _truncate(self, slot: int, length: int) -> int:
         kept = self._engine.truncate(slot, length)
-        self._forgets |= kept < length
+        self.forgets |= kept < length
         shared = self._shared[slot]
         self._cells -= int(self._lengths[slot] - max(kept, shared.max()))
         self._shared[slot] = self._shared[:, slot] = np.minimum(shared, kept)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from logitkit.decoding.scheduling.jobs import Job, Reducer, TokenSequence
 from logitkit.decoding.scheduling.prefix_cache import PrefixCache
-from logitkit.engine import LONGEST_DRAFT, MAX_SEQUENCES, Engine, Feed
+from logitkit.engine import LONGEST_DRAFT, MAX_SEQUENCES, Engine, Feed, fallbacks_of
 
 QUEUE_LENGTH = MAX_SEQUENCES
 """With so many jobs waiting, no step runs short of work."""
@@ -114,16 +114,12 @@ class JobScheduler:
                 "finish them first, give all work to one Scheduler, or load an engine for each use"
             )
         # A fusion gives the members that failed another try once its cache is empty.
-        starts_over = self._has_fallbacks and is_idle
+        starts_over = fallbacks_of(self.engine) and is_idle
         if cache is None or cache.is_stale or starts_over:
             for job in self.running:
                 job.sequences = []
             cache = self._cache = PrefixCache(self.engine, reuse=self._reuse and not starts_over)
         return cache
-
-    @property
-    def _has_fallbacks(self) -> bool:
-        return bool(getattr(self.engine, "fallbacks", ()))
 
     def _retire(self, cache: PrefixCache) -> list[Job]:
         done = [job for job in self.running if job.done]
@@ -155,7 +151,7 @@ class JobScheduler:
 
     def _fits(self, cache: PrefixCache, new: Job) -> bool:
         jobs = [*self.running, new]
-        if self._has_fallbacks or sum(job.width for job in jobs) > cache.usable_slots:
+        if fallbacks_of(self.engine) or sum(job.width for job in jobs) > cache.usable_slots:
             return False
         cells = cache.cells_in_use() - sum(map(cache.shared_with_running, new.sequences))
         headroom = int(cache.size * _HEADROOM)

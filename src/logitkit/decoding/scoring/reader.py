@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from typing import cast
 
 from logitkit.decoding.scoring.reports import Outputs
-from logitkit.engine import Engine, Feed, Headed, cache_size_of, clear_cache
+from logitkit.engine import (
+    Engine,
+    Feed,
+    Headed,
+    cache_size_of,
+    clear_cache,
+    fallbacks_of,
+    own_prompt_length_of,
+)
 
 
 class Reader:
@@ -17,7 +25,7 @@ class Reader:
         self.max_sequences = min(engine.max_sequences for engine in engines)
         self.max_outputs = min(engine.max_outputs for engine in engines)
         self.cache_size = min(map(cache_size_of, engines))
-        self.own_prompt_length = max(getattr(each, "own_prompt_length", 0) for each in engines)
+        self.own_prompt_length = max(map(own_prompt_length_of, engines))
         for engine in engines:  # One may have more sequences than the scheduler clears.
             clear_cache(engine)
         # By its class: a wrapper that changes `feed` and passes on all else has other logits.
@@ -30,7 +38,7 @@ class Reader:
 
     @property
     def fallbacks(self) -> list[str]:
-        return [reason for engine in self.engines for reason in getattr(engine, "fallbacks", ())]
+        return [reason for engine in self.engines for reason in fallbacks_of(engine)]
 
     def tokens(self, sequence: int) -> Sequence[int]:
         return min((engine.tokens(sequence) for engine in self.engines), key=len)

@@ -6,7 +6,7 @@ from llama_cpp import Llama
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from logitkit.engines.llama_cpp.vocabulary import Vocabulary
-from logitkit.token_text import tokenize_mid_text
+from logitkit.token_text import bytes_of, tokenize_mid_text
 
 
 def tokenize(
@@ -52,8 +52,7 @@ def has_own_tokenizer(llm: Llama) -> bool:
 def text_of(vocabulary: Vocabulary, tokens: Sequence[int]) -> str:
     # The places of an image hold whatever was in memory.
     known = (token for token in tokens if 0 <= token < vocabulary.vocab_size)
-    pieces = (vocabulary.token_bytes(token, special=True) for token in known)
-    return b"".join(pieces).decode(errors="replace")
+    return bytes_of(vocabulary, known).decode(errors="replace")
 
 
 def _checked_ids(llm: Llama, prompt: list[int]) -> list[int]:

@@ -8,7 +8,7 @@ from llama_cpp import Llama
 
 from logitkit.engines.llama_cpp.outputs import Logits
 from logitkit.integrations.llama_cpp.view import borrow_row, borrow_rows
-from logitkit.integrations.openai_logprobs import Report
+from logitkit.integrations.openai_logprobs import Report, make_report
 from logitkit.kernels import report_tokens
 
 
@@ -34,12 +34,7 @@ def _reports(rows: Logits, targets: Sequence[int], top: int) -> list[Report]:
     logprobs, _, top_ids, top_logprobs = (
         column.tolist() for column in report_tokens(rows, targets, top)
     )
-    return [
-        Report(token, logprob, {i: value for i, value in zip(ids, values, strict=True) if i >= 0})
-        for token, logprob, ids, values in zip(
-            targets, logprobs, top_ids, top_logprobs, strict=True
-        )
-    ]
+    return list(map(make_report, targets, logprobs, top_ids, top_logprobs))
 
 
 @contextmanager
