@@ -2,7 +2,7 @@ import pytest
 from support.device import HAS_GPU, kernels_device
 
 # The emulator has no graphs to replay.
-collect_ignore = [] if HAS_GPU else ["test_kernels.py"]
+collect_ignore = [] if HAS_GPU else ["test_kernels.py", "test_serving.py"]
 
 
 @pytest.fixture

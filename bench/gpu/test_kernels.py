@@ -61,10 +61,6 @@ OTHERS = {
     ),
     "log_softmax": (lambda x, _: lk.log_softmax(x), lambda x, _: x.log_softmax(-1)),
     "softcap": (lambda x, _: lk.softcap(x, 30.0), lambda x, _: (x / 30).tanh_().mul_(30)),
-    "capped_nll": (
-        lambda x, _: lk.nll(x, targets(len(x)), softcap=30.0),
-        lambda x, _: DRAWS["nll"][1]((x / 30).tanh_().mul_(30), None),
-    ),
     "merge": (
         lambda x, _: lk.merge([x[:, : WIDTH // 2], x[:, WIDTH // 2 :]], [0.7, 0.3]),
         lambda x, _: x[:, : WIDTH // 2].lerp(x[:, WIDTH // 2 :], 0.3),
@@ -88,6 +84,17 @@ OTHERS = {
 @functools.cache
 def shares(batch):
     return torch.full((batch,), 0.95, device="cuda")
+
+
+CAPPED = {
+    "greedy": lambda x, step: lk.argmax(x, softcap=30.0),
+    "temperature": lambda x, step: lk.sample(x, temperature=0.8, softcap=30.0, seed=1, step=step),
+    "top_p": lambda x, step: lk.sample(x, top_p=0.95, softcap=30.0, seed=1, step=step),
+    "top_k_top_p": lambda x, step: lk.sample(
+        x, top_k=40, top_p=0.95, softcap=30.0, seed=1, step=step
+    ),
+    "nll": lambda x, _: lk.nll(x, targets(len(x)), softcap=30.0),
+}
 
 
 def compare(record, ours, peer, inputs, goal=None):
@@ -120,6 +127,16 @@ def test_gpu_goals(record, batch, work):
 )
 def test_gpu_rows(record, kind, width, dtype, batch, work):
     compare(record, *DRAWS[work][:2], cached_inputs(kind, batch, width, getattr(torch, dtype)))
+
+
+@pytest.mark.parametrize("work", CAPPED)
+@pytest.mark.parametrize("batch", [1, 32, 256])
+def test_gpu_softcap(record, batch, work):
+    def peer(x, step):
+        return DRAWS[work][1]((x / 30).tanh_().mul_(30), step)
+
+    inputs = cached_inputs("real", batch, WIDTH, torch.float32)
+    compare(record, CAPPED[work], peer, inputs, {1: 10, 32: 25, 256: 85}[batch])
 
 
 @pytest.mark.parametrize("work", OTHERS)

@@ -101,6 +101,19 @@ static lk_status check_fit(lk_call *call, int64_t row, int64_t *vocab_size) {
     return call->adjusted ? LK_OK : check_mask(call, &plan->config.mask, end);
 }
 
+lk_status lk_sampler_check(const lk_sampler *sampler, int64_t width, int64_t vocab_size,
+                           char error[LK_ERROR_SIZE]) {
+    if (!error) return LK_BAD_ARGUMENT;
+    lk_call call = lk_call_on(NULL, 1, width);
+    call.rows.vocab_size = vocab_size;
+    call.samplers = (lk_sampler *const *)&sampler;
+    lk_status status = lk_shape_is_valid(&call.rows)
+                           ? check_fit(&call, 0, &vocab_size)
+                           : lk_refuse(&call, -1, "width or vocab_size is out of range");
+    strcpy(error, call.error);
+    return status;
+}
+
 static lk_status check_call(lk_call *call) {
     const lk_rows *rows = &call->rows;
     if (rows->device != LK_CPU && (rows->device != LK_CUDA || !call->launch))
@@ -241,7 +254,7 @@ static lk_status check_drafts(lk_call *call, const lk_drafts *drafts) {
     if (check_draft_tokens(call, drafts->tokens, drafts->length)) return LK_BAD_ARGUMENT;
     if (call->rows.count % positions || call->rows.first_id)
         return lk_refuse(call, -1, "logits must have %" PRId64 " whole rows a sequence", positions);
-    for (int64_t row = 0; row < call->rows.count; row++)
+    for (int64_t row = 0; call->samplers && row < call->rows.count; row++)
         if (call->samplers[row] != call->samplers[row - row % positions])
             return lk_refuse(call, row, "the rows of a sequence must have one sampler");
     return drafts->logits ? check_draft_logits(call, drafts) : LK_OK;
@@ -270,6 +283,10 @@ static lk_status check_query(lk_call *call, const lk_shard_query *query) {
     if (!query->targets) return LK_OK;
     return check_targets_in(call, query->targets, &query->ignore_index, 0,
                             full_width_of(&call->rows));
+}
+
+static lk_status check_samplers(lk_call *call) {
+    return lk_has_slots(call) ? LK_OK : check_pointer(call, call->samplers, "samplers");
 }
 
 /* True if an argument of the request is bad. */
@@ -311,13 +328,13 @@ static bool refuses(lk_call *call, const lk_request *request) {
                check_shard_draws(call, request->draws) ||
                check_pointer(call, out->tokens, "columns");
     case LK_OP_VERIFY:
-        return check_pointer(call, call->samplers, "samplers") ||
+        return check_samplers(call) ||
                check_pointer(call, out->tokens, "tokens") || check_drafts(call, request->drafts);
     case LK_OP_SAMPLER_SAMPLE:
     case LK_OP_COUNT_SURVIVORS:
         for (int64_t row = 0; request->uniforms && row < call->rows.count; row++)
             if (check_uniform(call, row, request->uniforms[row])) return true;
-        return check_pointer(call, call->samplers, "samplers") ||
+        return check_samplers(call) ||
                check_pointer(call, out->tokens, "the output") || check_reports(call, request);
     }
     return true;

@@ -8,6 +8,8 @@
 #include "inline.h"
 #include "logitkit.h"
 
+#define LK_LOG2E 0x1.71547652b82fep+0
+
 LK_INLINE float lk_float_from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);

@@ -8,17 +8,15 @@ static void apply_stage(lk_candidates *candidates, lk_stage stage) {
     const lk_sampler *sampler = candidates->row->sampler;
     const lk_sampler_config *config = &sampler->plan->config;
     const lk_settings *settings = &config->settings;
-    bool keeps = config->min_keep > 1 && (stage == LK_STAGE_min_p || !config->min_keep_min_p_only);
-    size_t min_keep = keeps ? (size_t)config->min_keep : 1;
+    size_t min_keep = (size_t)lk_min_keep(config, stage);
     switch (stage) {
     case LK_STAGE_penalties:
     case LK_STAGE_dry: lk_penalise_candidates(candidates, stage); break;
     case LK_STAGE_temperature:
-        lk_set_temperature(candidates, config->dynatemp_range > 0
-                                           ? lk_dynamic_temperature(
-                                                 candidates, settings->temperature,
-                                                 config->dynatemp_range, config->dynatemp_exponent)
-                                           : settings->temperature);
+        if (config->dynatemp_range > 0)
+            lk_set_dynamic_temperature(candidates, config);
+        else
+            lk_set_temperature(candidates, settings->temperature);
         break;
     case LK_STAGE_top_n_sigma: lk_cut_n_sigma(candidates, config->top_n_sigma); break;
     case LK_STAGE_top_h: lk_cut_top_h(candidates, config->top_h); break;

@@ -24,7 +24,7 @@ LK_INLINE double *logit_of(target where, uint32_t id) {
 LK_INLINE void apply_penalties(target where) {
     const lk_sampler *sampler = where.row->sampler;
     const lk_plan *plan = sampler->plan;
-    const lk_penalties penalties = lk_plan_penalties(plan);
+    const lk_penalties penalties = lk_penalties_of(&plan->config);
     const double zero = where.row->zero;
     for (size_t i = 0; i < sampler->counts.seen.count; i++) {
         lk_seen seen = sampler->counts.seen.items[i];
@@ -35,9 +35,7 @@ LK_INLINE void apply_penalties(target where) {
 }
 
 static double dry_penalty(target where, int64_t length) {
-    const lk_sampler_config *config = &where.row->sampler->plan->config;
-    double exponent = (double)(length - config->dry_allowed_length);
-    return config->dry_multiplier * pow(config->dry_base, exponent) * where.scale;
+    return lk_dry_penalty(&where.row->sampler->plan->config, length) * where.scale;
 }
 
 static void subtract_dry(target where, uint32_t id, double penalty) {
@@ -127,7 +125,7 @@ static void apply_bans(lk_row *row) {
     }
     uint32_t last = LK_LAST(sampler->tokens);
     size_t start = plan->config.ban_in_prompt ? 0 : sampler->prompt_length;
-    for (size_t i = lk_first_phrase(table, last); i < table->phrases.count; i++) {
+    for (size_t i = lk_first_phrase(table->phrases.items, table->phrases.count, last); i < table->phrases.count; i++) {
         lk_phrase phrase = table->phrases.items[i];
         if (phrase.key != last) break;
         const uint32_t *ids = table->ids.items + phrase.start;

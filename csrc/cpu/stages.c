@@ -2,9 +2,6 @@
 
 #include "mass.h"
 
-/* Top-h and mirostat 1 look at this many of the best tokens. */
-enum { HEAD = 100 };
-
 void lk_set_temperature(lk_candidates *candidates, double temperature) {
     if (temperature > 0)
         candidates->temperature = temperature;
@@ -12,12 +9,10 @@ void lk_set_temperature(lk_candidates *candidates, double temperature) {
         lk_candidates_top_k(candidates, 1);
 }
 
-double lk_dynamic_temperature(lk_candidates *candidates, double middle, double range,
-                              double exponent) {
-    double count = lk_candidates_moments(candidates).count, low = lk_greater(middle - range, 0);
-    if (count < 2) return 1;
-    double evenness = lk_lesser(lk_entropy_of(lk_candidates_mass(candidates)) / log(count), 1);
-    return lk_lesser(low + (middle + range - low) * pow(evenness, exponent), DBL_MAX);
+void lk_set_dynamic_temperature(lk_candidates *candidates, const lk_sampler_config *config) {
+    double count = lk_candidates_moments(candidates).count;
+    double entropy = lk_entropy_of(lk_candidates_mass(candidates));
+    lk_set_temperature(candidates, lk_dynamic_temperature(config, entropy, count));
 }
 
 static void keep_from(lk_candidates *candidates, double floor, size_t min_keep) {
@@ -34,10 +29,9 @@ static void keep_from(lk_candidates *candidates, double floor, size_t min_keep) 
 
 void lk_cut_n_sigma(lk_candidates *candidates, double sigmas) {
     lk_moments moments = lk_candidates_moments(candidates);
-    double mean = moments.sum / moments.count;
-    double variance = moments.squares / moments.count - mean * mean;
-    if (isfinite(variance))
-        lk_candidates_floor(candidates, candidates->best - sigmas * sqrt(lk_greater(variance, 0)));
+    double floor =
+        lk_n_sigma_floor(candidates->best, sigmas, moments.count, moments.sum, moments.squares);
+    if (floor > -INFINITY) lk_candidates_floor(candidates, floor);
 }
 
 LK_INLINE double log_weight_in(const lk_candidates *candidates, double y) {
@@ -45,13 +39,13 @@ LK_INLINE double log_weight_in(const lk_candidates *candidates, double y) {
 }
 
 void lk_cut_top_h(lk_candidates *candidates, double share) {
-    lk_candidates_top_k(candidates, HEAD);
+    lk_candidates_top_k(candidates, LK_HEAD);
     lk_candidates_list(candidates);
     lk_mass mass = lk_candidates_mass(candidates);
     const lk_scratch *scratch = &candidates->row->scratch;
     lk_rank_list(candidates->row, candidates->count);
-    double log_total = log(mass.total), through[HEAD + 1] = {0};
-    size_t count = candidates->count < HEAD ? candidates->count : HEAD, kept = 1;
+    double log_total = log(mass.total), through[LK_HEAD + 1] = {0};
+    size_t count = candidates->count < LK_HEAD ? candidates->count : LK_HEAD, kept = 1;
     for (size_t i = 0; i < count; i++) {
         double p = scratch->weights[scratch->ranked[i].index] / mass.total;
         double surprise = log_total - log_weight_in(candidates, scratch->ranked[i].y);
@@ -103,7 +97,7 @@ static double least_with_probability(lk_candidates *candidates, double cutoff, b
                              : lk_reported_mass(candidates->row, candidates->temperature);
         double weight =
             mass.total *
-            (eta ? lk_lesser(cutoff, sqrt(cutoff) * exp(-lk_entropy_of(mass))) : cutoff);
+            (eta ? lk_eta_probability(cutoff, lk_entropy_of(mass)) : cutoff);
         if (exact) return least_with_weight(candidates, weight);
         /* If no token lies where the floor may be, any floor there will do. */
         lk_candidates trial = *candidates;
@@ -212,30 +206,26 @@ void lk_cut_typical(lk_candidates *candidates, double share, size_t min_keep) {
 }
 
 void lk_cut_mirostat_1(lk_candidates *candidates, double mu) {
-    size_t count = lk_candidates_peek(candidates, HEAD);
+    size_t count = lk_candidates_peek(candidates, LK_HEAD);
     const lk_token *ranked = candidates->row->scratch.ranked;
     double products = 0, squares = 0;
     for (size_t i = 0; i + 1 < count; i++) {
-        double step = log((double)(i + 2) / (double)(i + 1));
+        double step = lk_zipf_step(i);
         products += step * ((ranked[i].y - ranked[i + 1].y) / candidates->temperature);
         squares += step * step;
     }
-    /* The exponent of a Zipf law through the head, and the k that gives it the surprise mu. */
-    double zipf = products / squares, excess = zipf - 1;
-    double k = pow(excess * exp2(mu) / (1 - pow(candidates->row->end, -excess)), 1 / zipf);
-    if (k < LK_MAX_VOCABULARY) lk_candidates_top_k(candidates, k > 1 ? (size_t)k : 1);
+    int32_t k = lk_mirostat_k(products / squares, mu, candidates->row->end);
+    lk_candidates_top_k(candidates, (size_t)k);
 }
 
-void lk_apply_adaptive_p(lk_candidates *candidates, double total, double target) {
+void lk_apply_adaptive_p(lk_candidates *candidates, double total, double aim) {
     lk_scratch *scratch = &candidates->row->scratch;
     double *restrict y = scratch->saved_y;
     const double *restrict weights = scratch->weights;
     scratch->saved_y = scratch->y;
     scratch->y = y;
-    for (size_t i = 0, count = candidates->count; i < count; i++) {
-        double distance = (weights[i] * (1 / total) - target) * (1 / 0.3);
-        y[i] = 5 - 10 * distance * distance / (1 + fabs(distance));
-    }
+    for (size_t i = 0, count = candidates->count; i < count; i++)
+        y[i] = lk_adaptive_logit(weights[i] * (1 / total), aim);
     candidates->temperature = 1;
     lk_candidates_find_best(candidates);
 }

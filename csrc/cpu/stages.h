@@ -6,8 +6,7 @@
 
 /* 0 leaves rank 1 alone. */
 void lk_set_temperature(lk_candidates *candidates, double temperature);
-double lk_dynamic_temperature(lk_candidates *candidates, double middle, double range,
-                              double exponent);
+void lk_set_dynamic_temperature(lk_candidates *candidates, const lk_sampler_config *config);
 
 void lk_cut_n_sigma(lk_candidates *candidates, double sigmas);
 void lk_cut_top_h(lk_candidates *candidates, double share);
@@ -21,4 +20,4 @@ void lk_cut_xtc(lk_candidates *candidates, double threshold, const lk_id_set *ex
 void lk_cut_mirostat_1(lk_candidates *candidates, double mu);
 
 /* Replaces the y of listed and weighed candidates by adaptive-p's, and keeps the old in saved_y. */
-void lk_apply_adaptive_p(lk_candidates *candidates, double total, double target);
+void lk_apply_adaptive_p(lk_candidates *candidates, double total, double aim);

@@ -21,9 +21,7 @@ lk_status lk_begin_step(lk_row *row, lk_step *step) {
     if (!config->mirostat) lk_candidates_list(candidates);
     step->total = lk_candidates_mass(candidates).total;
     step->measured = *candidates;
-    if (!config->mirostat)
-        lk_apply_adaptive_p(candidates, step->total,
-                            lk_lesser(lk_greater(2 * config->adaptive_target - mu, 0), 1));
+    if (!config->mirostat) lk_apply_adaptive_p(candidates, step->total, lk_adaptive_aim(config, mu));
     return LK_OK;
 }
 
@@ -37,7 +35,5 @@ double lk_mu_after(const lk_step *step, lk_token token) {
     double y = config->mirostat ? token.y : row->scratch.saved_y[place];
     double logprob =
         lk_log_weight(y, step->measured.best, step->measured.temperature) - log(step->total);
-    if (config->mirostat)
-        return mu - config->mirostat_eta * (-logprob * LK_LOG2E - config->mirostat_tau);
-    return config->adaptive_decay * mu + (1 - config->adaptive_decay) * exp(logprob);
+    return lk_next_mu(config, mu, logprob);
 }

@@ -8,7 +8,7 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.4)
   message(FATAL_ERROR "logitkit needs CUDA 12.4 or newer, found ${CMAKE_CUDA_COMPILER_VERSION}")
 endif()
 
-add_library(logitkit_cuda MODULE launch.cu host/job.c host/device_state.c host/run.c)
+add_library(logitkit_cuda MODULE launch.cu host/job.c host/run.c host/scratch.c host/slots.c)
 target_include_directories(logitkit_cuda PRIVATE .. platform)
 target_link_libraries(logitkit_cuda PRIVATE logitkit)
 set_target_properties(logitkit_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden

@@ -4,7 +4,7 @@
 #include "common/backend.h"
 #include "contract/layout.h"
 #include "contract/noise.h"
-#include "contract/rules.h"
+#include "slot.h"
 
 #define LK_THREADS 512
 #define LK_MAX_CLUSTER_SIZE 16
@@ -44,23 +44,11 @@ typedef struct lk_summary {
     lk_ranked last;
 } lk_summary;
 
-typedef struct lk_span {
-    uint32_t start, count; /* in bytes from the device state's start, and in items */
-} lk_span;
-
-/* The start of a sampler's device state. */
-typedef struct lk_device_sampler {
-    lk_settings settings;
-    lk_penalties penalties;
-    uint64_t seed;
-    uint32_t sequence;
-    uint32_t order; /* of temperature and the cuts: a byte for each lk_stage, the first lowest */
-    int32_t prompt_length, penalty_window, min_tokens, ngram_size, logprobs;
-    bool has_penalties, penalize_prompt, prompt_repetition_only, ban_in_prompt, final_logprobs;
-    lk_mask_kind mask_kind;
-    lk_span mask, biases, exempt, end_tokens, phrases, phrase_ids;
-    uint32_t history; /* where the count of tokens lies, and then the tokens */
-} lk_device_sampler;
+/* A part of each row's scratch. */
+typedef struct lk_region {
+    char *data;     /* NULL if it is in shared memory */
+    int64_t stride; /* or where it starts there */
+} lk_region;
 
 typedef enum lk_phase { LK_PHASE_BOTH, LK_PHASE_SCAN, LK_PHASE_DECIDE } lk_phase;
 
@@ -75,10 +63,15 @@ typedef struct lk_job {
     lk_draw draw;
     bool counts_rows; /* the sequence is the row's index */
     bool has_setting_columns, has_draw_columns;
-    bool wide, exact_total, by_ratio, accumulates, unmasked;
+    bool wide, exact_total, by_ratio, accumulates;
+    bool unadjusted;  /* rows are read without masks, biases or a history */
+    bool adjusted;    /* as lk_call has it */
+    bool reports_raw; /* some slot may want a report on the model's own distribution */
     bool weighs, draws; /* as an lk_shard_query asks */
-    lk_offset sources, row_settings, row_draws, biases, bias_starts, samplers, limits;
+    lk_offset sources, row_settings, row_draws, biases, bias_starts, limits;
     int32_t bias_count, k, draft_length;
+    int32_t round;  /* of verifying: each position of a slot with a mu needs the one before it */
+    lk_slots slots; /* the rows' are in LK_COLUMN_slot */
     lk_mask_kind mask_kind;
     int32_t mask_length;
     lk_job_array mask;
@@ -89,10 +82,11 @@ typedef struct lk_job {
     const lk_summary *plausibility_tops, *proposed;
     lk_summary *summaries;
 
-    /* Each row's share of the scratch; a stride of 0 if it has none. */
-    char *tables, *sparse, *long_lists;
-    int64_t table_stride, sparse_stride, list_stride;
-    int32_t slots, sparse_room;
+    int32_t entries; /* of a row's table: one a block, padded to whole rounds of the threads */
+    lk_region tables, marks, short_sparse, long_sparse, long_lists;
+    int32_t short_room; /* for sparse tokens in shared memory */
+    int32_t shared_size;
+    uint8_t *flags; /* what each thread block of `map_rows` saw */
 
     int64_t *tokens, *ranks, *top_ids;
     double *numbers;
@@ -107,7 +101,8 @@ typedef struct lk_job {
     uint64_t staging[LK_INLINE_STAGING / 8];
 } lk_job;
 
-/* A row has a slot for each block, padded to whole rounds of the threads. */
-#define LK_SLOT_SIZE 12
-#define LK_SPARSE_SLOT_SIZE 12
-#define LK_SPARSE_TOKEN_SIZE 12
+/* The bytes of an entry, of one for the raw row, of a block's marks, and of a sparse token. */
+#define LK_ENTRY_SIZE 12
+#define LK_RAW_ENTRY_SIZE 8
+#define LK_MARKS_SIZE 20
+#define LK_SPARSE_SIZE 12

@@ -2,79 +2,83 @@
 
 #include <mutex>
 
+#include "kernels/attention.cuh"
 #include "kernels/decide.cuh"
+#include "kernels/edit.cuh"
 
 const int32_t lk_cuda_device_type = LK_DEVICE_TYPE;
 
 constexpr int MAX_DEVICES = 256;
 
-static const char *properties_of(int device, const platform::DeviceProperties **found) {
-    static platform::DeviceProperties known[MAX_DEVICES];
+const char *lk_cuda_limits_of(int32_t device, lk_cuda_limits *limits) {
+    static lk_cuda_limits known[MAX_DEVICES];
     static std::mutex lock;
     if (device < 0 || device >= MAX_DEVICES) return "there is no such device";
     std::lock_guard<std::mutex> guard(lock);
-    *found = &known[device];
-    if (known[device].sm_count) return nullptr;
-    platform::DeviceGuard scope(device);
-    platform::DeviceProperties asked = {};
-    const char *failure = scope.failure;
-    if (!failure) failure = platform::prepare(map_rows, device, LK_THREADS, 0, &asked);
-    if (!failure)
-        failure = platform::prepare(decide_planned, device, LK_THREADS, LK_SHARED_TABLE, &asked);
-    for (auto kernel : {decide<true>, decide<false>})
-        if (!failure)
-            failure = platform::prepare(kernel, device, LK_THREADS, LK_SHARED_TABLE, &asked);
-    if (!failure) known[device] = asked;
-    return failure;
-}
-
-const char *lk_cuda_properties(int32_t device, int32_t *sm_count, int32_t *max_cluster_size) {
-    const platform::DeviceProperties *properties;
-    if (const char *failure = properties_of(device, &properties)) return failure;
-    *sm_count = properties->sm_count;
-    *max_cluster_size = properties->max_cluster_size;
+    if (!known[device].sm_count) {
+        platform::DeviceGuard scope(device);
+        lk_cuda_limits each[3] = {};
+        const char *failure = scope.failure;
+        if (!failure) failure = platform::prepare(decide<false>, device, LK_THREADS, &each[0]);
+        if (!failure) failure = platform::prepare(decide<true>, device, LK_THREADS, &each[1]);
+        if (!failure) failure = platform::prepare(decide_planned, device, LK_THREADS, &each[2]);
+        if (failure) return failure;
+        for (const lk_cuda_limits &other : each)
+            each->max_shared_size = min(each->max_shared_size, other.max_shared_size);
+        known[device] = each[0];
+    }
+    *limits = known[device];
     return nullptr;
 }
 
 const char *lk_cuda_launch(lk_queue queue, lk_cuda_kernel kernel, const lk_job *given,
                            int64_t blocks) {
-    const platform::DeviceProperties *properties;
-    if (const char *failure = properties_of(queue.device, &properties)) return failure;
+    lk_cuda_limits limits;
+    if (const char *failure = lk_cuda_limits_of(queue.device, &limits)) return failure;
     platform::DeviceGuard scope(queue.device);
     if (scope.failure) return scope.failure;
     platform::LaunchConfig shape = {blocks, LK_THREADS};
-    if (kernel == LK_SETTLE_DRAFTS || kernel == LK_MERGE_BEAMS)
-        return platform::launch(kernel == LK_MERGE_BEAMS ? merge_beams : settle_drafts, shape,
-                                queue.stream, *given);
-    Row first = {};
+    if (kernel == LK_SETTLE_DRAFTS || kernel == LK_MERGE_BEAMS || kernel == LK_EDIT_SLOTS)
+        return platform::launch(kernel == LK_MERGE_BEAMS  ? merge_beams
+                                : kernel == LK_EDIT_SLOTS ? edit_slots
+                                                          : settle_drafts,
+                                shape, queue.stream, *given);
+    shape.early = limits.max_cluster_size > 1;
+    if (kernel == LK_REFUSE_ROWS) return platform::launch(refuse_rows, shape, queue.stream, *given);
+    const Row first = plan_call(*given);
     Planned call = {};
-    const bool alike = plan_call(*given, first, call);
-    shape.early = properties->max_cluster_size > 1;
+    const bool alike = describe_call(*given, first, call);
     if (kernel == LK_DECIDE) {
         shape.cluster_size = given->phase == LK_PHASE_BOTH ? given->cluster_size : 1;
-        shape.shared = given->tables ? 0 : (size_t)given->slots * LK_SLOT_SIZE;
+        shape.shared = (size_t)given->shared_size;
         /* A large batch should not read the rows that it ignores. */
         bool may_skip = given->operation == LK_OP_NLL && given->cluster_size == 1;
-        if (alike && call.plan.fast_path && !given->tables && !may_skip)
-            return platform::launch(decide_planned, shape, queue.stream, call, *given);
+        if (alike && first.bare && first.plan.fast_path && !given->tables.data && !may_skip)
+            return platform::launch(decide_planned, shape, queue.stream, call, first, *given);
         return platform::launch(given->operation == LK_OP_SUMMARISE ? decide<true> : decide<false>,
-                                shape, queue.stream, *given);
+                                shape, queue.stream, first, *given);
     }
-    if (kernel == LK_WRITE_ROWS &&
-        (!alike || !can_map(*given, first) || given->operation == LK_OP_ADJUST))
-        return platform::launch(write_rows, shape, queue.stream, *given);
-    if (kernel == LK_ADJUST_ROWS) shape.cluster_size = given->cluster_size;
-    call.plan.cut_scale = (float)(kernel == LK_WRITE_ROWS ? 2 / call.plan.temperature
-                                  : first.cap             ? 1 / first.cap
-                                                          : 0);
+    if (!alike || !can_map(*given, first))
+        return platform::launch(write_rows, shape, queue.stream, first, *given);
+    call.plan.cut_scale = (float)(!given->flags ? 2 / call.plan.temperature
+                                  : first.cap   ? 1 / first.cap
+                                                : 0);
     return platform::launch(map_rows, shape, queue.stream, call, *given);
 }
 
 bool lk_cuda_adjusts_at_once(const lk_job *given) {
-    Row first;
+    if (given->operation != LK_OP_ADJUST) return false;
+    const Row first = plan_call(*given);
     Planned call;
-    return given->operation == LK_OP_ADJUST && plan_call(*given, first, call) &&
-           can_map(*given, first);
+    return describe_call(*given, first, call) && can_map(*given, first);
+}
+
+const char *lk_cuda_attend(lk_queue queue, const lk_attention *given) {
+    platform::DeviceGuard scope(queue.device);
+    if (scope.failure) return scope.failure;
+    return platform::launch(attention_kernel(*given),
+                            {(int64_t)given->rows * given->heads, ATTENTION_THREADS}, queue.stream,
+                            *given);
 }
 
 bool lk_cuda_is_capturing(lk_queue queue) {
@@ -108,11 +112,6 @@ const char *lk_cuda_upload(lk_queue queue, void *to, const void *from, size_t si
     platform::DeviceGuard scope(queue.device);
     auto send = size <= 256 ? upload<64> : size <= 4000 ? upload<1000> : upload<8000>;
     return scope.failure ? scope.failure : send((char *)to, (const char *)from, size, queue.stream);
-}
-
-const char *lk_cuda_copy(lk_queue queue, void *to, const void *from, size_t size) {
-    platform::DeviceGuard scope(queue.device);
-    return scope.failure ? scope.failure : platform::copy_on_device(to, from, size, queue.stream);
 }
 
 const char *lk_cuda_download(int32_t device, void *to, const void *from, size_t size) {

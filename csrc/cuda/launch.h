@@ -7,9 +7,6 @@
 extern "C" {
 #endif
 
-/* The most shared memory that a row's table takes. Two thread blocks then share an SM. */
-#define LK_SHARED_TABLE (10 * LK_THREADS * LK_SLOT_SIZE)
-
 typedef struct lk_queue {
     int32_t device;
     void *stream;
@@ -18,23 +15,29 @@ typedef struct lk_queue {
 typedef enum lk_cuda_kernel {
     LK_DECIDE,
     LK_WRITE_ROWS,
-    LK_ADJUST_ROWS,
+    LK_REFUSE_ROWS,
     LK_SETTLE_DRAFTS,
-    LK_MERGE_BEAMS
+    LK_MERGE_BEAMS,
+    LK_EDIT_SLOTS
 } lk_cuda_kernel;
 
 extern const int32_t lk_cuda_device_type;
 
-/* `max_cluster_size` is 1 on a GPU without clusters. */
-const char *lk_cuda_properties(int32_t device, int32_t *sm_count, int32_t *max_cluster_size);
+typedef struct lk_cuda_limits {
+    int32_t sm_count;
+    int32_t max_cluster_size; /* 1 on a GPU without clusters */
+    int32_t max_shared_size;  /* for a thread block of LK_DECIDE to lay out */
+} lk_cuda_limits;
+
+const char *lk_cuda_limits_of(int32_t device, lk_cuda_limits *limits);
 const char *lk_cuda_launch(lk_queue queue, lk_cuda_kernel kernel, const lk_job *job,
                            int64_t blocks);
-/* Whether LK_ADJUST_ROWS alone does the job. */
+/* Whether LK_WRITE_ROWS needs no summaries. LK_REFUSE_ROWS must then follow it. */
 bool lk_cuda_adjusts_at_once(const lk_job *job);
+const char *lk_cuda_attend(lk_queue queue, const lk_attention *attention);
 bool lk_cuda_is_capturing(lk_queue queue);
 /* Whole words. They travel as kernel arguments, which never waits and can be captured. */
 const char *lk_cuda_upload(lk_queue queue, void *to, const void *from, size_t size);
-const char *lk_cuda_copy(lk_queue queue, void *to, const void *from, size_t size);
 const char *lk_cuda_download(int32_t device, void *to, const void *from, size_t size);
 
 #ifdef __cplusplus

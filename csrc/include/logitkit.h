@@ -335,8 +335,9 @@ typedef struct lk_history {
     const double *controls; /* mirostat's mu or adaptive-p's mean after each token; else NULL */
 } lk_history;
 lk_history lk_sampler_history(const lk_sampler *sampler);
-/* The first of its settings that has no CUDA kernel, or NULL. */
-const char *lk_sampler_missing_on_device(const lk_sampler *sampler);
+/* Whether its ids and its mask suit rows of this width and vocab_size, as each call would check. */
+lk_status lk_sampler_check(const lk_sampler *sampler, int64_t width, int64_t vocab_size,
+                           char error[LK_ERROR_SIZE]);
 
 /* Draws a token for each of the call's samplers, which must all differ, and records it. `uniforms`
  * is NULL, or replaces the noise. `reports` is NULL, or gets the final distribution's reports. */

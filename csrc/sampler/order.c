@@ -92,17 +92,3 @@ lk_status lk_plan_order(lk_plan *plan, char error[LK_ERROR_SIZE]) {
                          : (cuts ? LK_CHAIN_LEADING : LK_CHAIN_OTHER);
     return LK_OK;
 }
-
-const char *lk_sampler_missing_on_device(const lk_sampler *sampler) {
-    const lk_plan *plan = sampler->plan;
-    const lk_sampler_config *config = &plan->config;
-    if (config->dynatemp_range > 0) return "dynatemp_range";
-    for (int i = 0; i < plan->stage_count; i++) {
-        lk_stage stage = plan->stages[i];
-        if (stage == LK_STAGE_penalties && i >= plan->early_count) return "penalties after a cut";
-        if (stage != LK_STAGE_penalties && !may_lead(plan, stage)) return lk_stage_names[stage];
-        if (config->min_keep > 1 && (stage == LK_STAGE_top_p || stage == LK_STAGE_min_p))
-            return "min_keep";
-    }
-    return config->mirostat ? "mirostat" : plan->has_mu ? "adaptive_target" : NULL;
-}

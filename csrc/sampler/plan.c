@@ -100,18 +100,6 @@ static void sort_table(lk_phrase_table *table) {
         qsort(table->phrases.items, table->phrases.count, sizeof(lk_phrase), by_key);
 }
 
-size_t lk_first_phrase(const lk_phrase_table *table, uint32_t key) {
-    size_t low = 0, high = table->phrases.count;
-    while (low < high) {
-        size_t middle = (low + high) / 2;
-        if (table->phrases.items[middle].key < key)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
-}
-
 static bool copy_lists(lk_plan *plan) {
     lk_sampler_config *config = &plan->config;
     bool ok = add_to_set(&plan->penalty_exempt, config->penalty_exempt) &&

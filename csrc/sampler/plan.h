@@ -5,26 +5,18 @@
 #include <stdint.h>
 
 #include "array.h"
-#include "contract/rules.h"
+#include "contract/stages.h"
 
 typedef LK_ARRAY(uint64_t) lk_id_set;
 
 static inline bool lk_set_has(const lk_id_set *set, uint32_t id) {
-    return id >> 6 < set->count && set->items[id >> 6] >> (id & 63) & 1;
+    return lk_has_id(set->items, set->count, id);
 }
-
-typedef struct lk_phrase {
-    uint32_t key; /* the token that the history must end with for the phrase to matter */
-    uint32_t start, length;
-} lk_phrase;
 
 typedef struct lk_phrase_table {
     LK_ARRAY(lk_phrase) phrases; /* by key */
     LK_ARRAY(uint32_t) ids;
 } lk_phrase_table;
-
-/* The first phrase whose key is not under `key`. */
-size_t lk_first_phrase(const lk_phrase_table *table, uint32_t key);
 
 typedef struct lk_plan {
     _Atomic size_t users;
@@ -47,12 +39,6 @@ typedef struct lk_plan {
 
 lk_status lk_plan_new(const lk_sampler_config *config, lk_plan **plan, char error[LK_ERROR_SIZE]);
 void lk_plan_release(lk_plan *plan);
-
-static inline lk_penalties lk_plan_penalties(const lk_plan *plan) {
-    const lk_sampler_config *config = &plan->config;
-    return (lk_penalties){config->repetition_penalty, config->frequency_penalty,
-                          config->presence_penalty};
-}
 
 /* order.c: fills the stages, their counts and the kind. */
 lk_status lk_plan_order(lk_plan *plan, char error[LK_ERROR_SIZE]);

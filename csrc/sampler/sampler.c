@@ -92,7 +92,7 @@ static lk_repeat_state next_repeat_state(const lk_sampler *sampler, uint32_t tok
                                                plan->config.no_repeat_ngram_size - 1);
     const lk_phrase_table *table = &plan->breakers;
     int32_t end = (int32_t)sampler->tokens.count;
-    for (size_t i = lk_first_phrase(table, token); i < table->phrases.count; i++) {
+    for (size_t i = lk_first_phrase(table->phrases.items, table->phrases.count, token); i < table->phrases.count; i++) {
         lk_phrase phrase = table->phrases.items[i];
         if (phrase.key != token) break;
         if (end - (int32_t)phrase.length >= repeat.breaker_start &&
@@ -121,9 +121,7 @@ void lk_sampler_record(lk_sampler *sampler, uint32_t token, double mu) {
 }
 
 double lk_sampler_mu(const lk_sampler *sampler) {
-    const lk_sampler_config *config = &sampler->plan->config;
-    if (sampler->mus.count) return LK_LAST(sampler->mus);
-    return config->mirostat ? 2 * config->mirostat_tau : config->adaptive_target;
+    return sampler->mus.count ? LK_LAST(sampler->mus) : lk_first_mu(&sampler->plan->config);
 }
 
 lk_status lk_sampler_accept(lk_sampler *sampler, uint32_t token, const double *mu) {

@@ -31,7 +31,6 @@ struct lk_sampler {
 /* lk_sampler_reserve must have made room. */
 void lk_sampler_record(lk_sampler *sampler, uint32_t token, double mu);
 
-/* Mirostat's mu. Adaptive-p's mean takes its place, here and wherever the name appears. */
 double lk_sampler_mu(const lk_sampler *sampler);
 
 static inline const lk_settings *lk_settings_of(const lk_call *call, int64_t row) {

@@ -41,6 +41,8 @@ from .kernels import (
 )
 from .kernels.installed import get_include as get_include, get_library as get_library
 from .sampler import (
+    BatchLogprobs as BatchLogprobs,
+    BatchSampler as BatchSampler,
     Logprobs as Logprobs,
     Sampler as Sampler,
     Settings as Settings,

@@ -1,9 +1,10 @@
 """The device's tokens are the CPU's, under every instruction set, batch size and launch shape."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
-from rows import rows_of
 from support.device import HAS_GPU, put
 from support.isas import each_isa
 
@@ -28,16 +29,22 @@ CHAINS = [
 ]
 
 
-def source(kind):
-    if kind == "tied":
-        return np.round(rows_of("real", WIDTH) / 2)
-    return rows_of(kind, WIDTH)
+def rows_of(kind, width):
+    """Peaked rows follow Zipf's law at several slopes, as a language model's do."""
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((12, width), np.float32)
+    if kind == "masked":
+        rows[rng.random(rows.shape) > 0.01] = -np.inf
+    elif kind != "flat":
+        slopes = np.linspace(0.9, 2.2, len(rows), dtype=np.float32)[:, None]
+        rows = 1.5 * rows + 18 - slopes * np.log1p(np.arange(width, dtype=np.float32))
+    return np.round(rows / 2) if kind == "tied" else rows
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
-@pytest.mark.parametrize("kind", ["real", "flat", "tied", "masked"])
+@pytest.mark.parametrize("kind", ["peaked", "flat", "tied", "masked"])
 def test_tokens_equal_the_cpus(kind, dtype):
-    rows = source(kind).astype(dtype)
+    rows = rows_of(kind, WIDTH).astype(dtype)
     count = max(BATCHES)
     logits = rows[np.arange(count) % len(rows)]
     on_device = put(logits)
@@ -63,11 +70,50 @@ def test_tokens_equal_the_cpus(kind, dtype):
 def test_many_draws_equal_the_cpus(chain):
     """Enough, on a GPU, to reach the draws and cuts that float32 cannot settle."""
     count = 200_000 if HAS_GPU else 150
-    logits = rows_of("real", 49_152)[5, :4000] / 2
+    logits = rows_of("peaked", 49_152)[5, :4000] / 2
     wanted = lk.sample(np.broadcast_to(logits, (count, 4000)), seed=9, step=2, **chain)
     found = lk.sample(put(logits).expand(count, -1), seed=9, step=2, **chain)
     np.testing.assert_array_equal(to_host(found), wanted)
     assert len(set(wanted.tolist())) > 1
+
+
+REQUESTS = [
+    {"top_k": 40, "top_p": 0.95, "min_p": 0.02, "temperature": 0.8},
+    {"top_p": 0.95, "min_p": 0.001, "preset": "vllm"},
+    {"top_p": 0.9, "softcap": 30.0},
+    {"top_k": 50, "softcap": 12.0, "preset": "mlx", "top_p": 0.8},
+    {"temperature": 0, "dry_multiplier": 0.8},
+    *({"typical_p": 0.9}, {"top_n_sigma": 3.0}, {"top_h": 0.5}, {"epsilon_cutoff": 3e-4}),
+    *({"eta_cutoff": 3e-4}, {"top_p": 0.2, "min_keep": 30}, {"dynatemp_range": 0.5}),
+    *({"mirostat": 1}, {"mirostat": 2}, {"adaptive_target": 0.2}),
+    {"xtc_probability": 1.0, "xtc_threshold": 0.02},
+]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("kind", ["peaked", "flat", "tied"])
+def test_slots_equal_the_cpus_on_wide_rows(device, kind, dtype):
+    width, rng = WIDTH if HAS_GPU else 12_000, np.random.default_rng(1)
+    rows, count = rows_of(kind, width).astype(dtype), 256 if HAS_GPU else len(REQUESTS)
+    ours, theirs = (
+        lk.BatchSampler(count, vocab_size=width - 271, max_length=9000, device=place)
+        for place in (device, None)
+    )
+    for slot in range(count):
+        prompt = rng.zipf(1.1, 8000 if slot % 3 else 300) % (width - 271)
+        extras = {"repetition_penalty": 1.1, "frequency_penalty": 0.25, "logit_bias": {7: 1.0}}
+        settings = REQUESTS[slot % len(REQUESTS)] | (extras if slot % 5 else {})
+        for batch in ours, theirs:
+            batch.add(slot, prompt, seed=slot, logprobs=5, **settings)
+    for size, shape in zip([count, 1, 3, 5, 32, 2] * (8 if HAS_GPU else 1), itertools.cycle(SHAPES)):
+        set_launch_shape(*shape)
+        slots = rng.permutation(count)[:size]
+        logits = rows[rng.integers(len(rows), size=len(slots))]
+        mask = rng.integers(-(2**31), 2**31, (len(slots), width // 32), np.int32) | 0x55555555
+        found = ours.sample(put(logits), put(slots), put(mask))
+        np.testing.assert_array_equal(to_host(found), theirs.sample(logits, slots, mask))
+        for array, wanted in zip(ours.logprobs, theirs.logprobs, strict=True):
+            np.testing.assert_allclose(to_host(array), wanted, atol=2e-5)
 
 
 @pytest.mark.parametrize("width", [50_257, 400_003])
@@ -93,7 +139,7 @@ def test_offsets_have_64_bits():
 @pytest.mark.parametrize("cuts", [{"top_p": 0.9}, {"min_p": 0.02}, {"top_p": 0.99, "min_p": 0.001}])
 def test_filters_keep_few_tokens_or_many(cuts):
     sharpness = np.geomspace(0.3, 3, 12, dtype=np.float32)[:, None]
-    logits = rows_of("real", 49_152)[5] * sharpness
+    logits = rows_of("peaked", 49_152)[5] * sharpness
     wanted = lk.filter_logits(logits, **cuts)
     survivors = np.isfinite(wanted).sum(1)
     assert survivors.min() < 100

@@ -133,28 +133,12 @@ def test_a_batch_mixes_samplers_and_a_bad_row_records_nothing():
         lk.sample_batch([ours[0], ours[0]], put(logits[:2]))
 
 
-@pytest.mark.parametrize(
-    ("chain", "name"),
-    [
-        ({"dry_multiplier": 1.0}, "dry"),
-        ({"typical_p": 0.5}, "typical_p"),
-        ({"xtc_probability": 0.5}, "xtc"),
-        ({"mirostat": 2}, "mirostat"),
-        ({"adaptive_target": 0.5}, "adaptive_target"),
-        ({"dynatemp_range": 0.5}, "dynatemp_range"),
-        ({"top_p": 0.5, "min_keep": 3}, "min_keep"),
-        (
-            {"top_k": 3, "presence_penalty": 1, "order": ["top_k", "penalties"]},
-            "penalties after a cut",
-        ),
-        ({"processors": [lambda history, scores: None]}, "processors"),
-    ],
-)
-def test_a_stage_without_a_kernel_says_so(chain, name):
-    sampler, row = lk.Sampler(0, **chain), put(np.zeros(9, np.float32))
-    assert sampler.missing_on_device == name
+def test_what_needs_the_cpu_says_so():
+    sampler = lk.Sampler(0, processors=[lambda history, scores: None])
+    row = put(np.zeros(9, np.float32))
+    assert sampler.missing_on_device == "processors"
     for use in sampler.sample, sampler.filter_logits, lambda x: lk.sample_batch([sampler], x[None]):
-        with pytest.raises(NotImplementedError, match=name):
+        with pytest.raises(NotImplementedError, match="processors"):
             use(row)
     with pytest.raises(NotImplementedError, match="allowed"):
         lk.Sampler().sample(row, allowed=lambda ids: None)

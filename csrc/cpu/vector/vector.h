@@ -124,4 +124,3 @@ typedef struct lk_vector {
 const lk_vector *lk_current_vector(void);
 
 #define LK_LN2 0x1.62e42fefa39efp-1
-#define LK_LOG2E 0x1.71547652b82fep+0

@@ -141,41 +141,45 @@ static void describe_request(lk_task *task, lk_job *job) {
     }
 }
 
-static void describe_adjustments(lk_task *task, lk_job *job) {
-    const lk_call *call = task->call;
-    const lk_rows *rows = &call->rows;
-    int64_t most = 0, positions = job->draft_length + 1;
-    if (rows->bias_count) {
-        job->biases = pack(task, rows->biases, rows->bias_count, sizeof(lk_bias));
-        job->bias_count = (int32_t)(most = rows->bias_count);
+static void describe_biases(lk_task *task, lk_job *job) {
+    const lk_rows *rows = &task->call->rows;
+    if (!rows->bias_count) return;
+    job->biases = pack(task, rows->biases, rows->bias_count, sizeof(lk_bias));
+    job->bias_count = (int32_t)rows->bias_count;
+    if (rows->bias_starts) job->bias_starts = pack(task, rows->bias_starts, rows->count + 1, 8);
+}
+
+static void describe_slots(lk_task *task, lk_job *job) {
+    job->slots = task->context->slots;
+    send_column(task, job, LK_COLUMN_slot, LK_SIGNED, task->context->slot_ids,
+                job->count / (job->draft_length + 1));
+}
+
+static void send_staging(lk_task *task, lk_job *job) {
+    const lk_staging_buffer *staging = &task->staging;
+    if (task->status || !staging->count) return;
+    if (staging->count <= sizeof job->staging) {
+        memcpy(job->staging, staging->items, staging->count);
+        return;
     }
-    if (rows->bias_count && rows->bias_starts) {
-        job->bias_starts = pack(task, rows->bias_starts, rows->count + 1, 8);
-        most = 0;
-        for (const int64_t *start = rows->bias_starts; start < rows->bias_starts + rows->count;
-             start++)
-            if (start[1] - start[0] > most) most = start[1] - start[0];
-    }
-    int64_t most_of_samplers = 0;
-    bool records = job->operation == LK_OP_SAMPLE || job->operation == LK_OP_VERIFY;
-    for (int64_t i = 0; call->samplers && i < rows->count / positions; i++) {
-        const lk_sampler *sampler = call->samplers[i * positions];
-        const lk_device_state *state = task->context->device_states[i];
-        lk_update_device_state(task, sampler, i, records ? positions : 0);
-        lk_offset offset = pack(task, &state->memory, 1, 8);
-        if (!i) job->samplers = offset;
-        int64_t own = lk_most_adjusted(sampler, state, job->draft_length);
-        if (own > most_of_samplers) most_of_samplers = own;
-    }
-    most += most_of_samplers;
-    job->sparse_room = (int32_t)(most < rows->width ? most : rows->width);
+    char *uploaded = lk_device_memory(task, staging->count);
+    if (uploaded)
+        lk_check_cuda(task, lk_cuda_upload(task->queue, uploaded, staging->items, staging->count));
+    job->uploaded = uploaded;
+}
+
+void lk_describe_edits(lk_task *task, lk_job *job, const int64_t *values) {
+    memcpy(job->columns, task->context->columns, sizeof job->columns);
+    send_column(task, job, LK_COLUMN_target, LK_SIGNED, values, job->count);
+    describe_slots(task, job);
+    send_staging(task, job);
 }
 
 void lk_describe_job(lk_task *task, lk_job *job, lk_source *sources) {
     const lk_call *call = task->call;
     const lk_request *request = task->request;
     const lk_rows *rows = &call->rows;
-    int64_t blocks = (rows->first_id % LK_GROUP + rows->width + LK_BLOCK - 1) / LK_BLOCK;
+    int64_t blocks = lk_covering(rows->first_id % LK_GROUP + rows->width, LK_BLOCK);
     *job = (lk_job){
         .operation = request->operation,
         .first_id = (int32_t)rows->first_id,
@@ -186,23 +190,15 @@ void lk_describe_job(lk_task *task, lk_job *job, lk_source *sources) {
         .count = rows->count,
         .ignore_index = request->ignore_index,
         .plausibility = rows->plausibility,
-        .slots = (int32_t)((blocks + LK_THREADS - 1) / LK_THREADS * LK_THREADS),
+        .entries = (int32_t)lk_covering(blocks, LK_THREADS) * LK_THREADS,
+        .adjusted = call->samplers && call->adjusted,
         .tokens = request->results.tokens};
     if (call->settings_count > 1)
         job->row_settings = pack(task, call->settings, rows->count, sizeof(lk_settings));
     describe_sources(task, job, sources);
     describe_mask(task, job);
     describe_request(task, job);
-    describe_adjustments(task, job);
-
-    const lk_staging_buffer *staging = &task->staging;
-    if (task->status || !staging->count) return;
-    if (staging->count <= sizeof job->staging) {
-        memcpy(job->staging, staging->items, staging->count);
-        return;
-    }
-    char *uploaded = lk_device_memory(task, staging->count, -1);
-    if (uploaded)
-        lk_check_cuda(task, lk_cuda_upload(task->queue, uploaded, staging->items, staging->count));
-    job->uploaded = uploaded;
+    describe_biases(task, job);
+    describe_slots(task, job);
+    send_staging(task, job);
 }

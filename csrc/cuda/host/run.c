@@ -34,7 +34,7 @@ static lk_status check_replay(lk_task *task) {
     if (call->samplers)
         return lk_refuse(call, -1,
                          "a Sampler cannot be captured in a CUDA graph, since its history grows: "
-                         "capture logitkit.sample, with step on the device");
+                         "capture a BatchSampler");
     return lk_refuse(call, -1,
                      "a captured draw would repeat its noise at every replay: pass a seed, and "
                      "step as a device array that changes between replays");
@@ -57,14 +57,8 @@ static lk_status check_support(lk_task *task) {
 }
 
 static void *for_each_row(lk_task *task, const lk_job *job, size_t size) {
-    return lk_device_memory(task, (size_t)job->count * size, -1);
+    return lk_device_memory(task, (size_t)job->count * size);
 }
-
-static void launch(lk_task *task, lk_cuda_kernel kernel, const lk_job *job, int64_t blocks) {
-    if (!task->status) lk_check_cuda(task, lk_cuda_launch(task->queue, kernel, job, blocks));
-}
-
-static int64_t covering(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 typedef struct shape {
     int32_t cluster_size;
@@ -81,38 +75,28 @@ static bool pays(int32_t cluster_size, const lk_job *job, int32_t sm_count, bool
 }
 
 static shape shape_of(lk_task *task, const lk_job *job) {
-    int32_t sm_count = 0, clustered = 1, cluster_size = 1;
-    if (!task->status)
-        lk_check_cuda(task, lk_cuda_properties(task->queue.device, &sm_count, &clustered));
+    lk_cuda_limits limits = {.max_cluster_size = 1};
+    if (!task->status) lk_check_cuda(task, lk_cuda_limits_of(task->queue.device, &limits));
+    int32_t clustered = limits.max_cluster_size, cluster_size = 1;
     bool split = forced_split || clustered < 2;
     int32_t largest = split || clustered > LK_MAX_CLUSTER_SIZE ? LK_MAX_CLUSTER_SIZE : clustered;
     while (2 * cluster_size <= largest &&
            (forced_cluster_size ? cluster_size < forced_cluster_size
-                                : pays(2 * cluster_size, job, sm_count, split)))
+                                : pays(2 * cluster_size, job, limits.sm_count, split)))
         cluster_size *= 2;
     return (shape){cluster_size, split && cluster_size > 1};
 }
 
 static void decide(lk_task *task, lk_job *job) {
     shape chosen = shape_of(task, job);
-    int32_t cluster_size = chosen.cluster_size;
-    bool split = chosen.split;
-    job->table_stride = (int64_t)job->slots * LK_SLOT_SIZE;
-    if (!job->tables && (split || job->table_stride > LK_SHARED_TABLE))
-        job->tables = for_each_row(task, job, (size_t)job->table_stride);
-    job->cluster_size = cluster_size;
-    job->phase = split ? LK_PHASE_SCAN : LK_PHASE_BOTH;
-    launch(task, LK_DECIDE, job, job->count * cluster_size);
-    if (!split) return;
+    job->cluster_size = chosen.cluster_size;
+    if (!job->round) lk_place_scratch(task, job, chosen.split);
+    job->phase = chosen.split ? LK_PHASE_SCAN : LK_PHASE_BOTH;
+    lk_launch(task, LK_DECIDE, job, job->count * job->cluster_size);
+    if (!chosen.split) return;
     job->cluster_size = 1;
     job->phase = LK_PHASE_DECIDE;
-    launch(task, LK_DECIDE, job, job->count);
-}
-
-static lk_job unadjusted(lk_job job) {
-    job.unmasked = true;
-    job.sparse = NULL;
-    return job;
+    lk_launch(task, LK_DECIDE, job, job->count);
 }
 
 static void read_alone(lk_job *job, lk_source source) {
@@ -124,7 +108,8 @@ static void read_alone(lk_job *job, lk_source source) {
 /* The best logit of each row of one source alone, and for LK_OP_LOG_SOFTMAX its sum. */
 static const lk_summary *summarise(lk_task *task, lk_job job, lk_operation operation,
                                    lk_source source) {
-    job = unadjusted(job);
+    job.unadjusted = true;
+    job.reports_raw = false;
     read_alone(&job, source);
     job.operation = operation;
     job.wide = source.dtype == LK_FLOAT64;
@@ -137,18 +122,17 @@ static const lk_summary *summarise(lk_task *task, lk_job job, lk_operation opera
 }
 
 static void write_rows(lk_task *task, lk_job job) {
-    shape chosen = shape_of(task, &job);
-    if (!chosen.split && lk_cuda_adjusts_at_once(&job)) {
-        job.cluster_size = chosen.cluster_size;
-        launch(task, LK_ADJUST_ROWS, &job, job.count * job.cluster_size);
-        return;
+    bool at_once = lk_cuda_adjusts_at_once(&job);
+    if (!at_once) {
+        job.summaries = for_each_row(task, &job, sizeof(lk_summary));
+        decide(task, &job);
     }
-    job.summaries = for_each_row(task, &job, sizeof(lk_summary));
-    decide(task, &job);
     /* Enough thread blocks to even out the SMs' work, each with whole rounds of a row. */
-    int64_t most = covering(job.width, LK_THREADS * 8), wanted = covering(1024, job.count);
+    int64_t most = lk_covering(job.width, LK_THREADS * 8), wanted = lk_covering(2048, job.count);
     job.cluster_size = (int32_t)(wanted < most ? wanted : most);
-    launch(task, LK_WRITE_ROWS, &job, job.count * job.cluster_size);
+    if (at_once) job.flags = for_each_row(task, &job, (size_t)job.cluster_size);
+    lk_launch(task, LK_WRITE_ROWS, &job, job.count * job.cluster_size);
+    if (at_once) lk_launch(task, LK_REFUSE_ROWS, &job, job.count);
 }
 
 static void merge_probs(lk_task *task, lk_job job, const lk_source *sources) {
@@ -161,22 +145,36 @@ static void merge_probs(lk_task *task, lk_job job, const lk_source *sources) {
     }
 }
 
+/* Slots without their samplers may get any settings before a graph is replayed. */
+static bool may_have(const lk_call *call, bool (*has)(const lk_plan *)) {
+    for (int64_t row = 0; call->samplers && row < call->rows.count; row++)
+        if (has(call->samplers[row]->plan)) return true;
+    return !call->samplers;
+}
+
+static bool has_mu(const lk_plan *plan) { return plan->has_mu; }
+
+static bool reports_raw(const lk_plan *plan) {
+    return plan->config.logprobs >= 0 && !plan->config.final_logprobs;
+}
+
 static void verify(lk_task *task, lk_job *job) {
     int64_t sequences = job->count / (job->draft_length + 1);
     if (task->request->drafts->logits) {
         lk_job drafts = *job;
         drafts.count = sequences * job->draft_length;
-        drafts.samplers = 0;
+        drafts.slots.count = 0;
         drafts.vocab_size = 0;
         drafts.exact_total = true;
         job->proposed = summarise(task, drafts, LK_OP_LOG_SOFTMAX, job->proposal);
     }
-    decide(task, job);
-    launch(task, LK_SETTLE_DRAFTS, job, covering(sequences, LK_THREADS));
+    int32_t last_round = may_have(task->call, has_mu) ? job->draft_length : 0;
+    for (; job->round <= last_round; job->round++) decide(task, job);
+    lk_launch(task, LK_SETTLE_DRAFTS, job, lk_covering(sequences, LK_THREADS));
 }
 
 static void extend_beams(lk_task *task, lk_job *job) {
-    job->unmasked = true;
+    job->unadjusted = true;
     job->out_dtype = LK_FLOAT64;
     if (job->k > job->width) job->k = job->width;
     /* Only the first k are sure to be the best of all, unless each beam lists its whole row. */
@@ -185,42 +183,20 @@ static void extend_beams(lk_task *task, lk_job *job) {
     job->top_ids = for_each_row(task, job, 16 * (size_t)job->k);
     job->top_values = job->top_ids ? job->top_ids + job->count * job->k : NULL;
     decide(task, job);
-    launch(task, LK_MERGE_BEAMS, job, covering(job->count * job->k, LK_THREADS));
-}
-
-static void report_raw(lk_task *task, const lk_job *drawn) {
-    bool wanted = false;
-    for (int64_t i = 0; i < drawn->count; i++) {
-        const lk_sampler_config *config = &task->call->samplers[i]->plan->config;
-        wanted |= config->logprobs >= 0 && !config->final_logprobs;
-    }
-    if (!wanted) return;
-    lk_job job = unadjusted(*drawn);
-    job.operation = LK_OP_REPORT;
-    job.columns[LK_COLUMN_target] = (lk_column){job.tokens, 8, LK_SIGNED, 64, false};
-    job.tokens = NULL;
-    decide(task, &job);
+    lk_launch(task, LK_MERGE_BEAMS, job, lk_covering(job->count * job->k, LK_THREADS));
 }
 
 static void answer(lk_task *task, lk_source *sources) {
     lk_job job;
     lk_describe_job(task, &job, sources);
-    if (job.sparse_room) {
-        job.sparse_stride = (int64_t)job.slots * LK_SPARSE_SLOT_SIZE +
-                            covering(job.sparse_room, 2) * 2 * LK_SPARSE_TOKEN_SIZE;
-        job.sparse = for_each_row(task, &job, (size_t)job.sparse_stride);
-    }
+    job.reports_raw =
+        job.operation == LK_OP_SAMPLE && job.numbers && may_have(task->call, reports_raw);
     if (job.k > LK_LIST) {
-        job.list_stride = (job.k < job.width ? job.k : job.width) * (int64_t)sizeof(lk_ranked);
-        job.long_lists = for_each_row(task, &job, (size_t)job.list_stride);
+        int64_t size = (job.k < job.width ? job.k : job.width) * (int64_t)sizeof(lk_ranked);
+        job.long_lists = (lk_region){for_each_row(task, &job, (size_t)size), size};
     }
     if (job.plausibility > 0)
         job.plausibility_tops = summarise(task, job, LK_OP_ADJUST, job.plausibility_source);
-
-    bool records = job.samplers && (job.operation == LK_OP_SAMPLE || job.operation == LK_OP_VERIFY);
-    int64_t positions = job.draft_length + 1;
-    for (int64_t i = 0; records && !task->status && i < job.count / positions; i++)
-        task->context->device_states[i]->pending += positions;
     switch (job.operation) {
     case LK_OP_ADJUST:
     case LK_OP_FILTER:
@@ -230,22 +206,25 @@ static void answer(lk_task *task, lk_source *sources) {
     case LK_OP_BEAM: extend_beams(task, &job); break;
     default: decide(task, &job);
     }
-    if (job.operation == LK_OP_SAMPLE && job.numbers) report_raw(task, &job);
 }
 
 static lk_status run(lk_call *call, const lk_request *request) {
-    const lk_launch_context *context = call->launch;
-    lk_task task = {call, request, context, {context->device, context->stream}, {0}, LK_OK};
+    lk_task task = lk_task_of(call, request);
     lk_source sources[LK_MAX_BUFFERS];
     task.status = check_support(&task);
     bool only_checking = lk_writes_rows(request->operation) && !request->output->layout.data;
     if (!task.status && call->rows.count && !only_checking) answer(&task, sources);
-    free(task.staging.items);
+    return lk_finish_task(&task);
+}
+
+static lk_status attend(lk_call *call, const lk_attention *attention) {
+    lk_task task = lk_task_of(call, NULL);
+    lk_check_cuda(&task, lk_cuda_attend(task.queue, attention));
     return task.status;
 }
 
 __attribute__((visibility("default"))) const lk_backend *lk_cuda_backend(void) {
-    static lk_backend backend = {0, run, lk_fetch_tokens, set_shape};
+    static lk_backend backend = {0, run, lk_size_slots, lk_write_slot, lk_read_slot, lk_edit_slots, attend, set_shape};
     backend.device_type = lk_cuda_device_type;
     return &backend;
 }

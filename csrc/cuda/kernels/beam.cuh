@@ -2,28 +2,29 @@
 #pragma once
 
 #include "report.cuh"
-#include "sparse.cuh"
+#include "stages.cuh"
 
 /* False if the adjustments make the row a bad one. */
 NOINLINE bool extend_beam() {
     Candidates candidates = cut(false);
     if (candidates.last.id < 0) return false;
     const Scale scale = scale_of(candidates);
-    const bool narrowed = !is_whole(candidates) || row.masks[0].data || row.masks[1].data;
-    if (narrowed || job.sparse) {
+    if (!is_whole(candidates) || needs_marks()) {
         __syncthreads();
+        copy_masks(row.marks, row.index, row.slot, 0);
         if (!thread()) {
             /* Log-probabilities are y on another scale, so adjusting them needs no row written. */
             row.zero = scale.best + scale.temperature * scale.log_total;
             row.unit = scale.temperature;
-            row.kept = candidates.last;
-            row.masked = row.masks[0].data || row.masks[1].data;
+            row.marked = true;
             row.bare = false;
             row.mass_temperature = 0;
         }
         __syncthreads();
-        if (job.sparse) list_sparse();
-        scan_again(narrowed);
+        drop_after(candidates.last);
+        mark_tokens();
+        if (moves_tokens()) list_sparse();
+        scan_marked_again();
         if (!find_best()) return false;
     }
     if (row.best > -INFINITY)

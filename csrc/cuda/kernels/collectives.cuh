@@ -16,6 +16,9 @@ DEVICE int thread() { return (int)threadIdx.x; }
 DEVICE int lane() { return thread() & 31; }
 DEVICE int warp() { return thread() >> 5; }
 
+#define FOR_SHARE(i, from, to)                                                                     \
+    for (int i = (from) + thread(), end_ = (to); i < end_; i += LK_THREADS)
+
 static __shared__ union {
     int whole[2][WARPS];
     double real[WARPS];
@@ -39,11 +42,11 @@ template <int LANES, class T, class Join> DEVICE T warp_reduce(T value, Join joi
     return value;
 }
 
-template <class T, class Join> DEVICE T block_reduce(T value, T *slots, Join join) {
+template <class T, class Join> DEVICE T block_reduce(T value, T *results, Join join) {
     value = warp_reduce<32>(value, join);
-    if (!lane()) slots[warp()] = value;
+    if (!lane()) results[warp()] = value;
     __syncthreads();
-    value = slots[lane() % WARPS];
+    value = results[lane() % WARPS];
     __syncthreads();
     return warp_reduce<WARPS>(value, join);
 }

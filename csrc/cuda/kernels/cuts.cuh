@@ -1,17 +1,26 @@
-/* The survivors. Every cut keeps a start of the ranking, so one bound describes them. */
+/* The survivors, and the cuts that keep a start of the ranking, which one bound describes. */
 #pragma once
 
 #include "select.cuh"
 
 struct Candidates {
-    Token last;         /* its id is -1 if the row has changed since the scan */
+    Token last;         /* its id is -1 if the row is refused, or has changed since the scan */
     int listed;         /* the survivors are the first this many of the list, in order; or 0 */
     double temperature; /* so far */
     double top_p;       /* under 1 if this cut of the whole row is left for the draw to test */
+    Token spared;       /* that cut keeps all up to this one, for min_keep; or NO_BOUND */
 };
 
+#define NO_BOUND (Token{INFINITY, -1, 0})
+
+DEVICE Candidates whole_row(double temperature) { return {WHOLE_ROW, 0, temperature, 1, NO_BOUND}; }
+
 DEVICE bool is_whole(const Candidates &candidates) {
-    return candidates.last.y == -INFINITY && candidates.last.id >= 0;
+    return candidates.last.y == -INFINITY && candidates.last.id >= 0 && candidates.top_p == 1;
+}
+
+DEVICE Token later_of(Token token, Token bound) {
+    return bound.id < 0 || is_within(token, bound) || token.id < 0 ? bound : token;
 }
 
 DEVICE void keep_listed(Candidates &candidates, int count) {
@@ -20,6 +29,7 @@ DEVICE void keep_listed(Candidates &candidates, int count) {
 }
 
 NOINLINE void keep_within(Candidates &candidates, Token bound) {
+    const Token last = candidates.last;
     if (candidates.listed) {
         int count = 0;
         for (int start = 0; start < candidates.listed; start += LK_THREADS) {
@@ -27,67 +37,95 @@ NOINLINE void keep_within(Candidates &candidates, Token bound) {
             count += __syncthreads_count(i < candidates.listed && is_within(list[i], bound));
         }
         keep_listed(candidates, count);
-    } else if (bound.id < 0 || bound.id == candidates.last.id ||
-               ranks_before(bound, candidates.last)) {
+    } else if (bound.id < 0 || (bound.y == last.y && bound.id == last.id) ||
+               ranks_before(bound, last)) {
         candidates.last = bound;
     }
 }
 
-NOINLINE double candidates_mass(const Candidates &candidates, bool exactly) {
-    if (!candidates.listed)
-        return !exactly && is_whole(candidates)
-                   ? reported_mass(candidates.temperature).total
-                   : exact_mass(candidates.last, candidates.temperature).total;
-    double own = 0;
-    for (int i = thread(); i < candidates.listed; i += LK_THREADS)
-        own += weight_of(list[i].y, candidates.temperature);
-    return block_sum(own);
+NOINLINE Mass candidates_mass(const Candidates &candidates) {
+    if (!candidates.listed) return exact_mass(candidates.last, candidates.temperature);
+    Mass own = {0, 0};
+    for (int i = thread(); i < candidates.listed; i += LK_THREADS) {
+        const double exponent = lk_log_weight(list[i].y, row.best, candidates.temperature);
+        const double weight = exp(exponent);
+        if (weight > 0) own.total += weight, own.moment += weight * exponent;
+    }
+    return {block_sum(own.total), block_sum(own.moment)};
+}
+
+DEVICE double candidates_count(const Candidates &candidates) {
+    return candidates.listed ? candidates.listed : count_tokens(-INFINITY, candidates.last);
+}
+
+/* Tokens that are lighter than this together weigh less than what follows the target. */
+DEVICE double negligible_weight(double total, double target) {
+    return fmax((total - target) / 2 / (row.end - row.begin), exp(-LK_NOISE_REACH));
 }
 
 /* The first token up to `last` whose running weight reaches a share of theirs. */
 NOINLINE Token token_at_share(Token last, double temperature, double share, bool strictly) {
-    double total = exact_mass(last, temperature).total, target = share * total;
-    /* Lighter tokens together weigh less than what follows the target. */
-    double light = fmax((total - target) / 2 / (row.end - row.begin), exp(-LK_NOISE_REACH));
-    return first_reaching(lk_least_with_weight(light, row.best, temperature), last, temperature,
-                          target, strictly);
+    const double total = exact_mass(last, temperature).total, target = share * total;
+    return first_reaching(lk_least_with_weight(negligible_weight(total, target), row.best, temperature),
+                          last, BY_WEIGHT(temperature, total), target, strictly);
+}
+
+/* Makes the top-p cut that was left for the draw. */
+NOINLINE void settle(Candidates &candidates) {
+    if (candidates.top_p == 1) return;
+    const Token edge = token_at_share(WHOLE_ROW, row.mass_temperature, candidates.top_p, false);
+    candidates.top_p = 1;
+    candidates.listed = 0;
+    keep_within(candidates, later_of(candidates.spared, edge));
+}
+
+/* It lists them, unless they are too many. */
+NOINLINE void keep_best(Candidates &candidates, int64_t k) {
+    k = k < LK_MAX_VOCABULARY ? k : LK_MAX_VOCABULARY;
+    if (candidates.listed) {
+        keep_listed(candidates, min(candidates.listed, (int)k));
+    } else if (k > 1) {
+        candidates.listed = list_first((int)k, candidates.last, list, LK_LIST);
+    } else { /* Every cut keeps rank 1. */
+        const Token first = first_token();
+        __syncthreads();
+        if (!thread()) list[0] = first;
+        __syncthreads();
+        candidates.top_p = 1;
+        keep_listed(candidates, first.id >= 0);
+    }
 }
 
 DEVICE void cut_top_k(Candidates &candidates, int64_t k) {
-    if (k >= row.end - row.begin) return;
-    if (candidates.listed)
-        keep_listed(candidates, min(candidates.listed, (int)k));
-    else
-        candidates.listed = list_first((int)k, candidates.last, list, LK_LIST);
+    if (k < row.end - row.begin) keep_best(candidates, k);
 }
 
-DEVICE void cut_top_p(Candidates &candidates, double share, bool lazily) {
-    if (candidates.listed)
-        keep_listed(candidates,
-                    cross_list(candidates.listed, candidates.temperature, share, 0, false) + 1);
-    else if (lazily && is_whole(candidates) && table_has_mass(candidates.temperature))
+/* The k-th of the candidates, or their last. */
+DEVICE Token token_at_rank(Candidates candidates, int64_t k) {
+    keep_best(candidates, k);
+    return candidates.last;
+}
+
+NOINLINE void cut_top_p(Candidates &candidates, double share, int64_t min_keep) {
+    const Token spared = min_keep > 1 ? token_at_rank(candidates, min_keep) : NO_BOUND;
+    if (candidates.listed) {
+        int index = cross_list(candidates.listed, BY_WEIGHT(candidates.temperature, 1), share, 0, false);
+        keep_listed(candidates, max(index + 1, min(candidates.listed, (int)min_keep)));
+    } else if (is_whole(candidates) && table_has_mass(candidates.temperature)) {
         candidates.top_p = share;
-    else
-        candidates.last = token_at_share(candidates.last, candidates.temperature, share, false);
+        candidates.spared = spared;
+    } else {
+        candidates.last =
+            later_of(spared, token_at_share(candidates.last, candidates.temperature, share, false));
+    }
 }
 
-NOINLINE Candidates cut(bool lazily) {
-    const lk_settings &settings = row.settings;
-    Candidates candidates = {WHOLE_ROW, 0, 1, 1};
-    if (settings.temperature == 0) {
-        candidates.last = first_token();
-        return candidates;
-    }
-    for (uint32_t order = row.order; order && candidates.last.id >= 0; order >>= 8) {
-        uint32_t stage = order & 255;
-        if (stage == LK_STAGE_temperature) candidates.temperature = settings.temperature;
-        if (stage == LK_STAGE_top_k && settings.top_k > 0) cut_top_k(candidates, settings.top_k);
-        if (stage == LK_STAGE_top_p && settings.top_p < 1)
-            cut_top_p(candidates, settings.top_p, lazily);
-        if (stage == LK_STAGE_min_p && settings.min_p > 0)
-            keep_within(candidates,
-                        {lk_least_with_weight(settings.min_p, row.best, candidates.temperature),
-                         ANY_ID, 0});
-    }
-    return candidates;
+NOINLINE void keep_from(Candidates &candidates, double floor, int64_t min_keep) {
+    Token bound = {floor, ANY_ID, 0};
+    if (min_keep > 1 || floor > row.best) bound = later_of(token_at_rank(candidates, min_keep), bound);
+    keep_within(candidates, bound);
+}
+
+DEVICE double least_with_weight(const Candidates &candidates, double weight) {
+    return lk_least_with_weight(weight, row.best, candidates.temperature);
 }

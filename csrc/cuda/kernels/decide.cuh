@@ -5,68 +5,75 @@
 #include "beam.cuh"
 #include "fast_paths.cuh"
 #include "map.cuh"
+#include "sample.cuh"
 #include "shard.cuh"
-#include "verify.cuh"
 
-NOINLINE void mark_refused() {
-    if (job.top_ids) pad_top(0, NAN);
-    if (thread()) return;
-    if (job.tokens) job.tokens[row.index] = -1;
-    if (job.numbers) job.numbers[row.index] = NAN;
-    if (job.ranks) job.ranks[row.index] = -1;
-    if (job.summaries) job.summaries[row.index] = {NAN, 1, WHOLE_ROW};
-}
-
-DEVICE void put_token(int token) {
-    if (thread()) return;
-    job.tokens[row.index] = token;
-    if (!row.sampler || job.operation != LK_OP_SAMPLE || token < 0) return;
-    row.history[0] = (uint32_t)row.recorded + 1;
-    row.history[1 + row.recorded] = (uint32_t)token;
-}
-
-NOINLINE void sample() {
-    const bool reports = job.numbers && row.sampler->final_logprobs;
-    const bool tests_ratio = job.by_ratio && row.target >= 0;
-    Candidates candidates = cut(row.uses_noise && !reports && !tests_ratio);
-    Token token = tests_ratio ? by_ratio(candidates) : draw(candidates);
-    put_token(token.id);
-    if (reports && token.id >= 0) write_report(candidates, token);
-}
+/* What an answer gives, if not a token. */
+enum { REFUSAL = -3 };
 
 /* False for NaN or +inf. */
-DEVICE bool adjust_and_find_best() {
-    const bool adjusts = job.sparse && job.operation != LK_OP_BEAM;
-    if (adjusts) list_sparse();
-    if (adjusts || (row.cap > 0 && row.mass_temperature)) scan_again(false);
+DEVICE bool finish_table() {
+    if (row.mass_temperature && (row.cap > 0 || row.has_sparse)) scan_again();
     return find_best();
 }
 
-/* False if the row is refused. */
-DEVICE bool answer_exactly() {
-    if (!adjust_and_find_best() || row.best == -INFINITY) return false;
-    const Candidates whole = {WHOLE_ROW, 0, row.settings.temperature, 1};
-    switch (job.operation) {
+NOINLINE int answer_exactly() {
+    if (!finish_table() || row.best == -INFINITY) return REFUSAL;
+    const Candidates whole = whole_row(row.settings.temperature);
+    switch (row.plan.operation) {
     case LK_OP_SAMPLE:
-    case LK_OP_VERIFY: sample(); break;
-    case LK_OP_ARGMAX: put_token(first_token().id); break;
+    case LK_OP_VERIFY:
+    case LK_OP_ARGMAX: {
+        const int token = job.operation == LK_OP_ARGMAX ? first_token().id : sample();
+        return token < 0 ? REFUSAL : token;
+    }
     case LK_OP_TOP_K: write_top(WHOLE_ROW, {0, 1, 0}); break;
     case LK_OP_TOP_LOGPROBS: write_top(WHOLE_ROW, scale_of(whole)); break;
     case LK_OP_LOGSUMEXP:
     case LK_OP_ENTROPY:
     case LK_OP_NLL: reduce(); break;
     case LK_OP_REPORT: write_report(whole, {y_at(row.target), row.target, 0}); break;
-    case LK_OP_BEAM: return extend_beam();
+    case LK_OP_BEAM: return extend_beam() ? (int)WRITTEN : REFUSAL;
     default: summarise_row();
     }
-    return true;
+    return WRITTEN;
 }
 
-NOINLINE void finish_row() {
+NOINLINE int answer_quickly() {
+    const double target_y = row.target >= 0 && row.plan.operation != LK_OP_VERIFY ? y_at(row.target) : 0;
+    const RowInputs inputs = {row.view,  row.table,  row.extras, row.index,
+                              row.noise, row.target, target_y};
+    const Plan plan = row.plan;
+    return take_fast_path<true>(plan, job, inputs);
+}
+
+/* Of the fast paths, only one needs the bounds on the noise. */
+DEVICE bool lacks_ceilings() { return row.uses_noise && row.plan.fast_path == BY_LIST; }
+
+DEVICE int answer(bool tries_fast_path) {
+    const int found = tries_fast_path && row.plan.fast_path ? answer_quickly() : (int)UNSETTLED;
+    if (found != UNSETTLED) return found;
+    if (lacks_ceilings()) draw_ceilings(row.noise, row.begin, row.blocks, row.extras);
+    __syncthreads();
+    return answer_exactly();
+}
+
+NOINLINE void finish_row(bool tries_fast_path) {
     if (row.status == SKIPPED) {
         if (!thread() && job.operation == LK_OP_NLL) job.numbers[row.index] = 0;
-    } else if (row.status == REFUSED || !answer_exactly()) {
-        mark_refused();
+        return;
+    }
+    int found = row.status == VALID ? answer(tries_fast_path) : (int)REFUSAL;
+    if (found >= 0) {
+        put_token(found);
+        if (job.operation != LK_OP_SAMPLE || !job.numbers || reports_final()) return;
+        if (!reports_raw()) return write_no_report();
+        reopen_raw(found);
+        if (answer(true) == REFUSAL) write_no_report();
+    } else if (found == REFUSAL) {
+        write_no_report();
+        if (!thread() && job.tokens) job.tokens[row.index] = -1;
+        if (!thread() && job.summaries) job.summaries[row.index] = {NAN, 1, WHOLE_ROW};
     }
 }
 
@@ -74,41 +81,56 @@ NOINLINE void finish_row() {
 DEVICE int block_rank_in(int cluster_size) { return (int)blockIdx.x & (cluster_size - 1); }
 DEVICE int64_t row_of(int cluster_size) { return blockIdx.x >> (__ffs(cluster_size) - 1); }
 
-NOINLINE bool settles_by_fast_path() {
-    const float target_x = job.operation == LK_OP_NLL ? read_token(row.view, row.target) : 0;
-    const RowInputs inputs = {row.view, row.table, row.extras, row.index, row.noise, target_x};
-    int found = take_fast_path(row.plan, job, inputs);
-    if (found >= 0) put_token(found);
-    __syncthreads();
-    return found != UNSETTLED;
+/* The first logits then arrive while the row is set up. A large batch should not read the rows that
+ * it ignores. */
+DEVICE void prefetch_share(int64_t index, int block_rank, int idle) {
+    if (block_rank < idle || job.phase == LK_PHASE_DECIDE || job.source.rows.offsets || job.round ||
+        (job.operation == LK_OP_NLL && job.cluster_size == 1))
+        return;
+    const lk_source &source = job.source;
+    const RowView view = view_from(source.rows.data + index * source.rows.stride, source.token_stride,
+                                   source.dtype, job.first_id, job.first_id + job.width);
+    const ScanWork work = share_of(view, block_rank, job.cluster_size, idle);
+    prefetch_run(work, 0), prefetch_run(work, 1);
 }
 
 /* Shards have a kernel of their own, since their code makes the rest spill more registers. */
 template <bool OF_SHARD>
-__global__ void __launch_bounds__(LK_THREADS, 2) decide(const __grid_constant__ lk_job given) {
+__global__ void __launch_bounds__(LK_THREADS, 1)
+    decide(const __grid_constant__ Row first, const __grid_constant__ lk_job given) {
     const bool clustered = given.cluster_size > 1 && given.phase == LK_PHASE_BOTH;
     const int block_rank = block_rank_in(given.cluster_size);
+    const int idle = clustered && given.cluster_size >= MIN_CLUSTER_WITH_IDLE_LEADER;
+    const int64_t index = row_of(given.cluster_size);
     if (clustered) cluster_arrive_relaxed();
-    open_row_together(given, row_of(given.cluster_size));
+    take_job(given, first);
+    await_stream();
+    prefetch_share(index, block_rank, idle);
+    open_row(index, block_rank, true);
     if (clustered) cluster_wait(); /* the leader's memory exists once it has started */
-    if (row.status == VALID && given.phase != LK_PHASE_DECIDE)
-        scan(block_rank,
-             clustered && !given.tables ? (Entry *)in_leader(dynamic_shared()) : row.table);
+    const bool is_valid = row.status == VALID;
+    if (is_valid && given.phase != LK_PHASE_DECIDE && block_rank >= idle)
+        scan(share_of(row.view, block_rank, given.cluster_size, idle),
+             clustered && !given.tables.data ? (Entry *)in_leader(dynamic_shared()) : row.table);
     if (clustered) cluster_arrive();
     if (block_rank || given.phase == LK_PHASE_SCAN) return;
-    if (row.uses_noise) draw_ceilings(row.noise, row.begin, row.blocks, row.extras);
+    if (is_valid && row.uses_noise && !lacks_ceilings())
+        draw_ceilings(row.noise, row.begin, row.blocks, row.extras);
+    if (is_valid && row.marked && moves_tokens()) list_sparse();
     if (clustered) cluster_wait();
     __syncthreads();
+    if (row.has_sparse) join_sparse();
     if constexpr (OF_SHARD)
-        write_shard_summary(row.status == VALID ? adjust_and_find_best() : row.status == SKIPPED);
-    else if (row.status || !row.plan.fast_path || !settles_by_fast_path())
-        finish_row();
+        write_shard_summary(is_valid ? finish_table() : row.status == SKIPPED);
+    else
+        finish_row(true);
 }
 
-NOINLINE void start_over(const lk_job &given, int64_t index) {
+NOINLINE void start_over(const Row &first, const lk_job &given, int64_t index) {
     __syncthreads();
-    open_row_together(given, index);
-    finish_row();
+    take_job(given, first);
+    open_row(index, 0, false);
+    finish_row(false);
 }
 
 DEVICE int64_t read_column(const lk_column &column, int64_t index, int64_t otherwise) {
@@ -122,7 +144,8 @@ DEVICE bool read_inputs(const Planned &call, const lk_job &given, RowInputs &inp
     if (call.target.bits) {
         const int64_t target = read_column(call.target, inputs.index, 0);
         if (target < call.begin || target >= call.end || target == given.ignore_index) return false;
-        inputs.target_x = read_token(inputs.view, (int)target);
+        inputs.target = (int)target;
+        inputs.target_y = read_token(inputs.view, inputs.target);
         return true;
     }
     const int64_t seed = read_column(call.seed, inputs.index, 0);
@@ -132,14 +155,11 @@ DEVICE bool read_inputs(const Planned &call, const lk_job &given, RowInputs &inp
     return is_seed(call.seed, seed) && step == (uint32_t)step;
 }
 
-/* In a cluster this large, the leader leaves the reading to the others and prepares the noise. */
-constexpr int MIN_CLUSTER_WITH_IDLE_LEADER = 8;
-
 static __shared__ uint64_t arrivals;
 
 /* The same for rows that the host has planned, which starts to read at once. */
 __global__ void __launch_bounds__(LK_THREADS, 1)
-    decide_planned(const __grid_constant__ Planned call, const __grid_constant__ lk_job given) {
+    decide_planned(const __grid_constant__ Planned call, const __grid_constant__ Row first, const __grid_constant__ lk_job given) {
     const int block_rank = block_rank_in(call.cluster_size),
               blocks = blocks_of(call.begin, call.end);
     const int64_t index = row_of(call.cluster_size);
@@ -149,19 +169,15 @@ __global__ void __launch_bounds__(LK_THREADS, 1)
     Entry *table = (Entry *)dynamic_shared();
     const RowView view = view_from(call.data + index * call.row_stride, call.token_stride,
                                    call.dtype, call.begin, call.end);
-    const int idle = call.cluster_size >= MIN_CLUSTER_WITH_IDLE_LEADER,
-              readers = call.cluster_size - idle;
-    const ScanWork work = {view,
-                           table,
-                           clustered ? leaders_address(&arrivals) : 0,
-                           warp() * readers + block_rank - idle,
-                           readers * WARPS,
-                           call.plan.mass_scale};
-    RowInputs inputs = {view, table, (float *)(table + call.slots), index, call.noise, 0};
+    const int idle = call.cluster_size >= MIN_CLUSTER_WITH_IDLE_LEADER;
+    ScanWork work = share_of(view, block_rank, call.cluster_size, idle);
+    work.table = table, work.scale = call.plan.mass_scale;
+    work.counter = clustered ? leaders_address(&arrivals) : 0;
+    RowInputs inputs = {view, table, (float *)(table + call.entries), index, call.noise, -1, 0};
     bool valid = true;
     await_stream();
     if (!block_rank) {
-        if (!idle) prefetch_first_run(work);
+        if (!idle) prefetch_run(work, 0);
         valid = read_inputs(call, given, inputs);
         if (call.plan.fast_path == BY_GUMBEL)
             draw_ceilings(inputs.noise, call.begin, blocks, inputs.ceilings);
@@ -176,10 +192,7 @@ __global__ void __launch_bounds__(LK_THREADS, 1)
         await_bytes(&arrivals);
     else
         __syncthreads();
-    const int found = valid ? take_fast_path(call.plan, given, inputs) : UNSETTLED;
+    const int found = valid ? take_fast_path<false>(call.plan, given, inputs) : UNSETTLED;
     if (found >= 0 && !thread()) ((int64_t *)call.plan.results)[index] = found;
-    if (found != UNSETTLED) return;
-    if (call.plan.fast_path == BY_LIST)
-        draw_ceilings(inputs.noise, call.begin, blocks, inputs.ceilings);
-    start_over(given, index);
+    if (found == UNSETTLED) start_over(first, given, index);
 }

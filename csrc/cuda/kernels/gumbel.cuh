@@ -27,17 +27,6 @@ NOINLINE double residual_log_weight(Token token, double temperature) {
     return left > 0 ? log(left * row.residual_total) : -INFINITY;
 }
 
-/* (y - best) / temperature without dividing, also where the reciprocal would overflow. */
-struct LogWeight {
-    double best, lift, factor;
-    __device__ __forceinline__ explicit LogWeight(double temperature)
-        : best(row.best), lift(temperature < 1e-300 ? 0x1p100 : 1),
-          factor(1 / (temperature * lift)) {}
-    __device__ __forceinline__ float operator()(double y) const {
-        return (float)((y - best) * lift * factor);
-    }
-};
-
 /* The exact winner among the list's tokens. Those at -inf cannot win. */
 NOINLINE Token gumbel_max_of_list(int count, double temperature) {
     Token own = NO_TOKEN; /* with its score for y, and its place for id */
@@ -57,17 +46,17 @@ NOINLINE Token gumbel_max_of_list(int count, double temperature) {
 /* A lane's blocks, from the greatest bound down. */
 struct BlockBounds {
     float least_top, bound = INFINITY;
-    int slot = -1;
+    int at = -1;
     __device__ __forceinline__ void advance(const LogWeight &log_weight) {
         float next = -INFINITY;
-        int next_slot = -1;
-        FOR_OWN_SLOTS(each) {
+        int next_at = -1;
+        FOR_OWN_ENTRIES(each) {
             float top = row.table[each].top;
-            float own = fminf(log_weight(top), 0) + row.extras[each];
-            bool unopened = own < bound || (own == bound && each > slot);
-            if (top >= least_top && unopened && own > next) next = own, next_slot = each;
+            float own = fminf((float)log_weight(top), 0) + row.extras[each];
+            bool unopened = own < bound || (own == bound && each > at);
+            if (top >= least_top && unopened && own > next) next = own, next_at = each;
         }
-        bound = next, slot = next_slot;
+        bound = next, at = next_at;
     }
 };
 
@@ -78,7 +67,8 @@ DEVICE float raise_lead(int order) {
 
 /* The winner among the tokens up to `last`, with no list of them. It takes the list over. */
 NOINLINE Token gumbel_max_of_blocks(Token last, double temperature) {
-    float lead = row.residual_total ? -FLT_MAX : (float)LK_LEAST_WINNING_SCORE;
+    /* There, no token need have the weight 1. */
+    float lead = row.residual_total || row.is_adapted ? -FLT_MAX : (float)LK_LEAST_WINNING_SCORE;
     __syncthreads();
     if (!thread()) leading_score = lk_key_order(lead), list_count = 0;
     __syncthreads();
@@ -86,19 +76,19 @@ NOINLINE Token gumbel_max_of_blocks(Token last, double temperature) {
     BlockBounds bounds = {__double2float_ru(fmax(last.y, -DBL_MAX))};
     bounds.advance(log_weight);
     for (;;) {
-        ArgMax best_bound = warp_argmax({lk_key_order(bounds.bound), bounds.slot});
+        ArgMax best_bound = warp_argmax({lk_key_order(bounds.bound), bounds.at});
         if (lk_key_from_order(best_bound.value) < lead - SCORE_MARGIN) break;
         int block = row.first_block + block_of(best_bound.place),
             id = block * LK_BLOCK + 2 * lane();
         Token tokens[2] = {{y_at(id), id, 0}, {y_at(id + 1), id + 1, 0}};
         float2 noise = approx_noise_of_pairs(row.noise, id);
-        if (bounds.slot == best_bound.place) bounds.advance(log_weight);
+        if (bounds.at == best_bound.place) bounds.advance(log_weight);
         float scores[2] = {noise.x, noise.y};
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             scores[i] += !is_within(tokens[i], last) ? -INFINITY
                          : row.residual_total ? (float)residual_log_weight(tokens[i], temperature)
-                                              : fminf(log_weight(tokens[i].y), 0);
+                                              : fminf((float)log_weight(tokens[i].y), 0);
         }
         lead = raise_lead(__reduce_max_sync(ALL, lk_key_order(fmaxf(scores[0], scores[1]))));
 #pragma unroll
@@ -136,7 +126,9 @@ NOINLINE Token gumbel_max_within_top_p(Candidates &candidates) {
     double limit = -1;
     for (int attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {
         Token winner = gumbel_max(candidates);
-        if (winner.id < 0 || (winner.y == row.best && winner.id == first_token().id)) return winner;
+        if (winner.id < 0 || is_within(winner, candidates.spared) ||
+            (winner.y == row.best && winner.id == first_token().id))
+            return winner;
         if (limit < 0) limit = candidates.top_p * table_mass().total;
         double before = approx_mass_before(winner);
         if (before < limit * (1 - MASS_ERROR)) return winner;
@@ -144,18 +136,16 @@ NOINLINE Token gumbel_max_within_top_p(Candidates &candidates) {
         /* All that ranks after it is outside too, and the noise is the same next time. */
         keep_within(candidates, {winner.y, winner.id, true});
     }
-    candidates.listed = 0;
-    Token edge = token_at_share(WHOLE_ROW, row.mass_temperature, candidates.top_p, false);
-    if (edge.id < 0 || is_within(edge, candidates.last)) candidates.last = edge;
+    settle(candidates);
     return gumbel_max(candidates);
 }
 
 DEVICE Token draw(Candidates &candidates) {
-    if (row.settings.temperature == 0 || candidates.last.id < 0) return candidates.last;
+    if (candidates.listed == 1 || candidates.last.id < 0) return candidates.last;
     if (row.uses_noise)
         return candidates.top_p < 1 ? gumbel_max_within_top_p(candidates) : gumbel_max(candidates);
     if (!candidates.listed)
         return token_at_share(candidates.last, candidates.temperature, row.uniform, true);
-    int index = cross_list(candidates.listed, candidates.temperature, row.uniform, 0, true);
+    int index = cross_list(candidates.listed, BY_WEIGHT(candidates.temperature, 1), row.uniform, 0, true);
     return index < 0 ? NO_TOKEN : list[index];
 }

@@ -36,13 +36,12 @@ DEVICE int first_own_id(int begin, int block) {
 
 DEVICE int own_id(int first, int i) { return first + (i & 3) + 8 * (i & 4); }
 
-/* The row must have a token. */
 DEVICE int clamped(const RowView &view, int id) { return max(min(id, view.end - 1), view.begin); }
 
 /* With no branch between the loads. */
-template <int COUNT> DEVICE void read_tokens(const RowView &view, int id, int step, float *x) {
+template <int COUNT> DEVICE void gather_tokens(const RowView &view, const int *ids, float *x) {
     uint32_t bits[COUNT];
-    auto address = [&](int i) { return view.items + clamped(view, id + i * step) * view.stride; };
+    auto address = [&](int i) { return view.items + clamped(view, ids[i]) * view.stride; };
     if (view.dtype == LK_FLOAT32) {
 #pragma unroll
         for (int i = 0; i < COUNT; i++) x[i] = read_input<float>(address(i));
@@ -56,12 +55,12 @@ template <int COUNT> DEVICE void read_tokens(const RowView &view, int id, int st
     }
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
-        if (clamped(view, id + i * step) != id + i * step) x[i] = -INFINITY;
+        if ((ids[i] < view.begin) | (ids[i] >= view.end)) x[i] = -INFINITY;
 }
 
 DEVICE float read_token(const RowView &view, int id) {
     float x;
-    read_tokens<1>(view, id, 0, &x);
+    gather_tokens<1>(view, &id, &x);
     return x;
 }
 
@@ -143,6 +142,55 @@ DEVICE void load_own(const RowView &view, int first, float x[PER_LANE]) {
         load_as<LK_BFLOAT16>(view, first, x);
     else
         load_as<LK_FLOAT16>(view, first, x);
+}
+
+/* The blocks that an octet loads at once, so that their waits overlap. */
+constexpr int DEPTH = 4;
+
+struct Own {
+    float x[PER_LANE];
+};
+
+NOINLINE Own load_at_edge(RowView view, int first) {
+    int ids[PER_LANE];
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) ids[i] = own_id(first, i);
+    Own own;
+    gather_tokens<PER_LANE>(view, ids, own.x);
+    return own;
+}
+
+template <lk_dtype DTYPE>
+DEVICE void load_inner_blocks(const RowView &view, const int firsts[DEPTH], Own own[DEPTH]) {
+    Packet<DTYPE> packets[DEPTH];
+#pragma unroll
+    for (int i = 0; i < DEPTH; i++) {
+#pragma unroll
+        for (uint32_t &word : packets[i].words) word = packets->BANNED;
+        if ((firsts[i] >= view.begin) & (firsts[i] + 36 <= view.end))
+            packets[i].load_inner(view.items + firsts[i] * packets->SIZE);
+    }
+#pragma unroll
+    for (int i = 0; i < DEPTH; i++) {
+#pragma unroll
+        for (int j = 0; j < PER_LANE; j++) own[i].x[j] = packets[i][j];
+    }
+}
+
+/* A block that is not wanted has `view.end` for its first id. */
+DEVICE void load_blocks(const RowView &view, const int firsts[DEPTH], Own own[DEPTH]) {
+    RowView inner = view;
+    if (!view.packed) inner.end = 0;
+    if (view.dtype == LK_FLOAT32)
+        load_inner_blocks<LK_FLOAT32>(inner, firsts, own);
+    else if (view.dtype == LK_BFLOAT16)
+        load_inner_blocks<LK_BFLOAT16>(inner, firsts, own);
+    else
+        load_inner_blocks<LK_FLOAT16>(inner, firsts, own);
+#pragma unroll
+    for (int i = 0; i < DEPTH; i++)
+        if ((firsts[i] < view.end) & ((firsts[i] < view.begin) | (firsts[i] + 36 > inner.end)))
+            own[i] = load_at_edge(view, firsts[i]);
 }
 
 DEVICE void prefetch_own(const RowView &view, int id) {

@@ -12,13 +12,13 @@ constexpr int MAX_ATTEMPTS = 8;
 /* -ln of a block's least exponential is at most this, which needs only its high word. */
 DEVICE void draw_ceilings(const lk_noise &noise, int begin, int blocks, float *ceilings) {
 #pragma unroll 1
-    for (int slot = 4 * thread(); (slot & -LK_THREADS) < blocks; slot += 4 * LK_THREADS) {
-        uint32_t group = (uint32_t)(begin / LK_GROUP + block_of(slot) / 4);
+    for (int at = 4 * thread(); (at & -LK_THREADS) < blocks; at += 4 * LK_THREADS) {
+        uint32_t group = (uint32_t)(begin / LK_GROUP + block_of(at) / 4);
         lk_philox_words high = lk_noise_words(&noise, LK_BLOCK_HIGH, group);
         auto ceiling = [&](int i) {
             return -fast_log(fmaxf((float)high.word[i], 0x1p-21f) * 0x1p-38f);
         };
-        *(float4 *)(ceilings + slot) = {ceiling(0), ceiling(1), ceiling(2), ceiling(3)};
+        *(float4 *)(ceilings + at) = {ceiling(0), ceiling(1), ceiling(2), ceiling(3)};
     }
 }
 

@@ -1,151 +1,178 @@
-/* Setting up a row, which one thread does. Values from device arrays are checked here. */
+/* Setting up a row. Three warps do a part each, while the others copy its masks. Values from device
+ * arrays are checked here. */
 #pragma once
 
 #include "plan.cuh"
 
 constexpr int IGNORED = -2; /* a target */
 
+DEVICE void give_status(RowStatus status) { atomicMax(&row.status, status); }
+
 DEVICE void require(bool valid) {
-    if (!valid) row.status = REFUSED;
+    if (!valid) give_status(REFUSED);
 }
 
-NOINLINE void read_settings() {
-#define LK_READ(kind, name, fallback, least, most, ...)                                            \
-    if (has_column(LK_COLUMN_##name)) {                                                            \
-        double value = column_real(LK_COLUMN_##name, row.index);                                   \
+/* Copies the start of the row's slot, and returns its address. NULL if there is no such slot, or an
+ * earlier sequence has it: two would record at once. */
+DEVICE char *take_slot(int64_t index) {
+    const int64_t sequence = (int)index / (job.draft_length + 1);
+    const int64_t id = column_integer(LK_COLUMN_slot, sequence);
+    bool refused = id < 0 || id >= job.slots.count;
+    char *memory = slot_at(id);
+    if (!refused) {
+        static_assert(sizeof slot / 8 <= LK_THREADS, "a thread copies one word");
+        if (thread() < (int)sizeof slot / 8)
+            ((uint64_t *)&slot)[thread()] = ((const uint64_t *)memory)[thread()];
+        else if (const size_t line = 128 * (size_t)(thread() - sizeof slot / 8);
+                 line < lk_token_offset(min((int)job.slots.capacity, 2048)))
+            prefetch(memory + line);
+    }
+    if (!job.columns[LK_COLUMN_slot].on_host)
+        FOR_SHARE(other, 0, (int)sequence) refused |= column_integer(LK_COLUMN_slot, other) == id;
+    return __syncthreads_count(refused) ? nullptr : memory;
+}
+
+/* A warp's first lanes each fetch a column, so that their waits overlap. */
+DEVICE void read_setting_columns(int64_t index) {
+    const lk_column_name name = (lk_column_name)min(lane(), LK_COLUMN_seed - 1);
+    if (lane() != name || !has_column(name)) return;
+    const double value = column_real(name, index);
+#define LK_READ(kind, setting, fallback, least, most, ...)                                         \
+    if (name == LK_COLUMN_##setting) {                                                             \
         require(value >= (least) && value <= (most));                                              \
-        row.settings.name = (LK_TYPE_##kind)(LK_##kind == LK_REAL ? value : fmin(value, 0x1p62));  \
+        row.settings.setting =                                                                     \
+            (LK_TYPE_##kind)(LK_##kind == LK_REAL ? value : fmin(value, 0x1p62));                  \
     }
     LK_SETTINGS(LK_READ)
 #undef LK_READ
-    require(row.settings.vocab_size <= job.full_width);
 }
 
-/* A warp's first lanes each fetch one of the draw's columns, so that their waits overlap. */
-DEVICE void read_draw_columns() {
+DEVICE void read_draw_columns(int64_t index) {
     const lk_column_name name = (lk_column_name)(LK_COLUMN_seed + min(lane(), 3));
-    bool valid = true;
-    if (lane() < 3 && has_column(name)) {
-        int64_t value = column_integer(name, row.index);
-        if (name == LK_COLUMN_seed) row.noise.seed = (uint64_t)value;
-        if (name == LK_COLUMN_step) row.noise.step = (uint32_t)value;
-        if (name == LK_COLUMN_sequence) row.noise.sequence = (uint32_t)value;
-        valid =
-            name == LK_COLUMN_seed ? is_seed(job.columns[name], value) : value == (uint32_t)value;
-    } else if (lane() == 3 && has_column(name)) {
-        row.uniform = column_real(name, row.index);
-        valid = row.uniform >= 0 && row.uniform < 1;
+    if (lane() > 3 || !has_column(name)) return;
+    if (name == LK_COLUMN_draw) {
+        row.uniform = column_real(name, index);
+        return require(row.uniform >= 0 && row.uniform < 1);
     }
-    if (__ballot_sync(ALL, !valid) && !lane()) row.status = REFUSED;
+    const int64_t value = column_integer(name, index);
+    if (name == LK_COLUMN_seed) row.noise.seed = (uint64_t)value;
+    if (name == LK_COLUMN_step) row.noise.step = (uint32_t)value;
+    if (name == LK_COLUMN_sequence) row.noise.sequence = (uint32_t)value;
+    require(name == LK_COLUMN_seed ? is_seed(job.columns[name], value) : value == (uint32_t)value);
 }
 
-/* A sequence's rows are worked on at once, each as if the draft before it had been accepted. */
-DEVICE void open_draft(int64_t sequence, int position) {
-    row.first_draft = sequence * job.draft_length;
+/* A sequence's rows are worked on at once, each as if the draft before it had been accepted. A slot
+ * with a mu takes a round for each. A draft ends where the slot would be full. */
+NOINLINE void open_draft(int64_t index) {
+    const int position = (int)(index % (job.draft_length + 1));
+    row.first_draft = index / (job.draft_length + 1) * job.draft_length;
     row.drafted = position;
+    if (job.round != (slot.has_mu ? position : 0)) return give_status(SKIPPED);
     for (int i = 0; i < job.draft_length; i++) {
         int64_t token = column_integer(LK_COLUMN_target, row.first_draft + i);
         bool ended = i && column_integer(LK_COLUMN_target, row.first_draft + i - 1) < 0;
         require(token == -1 || (!ended && token >= 0 && token < job.width));
-        if (i < position && token < 0) row.status = REFUSED;
-        if (i == position) row.target = (int)token;
+        require(i >= position || token >= 0);
+        if (i + 1 == position && slot.has_mu) require(job.tokens[index - 1] == token);
+        if (i == position && history_length() + 1 < slot.capacity) row.target = (int)token;
     }
     if (job.by_ratio) row.noise.use = row.target < 0 ? LK_USE_BONUS : LK_USE_RESIDUAL;
 }
 
-NOINLINE void open_sampler() {
-    int positions = job.draft_length + 1;
-    const lk_device_sampler *sampler =
-        unpack<const lk_device_sampler *>(job.samplers)[row.index / positions];
-    row.settings = sampler->settings;
-    if (job.operation == LK_OP_REPORT) {
-        /* The model's own distribution. */
-        if (sampler->logprobs < 0 || sampler->final_logprobs) row.status = SKIPPED;
-        row.settings.temperature = 1;
-        return;
+DEVICE void open_draw(int64_t index) {
+    const lk_draw draw = job.row_draws ? unpack<lk_draw>(job.row_draws)[index] : job.draw;
+    row.uniform = draw.uniform;
+    row.noise = {draw.seed, draw.step, job.counts_rows ? (uint32_t)index : draw.sequence,
+                 LK_USE_TOKEN};
+    if (!job.slots.count) return;
+    if (job.operation == LK_OP_VERIFY) open_draft(index);
+    const bool records = job.operation == LK_OP_SAMPLE || job.operation == LK_OP_VERIFY;
+    require(history_length() + records <= slot.capacity);
+    row.noise.seed = slot.text_seed;
+    row.noise.step = (uint32_t)(history_length() - slot.prompt_length);
+    row.noise.sequence = (uint32_t)slot.config.sequence;
+}
+
+/* A shard's target and its limit may be tokens of any shard. */
+NOINLINE void read_target(int64_t index) {
+    const bool of_shard = job.operation == LK_OP_SUMMARISE;
+    if (of_shard && job.limits) {
+        const lk_shard_token limit = unpack<lk_shard_token>(job.limits)[index];
+        row.limit_x = limit.x;
+        if (limit.id < 0) return give_status(SKIPPED);
     }
-    row.sampler = sampler;
-    row.history = (uint32_t *)((char *)sampler + sampler->history);
-    row.recorded = (int)row.history[0];
-    row.drafted = 0;
-    row.noise.use = LK_USE_TOKEN;
-    if (job.operation == LK_OP_VERIFY)
-        open_draft(row.index / positions, (int)(row.index % positions));
-    row.noise.seed = sampler->seed;
-    row.noise.step = (uint32_t)(history_length() - sampler->prompt_length);
-    row.noise.sequence = sampler->sequence;
-    if (sampler->mask_kind != LK_MASK_NONE)
-        row.masks[1] = {in_device_state<uint8_t>(sampler->mask), (int)sampler->mask.count,
-                        sampler->mask_kind};
+    if (!has_column(LK_COLUMN_target)) return;
+    lk_rows whole = {};
+    whole.vocab_size = job.vocab_size;
+    const int64_t target = column_integer(LK_COLUMN_target, index);
+    require(of_shard
+                ? target >= 0 && target < lk_end_of_tokens(&whole, &row.settings, job.full_width)
+                : target >= row.begin && target < row.end);
+    const bool is_ignored = job.operation != LK_OP_REPORT && target == job.ignore_index;
+    row.target = is_ignored ? IGNORED : (int)target;
+    if (is_ignored) give_status(SKIPPED);
 }
 
-NOINLINE void read_target() {
-    int64_t target = column_integer(LK_COLUMN_target, row.index);
-    if (row.status == SKIPPED) return;
-    require(target >= row.begin && target < row.end);
-    row.target = (int)target;
-    if (job.operation == LK_OP_NLL && target == job.ignore_index) row.status = SKIPPED;
+NOINLINE void plan_own_row() {
+    require(row.settings.vocab_size <= job.full_width);
+    plan_row(job, row, own_slot());
 }
 
-NOINLINE void read_plausibility() {
-    double best = job.plausibility_tops[row.index].best;
+DEVICE void open_settings(int64_t index) {
+    const bool is_planned = row.is_planned;
+    __syncwarp();
+    if (!is_planned) {
+        const lk_settings *given = job.slots.count    ? &slot.config.settings
+                                   : job.row_settings ? unpack<lk_settings>(job.row_settings) + index
+                                                      : &job.settings;
+        if (lane() < (int)sizeof *given / 8)
+            ((uint64_t *)&row.settings)[lane()] = ((const uint64_t *)given)[lane()];
+        __syncwarp();
+        if (job.has_setting_columns) read_setting_columns(index);
+        __syncwarp();
+    }
+    if (lane()) return;
+    if (!is_planned) plan_own_row();
+    require(!row.lacks_temperature);
+    row.view = view_of(job.source, index);
+    const lk_operation operation = job.operation;
+    if (operation == LK_OP_NLL || operation == LK_OP_REPORT || operation == LK_OP_SUMMARISE)
+        read_target(index);
+}
+
+DEVICE void open_memory(int64_t index, int block_rank, char *slot_memory) {
+    row.index = index;
+    row.slot = slot_memory;
+    row.table = (Entry *)part_of(job.tables, index);
+    row.extras = (float *)(row.table + job.entries);
+    row.marks = marks_of(index, block_rank);
+    row.starts = (int *)(row.marks + job.entries);
+    if (!job.plausibility_tops) return;
+    const double best = job.plausibility_tops[index].best;
     require(!isnan(best));
     row.least_plausible = lk_least_with_weight(job.plausibility, best, 1);
 }
 
-DEVICE void read_draw(int64_t index) {
-    lk_draw draw = job.row_draws ? unpack<lk_draw>(job.row_draws)[index] : job.draw;
-    row.uniform = draw.uniform;
-    if (row.sampler) return;
-    row.noise = {draw.seed, draw.step, job.counts_rows ? (uint32_t)index : draw.sequence,
-                 LK_USE_TOKEN};
-}
-
-/* Its target and its limit may be tokens of any shard. */
-NOINLINE void open_shard() {
-    read_draw(row.index);
-    if (job.limits) {
-        const lk_shard_token limit = unpack<lk_shard_token>(job.limits)[row.index];
-        row.limit_x = limit.x;
-        if (limit.id < 0) row.status = SKIPPED;
+/* All threads call it. Unless it `marks`, the row has the marks that an earlier kernel left. */
+NOINLINE void open_row(int64_t index, int block_rank, bool marks) {
+    constexpr int PARTS = 3;
+    char *slot_memory = job.slots.count ? take_slot(index) : nullptr;
+    if (job.slots.count && !(slot_memory && slot.capacity)) {
+        if (!thread()) row.index = index, row.status = REFUSED;
+        return __syncthreads();
     }
-    if (!has_column(LK_COLUMN_target) || row.status == SKIPPED) return;
-    lk_rows whole = {};
-    whole.vocab_size = job.vocab_size;
-    const int64_t target = column_integer(LK_COLUMN_target, row.index);
-    require(target >= 0 && target < lk_end_of_tokens(&whole, &row.settings, job.full_width));
-    row.target = target == job.ignore_index ? IGNORED : (int)target;
-    if (target == job.ignore_index) row.status = SKIPPED;
-}
-
-NOINLINE void open_row(int64_t index) {
-    row.status = VALID;
-    row.index = index;
-    row.settings = job.row_settings ? unpack<lk_settings>(job.row_settings)[index] : job.settings;
-    row.target = -1;
-    row.sampler = nullptr;
-    row.masks[1].data = nullptr;
-    if (job.samplers) open_sampler();
-    if (job.has_setting_columns) read_settings();
-    plan_row(job, row);
-    row.view = view_of(job.source, index);
-    row.masks[0] = {job.mask_kind ? (const uint8_t *)start_of(job.mask, index) : nullptr,
-                    job.mask_length, job.mask_kind};
-    row.table = (Entry *)(job.tables ? job.tables + index * job.table_stride : dynamic_shared());
-    row.extras = (float *)(row.table + job.slots);
-    if (job.operation == LK_OP_SAMPLE) read_draw(index);
-    if (job.operation == LK_OP_NLL || job.operation == LK_OP_REPORT) read_target();
-    if (job.operation == LK_OP_SUMMARISE) open_shard();
-    if (job.plausibility_tops) read_plausibility();
-}
-
-DEVICE void open_row_together(const lk_job &given, int64_t index) {
-    take_job(given);
-    await_stream();
-    if (!warp()) {
-        if (!lane()) open_row(index);
+    marks = marks && needs_marks() && !job.unadjusted;
+    if (warp() == 0) {
+        open_settings(index);
+    } else if (warp() == 1) {
+        if (!lane()) open_draw(index);
         __syncwarp();
-        if (given.has_draw_columns) read_draw_columns();
+        if (job.has_draw_columns) read_draw_columns(index);
+    } else if (warp() == 2) {
+        if (!lane()) open_memory(index, block_rank, slot_memory);
+    } else if (marks) {
+        copy_masks(marks_of(index, block_rank), index, slot_memory, 32 * PARTS);
     }
     __syncthreads();
+    if (marks && row.status == VALID && (job.bias_count || slot_memory)) mark_tokens();
 }

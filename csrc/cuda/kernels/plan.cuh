@@ -2,15 +2,18 @@
  * out, since one GPU thread takes longer over that than a cluster takes to read the row. */
 #pragma once
 
-#include "row.cuh"
+#include "values.cuh"
 
-constexpr uint32_t stage_order(lk_stage a, lk_stage b, lk_stage c, lk_stage d) {
-    return (uint32_t)(a | b << 8 | c << 16 | d << 24);
+/* Those that are on. */
+LK_INLINE lk_order order_of(const lk_settings &settings) {
+    const lk_order temperature = lk_order_before(LK_STAGE_temperature, 0);
+    if (settings.temperature == 0) return temperature;
+    lk_order order = settings.temperature_last ? temperature : 0;
+    if (settings.min_p > 0) order = lk_order_before(LK_STAGE_min_p, order);
+    if (settings.top_p < 1) order = lk_order_before(LK_STAGE_top_p, order);
+    if (settings.top_k > 0) order = lk_order_before(LK_STAGE_top_k, order);
+    return settings.temperature_last ? order : lk_order_before(LK_STAGE_temperature, order);
 }
-constexpr uint32_t TEMPERATURE_FIRST =
-    stage_order(LK_STAGE_temperature, LK_STAGE_top_k, LK_STAGE_top_p, LK_STAGE_min_p);
-constexpr uint32_t TEMPERATURE_LAST =
-    stage_order(LK_STAGE_top_k, LK_STAGE_top_p, LK_STAGE_min_p, LK_STAGE_temperature);
 
 /* Outside this range, float32 cannot hold the reciprocal. */
 LK_INLINE bool is_moderate(double temperature) { return temperature > 1e-30 && temperature < 1e30; }
@@ -28,88 +31,110 @@ LK_INLINE bool shard_is_weighed(const lk_job &given, const Row &of) {
 }
 
 /* The temperature at which the whole row will be summed; 0 if it will not. */
-LK_INLINE double temperature_of_sum(const lk_job &given, const Row &of) {
-    const lk_settings &settings = of.settings;
+LK_INLINE double temperature_of_sum(const lk_job &given, const Row &of, const lk_slot *own) {
     const lk_operation operation = given.operation;
     if (operation == LK_OP_SUMMARISE)
         return shard_is_weighed(given, of) ? shard_temperature(of) : 0;
     if (operation != LK_OP_SAMPLE && operation != LK_OP_VERIFY && operation != LK_OP_FILTER)
-        return lk_gives_probabilities(operation) ? settings.temperature : 0;
-    if (settings.temperature == 0) return 0;
-    if (settings.top_p == 1)
-        return of.sampler && of.sampler->final_logprobs ? settings.temperature : 0;
+        return lk_gives_probabilities(operation) ? of.settings.temperature : 0;
     double temperature = 1;
-    for (uint32_t order = of.order; (order & 255) != LK_STAGE_top_p; order >>= 8) {
-        uint32_t stage = order & 255;
-        if (stage == LK_STAGE_temperature) temperature = settings.temperature;
-        if (stage == LK_STAGE_top_k && settings.top_k > 0) return 0;
-        if (stage == LK_STAGE_min_p && settings.min_p > 0) return 0;
+    bool is_whole = true;
+    for (lk_order order = of.order; order; order >>= 4) {
+        const lk_stage stage = lk_first_stage(order);
+        if (stage == LK_STAGE_top_p || stage == LK_STAGE_epsilon_cutoff || stage == LK_STAGE_xtc)
+            return temperature;
+        if (stage == LK_STAGE_min_p) /* Masses still bound what ranks before a token. */
+            is_whole = false;
+        else if (stage == LK_STAGE_temperature && !(own && own->config.dynatemp_range > 0))
+            temperature = of.settings.temperature;
+        else
+            return 0;
     }
-    return temperature;
+    return is_whole && own && (own->config.final_logprobs || own->config.mirostat == 2) ? temperature
+                                                                                        : 0;
 }
 
-/* The one temperature of all the cuts; 0 unless they come as top-k, top-p, min-p. */
-LK_INLINE double temperature_of_cuts(const Row &of) {
-    uint32_t order = of.order, last = 0;
-    double temperature = (order & 255) == LK_STAGE_temperature ? of.settings.temperature : 1;
-    for (; order; last = order & 255, order >>= 8)
-        if ((order & 255) < last) return order == LK_STAGE_temperature ? temperature : 0;
-    return temperature;
-}
-
-LK_INLINE FastPath fast_path_for_cuts(const lk_job &given, const Row &of, Plan &plan) {
+/* For temperature, top-k, top-p and min-p, in any order. */
+LK_INLINE FastPath fast_path_for_cuts(const lk_job &given, const Row &of, const lk_slot *own,
+                                      Plan &plan) {
     const lk_settings &settings = of.settings;
     const bool draws = given.operation != LK_OP_FILTER;
-    if (given.by_ratio || (of.sampler && of.sampler->final_logprobs)) return NO_FAST_PATH;
-    if (settings.temperature == 0) return draws ? TO_BEST : NO_FAST_PATH;
-    const double temperature = temperature_of_cuts(of);
-    if (draws != of.uses_noise || !is_moderate(temperature) || !is_moderate(settings.temperature) ||
-        settings.top_k > MAX_FAST_K)
+    if (given.by_ratio) return NO_FAST_PATH;
+    if (own && (own->config.final_logprobs || own->has_mu || own->config.dynatemp_range > 0))
         return NO_FAST_PATH;
-    plan.cut_scale = (float)(LOG2E / temperature);
-    plan.inverse_temperature = (float)(1 / settings.temperature);
-    /* Rounding must not switch top-p off. */
-    plan.top_p = settings.top_p < 1 ? fminf((float)settings.top_p, 0x1.fffffep-1f) : 1;
-    plan.depth = settings.min_p > 0 ? (float)(temperature * log(settings.min_p)) : -INFINITY;
-    plan.k = (int)settings.top_k;
-    if (plan.depth > -1e-30f && settings.min_p < 1) return NO_FAST_PATH;
+    plan.k = 1;
+    if (settings.temperature == 0) return draws && of.order < 16 ? TO_BEST : NO_FAST_PATH;
+    if (draws != of.uses_noise || !is_moderate(settings.temperature) || settings.top_k > MAX_FAST_K)
+        return NO_FAST_PATH;
+    plan.k = 0;
+    plan.top_p = 1;
+    plan.depth = -INFINITY;
+    const double inverse = 1 / settings.temperature;
+    bool is_scaled = false;
+    for (lk_order order = of.order; order; order >>= 4) {
+        const lk_stage stage = lk_first_stage(order);
+        if (stage == LK_STAGE_temperature) {
+            is_scaled = true;
+        } else if (stage == LK_STAGE_top_k) {
+            plan.k = (int)settings.top_k;
+            plan.k_leads_p = plan.top_p == 1;
+        } else if (own && lk_min_keep(&own->config, stage) > 1) {
+            return NO_FAST_PATH;
+        } else if (stage == LK_STAGE_top_p) {
+            plan.cut_scale = (float)(is_scaled ? LOG2E * inverse : LOG2E);
+            plan.top_p = fminf((float)settings.top_p, 0x1.fffffep-1f); /* Rounding must leave it on. */
+        } else if (stage == LK_STAGE_min_p) {
+            /* logf has 1 ulp, and log1pf keeps the precision of a share near 1. */
+            const float share = (float)settings.min_p, rest = (float)(settings.min_p - 1);
+            plan.depth = (share > 0.5f ? log1pf(rest) : logf(share)) *
+                         (is_scaled ? (float)settings.temperature : 1);
+            plan.min_p_leads_p = plan.top_p == 1;
+            if (!(share > 1e-30f && (plan.depth < -1e-30f || rest == 0))) return NO_FAST_PATH;
+        } else {
+            return NO_FAST_PATH;
+        }
+    }
+    plan.inverse_temperature = (float)inverse;
+    if (plan.top_p < 1 && !plan.k_leads_p && !of.mass_temperature) return NO_FAST_PATH;
     if (plan.k > 0 || draws) return plan.k > 0 ? BY_LIST : BY_GUMBEL;
     /* A filter's survivors are mostly few. */
     plan.k = MAX_FAST_K / 2;
     plan.k_is_guessed = true;
-    bool cuts = settings.top_p < 1 ? of.mass_temperature == temperature : settings.min_p > 0;
-    return cuts ? BY_LIST : NO_FAST_PATH;
+    return plan.top_p < 1 || settings.min_p > 0 ? BY_LIST : NO_FAST_PATH;
 }
 
-LK_INLINE FastPath choose_fast_path(const lk_job &given, const Row &of, Plan &plan) {
-    if (!of.bare || given.sparse || of.blocks > MAX_ROUNDS * LK_THREADS) return NO_FAST_PATH;
-    plan.cut_scale = plan.mass_scale;
-    plan.k = given.k;
-    plan.k_is_guessed = false;
+LK_INLINE bool suits_fast_paths(const Row &of) {
+    return of.single && (of.cap == 0 || is_moderate_cap(of.cap)) &&
+           of.blocks <= MAX_ROUNDS * LK_THREADS;
+}
+
+LK_INLINE FastPath choose_fast_path(const lk_job &given, const Row &of, const lk_slot *own,
+                                    Plan &plan) {
+    if (!suits_fast_paths(of)) return NO_FAST_PATH;
     switch (given.operation) {
-    case LK_OP_ARGMAX: return TO_BEST;
+    case LK_OP_ARGMAX: plan.k = 1; return TO_BEST;
     case LK_OP_SAMPLE:
     case LK_OP_VERIFY:
-    case LK_OP_FILTER: return fast_path_for_cuts(given, of, plan);
+    case LK_OP_FILTER: return fast_path_for_cuts(given, of, own, plan);
+    case LK_OP_LOG_SOFTMAX: return of.bare && of.mass_temperature ? BY_SUM : NO_FAST_PATH;
     case LK_OP_LOGSUMEXP:
-    case LK_OP_NLL:
-    case LK_OP_LOG_SOFTMAX: return of.mass_temperature ? BY_SUM : NO_FAST_PATH;
-    case LK_OP_TOP_LOGPROBS:
-    case LK_OP_TOP_K:
-        if (given.operation == LK_OP_TOP_LOGPROBS && !of.mass_temperature) return NO_FAST_PATH;
-        if (given.out_dtype != LK_FLOAT32) return NO_FAST_PATH;
-        return given.k > 0 && given.k <= MAX_FAST_K ? BY_LIST : NO_FAST_PATH;
+    case LK_OP_NLL: return of.mass_temperature ? BY_SUM : NO_FAST_PATH;
+    case LK_OP_REPORT:
+    case LK_OP_TOP_LOGPROBS: return of.mass_temperature && of.k <= MAX_FAST_K ? BY_LIST : NO_FAST_PATH;
+    case LK_OP_TOP_K: return of.k <= MAX_FAST_K ? BY_LIST : NO_FAST_PATH;
     default: return NO_FAST_PATH;
     }
 }
 
-/* The row needs its settings, its sampler and that one's mask. */
-LK_INLINE void plan_row(const lk_job &given, Row &of) {
+/* The row needs its settings. `own` is its slot, or NULL. */
+LK_INLINE void plan_row(const lk_job &given, Row &of, const lk_slot *own) {
     const lk_settings &settings = of.settings;
-    of.order = of.sampler                  ? of.sampler->order
-               : settings.temperature_last ? TEMPERATURE_LAST
-                                           : TEMPERATURE_FIRST;
-    of.cap = settings.softcap;
+    of.is_planned = true;
+    of.order = own ? own->order : order_of(settings);
+    of.cap = given.adjusted ? 0 : settings.softcap;
+    of.k = own && given.operation == LK_OP_SAMPLE && own->config.logprobs < given.k
+               ? max((int)own->config.logprobs, 0)
+               : given.k;
 
     lk_rows limits = {};
     limits.vocab_size = given.vocab_size;
@@ -121,33 +146,44 @@ LK_INLINE void plan_row(const lk_job &given, Row &of) {
 
     of.single = given.source_count == 1 && given.source.weight == 1 && !given.wide &&
                 !given.plausibility_tops;
-    of.masked = (given.mask_kind || of.masks[1].data) && !given.unmasked;
-    of.exact_tops = of.single && of.cap == 0;
-    of.bare = of.exact_tops && !of.masked;
-    of.has_sparse = false;
-    of.kept = WHOLE_ROW;
-    of.zero = of.residual_total = 0;
+    of.marked = needs_marks(given, own) && !given.unadjusted;
+    of.plain = of.exact_tops = of.single && of.cap == 0;
+    of.bare = of.plain && !of.marked;
     of.unit = 1;
 
     const bool of_shard = given.operation == LK_OP_SUMMARISE;
     const bool samples = of_shard
                              ? given.draws && settings.top_k <= 0
                              : given.operation == LK_OP_SAMPLE || given.operation == LK_OP_VERIFY;
-    of.uses_noise = samples && settings.temperature > 0 && !given.draw.use_uniform;
-    if (settings.temperature == 0 &&
-        (of_shard ? given.weighs && !given.draws : lk_gives_probabilities(given.operation)))
-        of.status = REFUSED;
-    double temperature = of.status ? 0 : temperature_of_sum(given, of);
+    const bool is_greedy = settings.temperature == 0 && of.order < 16 &&
+                           !(own && (own->config.dynatemp_range > 0 || own->has_mu));
+    of.uses_noise = samples && !is_greedy && !given.draw.use_uniform;
+    of.lacks_temperature =
+        settings.temperature == 0 &&
+        (of_shard ? given.weighs && !given.draws : lk_gives_probabilities(given.operation));
+    double temperature = temperature_of_sum(given, of, own);
     bool summable = is_moderate(temperature) && !given.wide && !given.exact_total;
     of.mass_temperature = summable ? temperature : 0;
     of.mass_scale = summable ? LOG2E / temperature : 0;
 
-    Plan &plan = of.plan;
+    Plan plan = {};
     plan.operation = given.operation;
     plan.temperature = settings.temperature;
-    plan.mass_scale = (float)of.mass_scale;
+    plan.cut_scale = plan.mass_scale = (float)of.mass_scale;
+    plan.k = of.k;
     plan.results = given.tokens ? (void *)given.tokens : given.numbers;
-    plan.fast_path = of.status ? NO_FAST_PATH : choose_fast_path(given, of, plan);
+    plan.fast_path = choose_fast_path(given, of, own, plan);
+    of.plan = plan;
+}
+
+/* What each thread block starts from. It is planned if all rows have the same settings. */
+inline Row plan_call(const lk_job &given) {
+    Row first = {};
+    first.settings = given.settings;
+    first.target = -1;
+    if (!given.slots.count && !given.row_settings && !given.has_setting_columns)
+        plan_row(given, first, nullptr);
+    return first;
 }
 
 /* A call whose rows are alike: all that its kernel reads at first, in few cache lines. */
@@ -155,7 +191,7 @@ struct Planned {
     const char *data;
     int64_t row_stride, token_stride;
     lk_dtype dtype;
-    int begin, end, cluster_size, slots;
+    int begin, end, cluster_size, entries;
     bool counts_rows;
     Plan plan;
     lk_noise noise;
@@ -163,14 +199,10 @@ struct Planned {
 };
 
 /* False if the rows differ in more than their address, seed, step and target. */
-inline bool plan_call(const lk_job &given, Row &first, Planned &call) {
-    if (given.samplers || given.row_settings || given.has_setting_columns || given.row_draws ||
-        given.source.rows.offsets || given.columns[LK_COLUMN_sequence].bits ||
-        given.columns[LK_COLUMN_target].on_host)
+inline bool describe_call(const lk_job &given, const Row &first, Planned &call) {
+    if (!first.is_planned || given.row_draws || given.source.rows.offsets ||
+        given.columns[LK_COLUMN_sequence].bits || given.columns[LK_COLUMN_target].on_host)
         return false;
-    first = {};
-    first.settings = given.settings;
-    plan_row(given, first);
     const lk_source &source = given.source;
     call = {source.rows.data,
             source.rows.stride,
@@ -179,7 +211,7 @@ inline bool plan_call(const lk_job &given, Row &first, Planned &call) {
             first.begin,
             first.end,
             given.cluster_size,
-            given.slots,
+            given.entries,
             given.counts_rows,
             first.plan,
             {given.draw.seed, given.draw.step, given.draw.sequence, LK_USE_TOKEN},

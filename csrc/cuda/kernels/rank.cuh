@@ -42,10 +42,10 @@ DEVICE Token first_token() {
 /* Sets the row's top and best. False for NaN or +inf; with no token left, `best` is -inf. */
 DEVICE bool find_best() {
     ArgMax own = {INT_MIN, 0};
-    FOR_OWN_SLOTS(slot) {
-        float top = row.table[slot].top;
+    FOR_OWN_ENTRIES(at) {
+        float top = row.table[at].top;
         int order = isnan(top) ? INT_MAX : lk_key_order(top);
-        if (order > own.value) own = {order, block_of(slot)};
+        if (order > own.value) own = {order, block_of(at)};
     }
     own = block_argmax(own);
     if (own.value == INT_MAX) return false;
@@ -108,16 +108,16 @@ NOINLINE void sort(Token *tokens, int count) {
 NOINLINE double guess_floor(int k) {
     if (k > row.blocks || row.end - row.begin <= LK_LIST / 4) return -INFINITY;
     int least = INT_MAX;
-    FOR_OWN_SLOTS(slot) {
-        float top = row.table[slot].top;
+    FOR_OWN_ENTRIES(at) {
+        float top = row.table[at].top;
         if (top > -INFINITY) least = min(least, lk_key_order(top));
     }
     workspace.whole[2 * thread()] = workspace.whole[2 * thread() + 1] = 0;
     const float top = row.top, range = fminf(top - lk_key_from_order(block_min(least)), 64);
     if (!(range > 1e-30f && top < INFINITY)) return under_top(top);
     const float scale = (LK_LIST - 1) / range;
-    FOR_OWN_SLOTS(slot) {
-        float depth = (top - row.table[slot].top) * scale;
+    FOR_OWN_ENTRIES(at) {
+        float depth = (top - row.table[at].top) * scale;
         if (depth < LK_LIST) atomicAdd(&workspace.whole[(int)depth], 1);
     }
     __syncthreads();

@@ -28,32 +28,41 @@ struct Scale {
 };
 
 DEVICE Scale scale_of(const Candidates &candidates) {
-    return {row.best, candidates.temperature, log(candidates_mass(candidates, false))};
+    const Mass mass =
+        is_whole(candidates) ? reported_mass(candidates.temperature) : candidates_mass(candidates);
+    return {row.best, candidates.temperature, log(mass.total)};
 }
 
 /* It has room for the k best tokens. */
 DEVICE Token *top_list() {
-    return job.long_lists ? (Token *)(job.long_lists + row.index * job.list_stride) : list;
+    return job.long_lists.data ? (Token *)part_of(job.long_lists, row.index) : list;
 }
 
 NOINLINE void write_top(Token last, Scale scale) {
-    if (!job.k) return;
     Token *tokens = top_list();
-    int count = list_first(job.k, last, tokens, max(job.k, LK_LIST));
+    int count = row.k ? list_first(row.k, last, tokens, max(row.k, LK_LIST)) : 0;
     for (int i = thread(); i < count; i += LK_THREADS) put_top(i, tokens[i].id, scale(tokens[i].y));
-    pad_top(count, count ? -INFINITY : NAN);
+    pad_top(count, count || !row.k ? -INFINITY : NAN);
+}
+
+DEVICE void put_standing(double logprob, int64_t rank) {
+    job.numbers[row.index] = logprob;
+    job.ranks[row.index] = rank;
 }
 
 NOINLINE void write_report(const Candidates &candidates, Token token) {
-    Scale scale = scale_of(candidates);
-    double before = 0;
-    if (token.y > -INFINITY) visit_tokens(-INFINITY, token, [&](Token) { before++; });
-    before = block_sum(before);
-    if (!thread()) {
-        job.numbers[row.index] = scale(token.y);
-        job.ranks[row.index] = before ? (int64_t)before : -1;
-    }
+    const Scale scale = scale_of(candidates);
+    const double rank = token.y > -INFINITY ? count_tokens(-INFINITY, token) : 0;
+    if (!thread()) put_standing(scale(token.y), rank ? (int64_t)rank : -1);
     write_top(candidates.last, scale);
+}
+
+/* For a row that is refused, or whose slot wants no report. */
+NOINLINE void write_no_report() {
+    if (job.top_ids) pad_top(0, NAN);
+    if (thread()) return;
+    if (job.numbers) job.numbers[row.index] = NAN;
+    if (job.ranks) job.ranks[row.index] = -1;
 }
 
 NOINLINE void reduce() {
@@ -64,6 +73,6 @@ NOINLINE void reduce() {
     double log_total = log(mass.total);
     job.numbers[row.index] = job.operation == LK_OP_LOGSUMEXP ? row.best / temperature + log_total
                              : job.operation == LK_OP_ENTROPY
-                                 ? fmax(log_total - mass.moment / mass.total, 0.0)
+                                 ? mass.entropy()
                                  : fmax(log_total, 0.0) - lk_log_weight(y, row.best, temperature);
 }

@@ -5,15 +5,15 @@
 
 typedef lk_ranked Token;
 
-constexpr double LOG2E = 1.4426950408889634;
+constexpr double LOG2E = LK_LOG2E;
 constexpr int ANY_ID = INT_MAX;
 #define NO_TOKEN (Token{-INFINITY, -1, 0})
 #define WHOLE_ROW (Token{-INFINITY, ANY_ID, 0})
 
-struct Mask {
-    const uint8_t *data; /* NULL allows all */
-    int length;
-    lk_mask_kind kind;
+/* A bit for each token of a block. The *sparse* ones may be biased or penalised: the scan passes
+ * over them, and their y are kept in a list. */
+struct __align__(16) Marks {
+    uint32_t allowed[2], sparse[2];
 };
 
 /* A block's greatest y, rounded up; NaN if it holds a bad token. Its mass is the sum of
@@ -24,7 +24,7 @@ struct __align__(8) Entry {
 
 enum FastPath { NO_FAST_PATH, TO_BEST, BY_SUM, BY_GUMBEL, BY_LIST };
 constexpr int MAX_FAST_K = 256;
-/* A thread keeps this many slots in its registers. */
+/* A thread keeps this many entries in its registers. */
 constexpr int MAX_ROUNDS = 10;
 
 /* The settings as the fast paths take them. */
@@ -33,36 +33,51 @@ struct Plan {
     FastPath fast_path;
     lk_operation operation;
     int k;
-    bool k_is_guessed;         /* it cuts nothing, and the other cuts must fall before it */
-    float cut_scale;           /* LOG2E over the cuts' temperature */
-    float inverse_temperature; /* 1 over the draw's */
+    bool k_is_guessed;             /* it cuts nothing, and the other cuts must fall before it */
+    bool k_leads_p, min_p_leads_p; /* top-p takes its share of what these cuts leave */
+    float cut_scale;               /* LOG2E over top-p's temperature */
+    float inverse_temperature;     /* 1 over the draw's */
     float top_p;
     float depth; /* how far min-p reaches from the best logit */
     double temperature;
     void *results;
 };
 
+/* A row takes the greatest that any thread gives it. */
 enum RowStatus { VALID, REFUSED, SKIPPED };
 
+/* Once it is on, the y of adaptive-p follow from the probabilities that the cuts left. */
+struct Adaptive {
+    double best, temperature, total, aim;
+};
+
 struct Row {
-    RowStatus status;
+    int status;
+    bool is_planned, lacks_temperature;
     int64_t index;
     int begin, end; /* token ids */
     int first_block, blocks;
     lk_settings settings;
-    uint32_t order;
+    lk_order order;
     double cap;
+    int k; /* of the job's, those that this row lists */
 
     Plan plan;
 
-    RowView view; /* the first source's */
-    bool single;  /* it is the only one, of at most 32 bits, and has weight 1 */
-    bool bare;    /* and y is x */
-    bool masked, has_sparse, exact_tops;
-    Mask masks[2];
+    RowView view;    /* the first source's */
+    bool single;     /* it is the only one, of at most 32 bits, and has weight 1 */
+    bool plain;      /* and y is x, but for the marks */
+    bool bare;       /* and there are none */
+    bool exact_tops; /* each is the y of a token */
+    bool marked, has_sparse, is_adapted;
+    Marks *marks;
+    int *starts; /* of each block's tokens in the sparse list */
+    double *sparse_y;
+    uint32_t *sparse_counts;
+    int sparse_count;
     double least_plausible;
-    Token kept; /* a beam's cuts, which come before its adjustments */
     double zero, unit;
+    Adaptive adaptive;
 
     lk_noise noise;
     bool uses_noise;
@@ -71,15 +86,14 @@ struct Row {
     /* After a rejected draft token, the draw is from max(p - q, 0): the survivors' weight, or 0. */
     double residual_total;
 
-    const lk_device_sampler *sampler;
-    uint32_t *history;     /* the count, and then the tokens */
-    int recorded, drafted; /* tokens in the history, and of a draft after it */
+    char *slot;  /* NULL if it has none */
+    int drafted; /* tokens of a draft, after those of the history */
     int64_t first_draft;
 
     double mass_temperature; /* 0 if the scan sums no masses */
     double mass_scale;       /* LOG2E over that */
     Entry *table;
-    float *extras; /* for each slot: the bound on its noise, or its moment */
+    float *extras; /* for each entry: the bound on its noise, or its moment */
     float top;
     int top_block;
     double best;
@@ -88,21 +102,31 @@ struct Row {
 
 static __shared__ lk_job job;
 static __shared__ Row row;
+static __shared__ lk_slot slot; /* the start of the row's */
 
 /* Lanes that read different words of an argument take turns, so all warps share the work. */
+template <class T> DEVICE void copy_argument(T &to, const T &given, int first_word) {
+    static_assert(sizeof to / 8 <= LK_THREADS / 2, "a thread copies one word");
+    const unsigned word = (unsigned)(lane() * WARPS + warp() - first_word);
+    if (word < sizeof to / 8) ((uint64_t *)&to)[word] = ((const uint64_t *)&given)[word];
+}
+
 DEVICE void take_job(const lk_job &given) {
-    static_assert(sizeof job / 8 <= LK_THREADS, "a thread copies one word");
-    int word = lane() * WARPS + warp();
-    if (word < (int)sizeof job / 8) ((uint64_t *)&job)[word] = ((const uint64_t *)&given)[word];
+    copy_argument(job, given, 0);
     __syncthreads();
+}
+
+DEVICE void take_job(const lk_job &given, const Row &first) {
+    copy_argument(row, first, LK_THREADS / 2);
+    take_job(given);
+}
+
+DEVICE char *part_of(const lk_region &region, int64_t index) {
+    return region.data ? region.data + index * region.stride : dynamic_shared() + region.stride;
 }
 
 template <class T> DEVICE const T *unpack(lk_offset offset) {
     return (const T *)((job.uploaded ? job.uploaded : (const char *)job.staging) + offset);
-}
-
-template <class T> DEVICE const T *in_device_state(lk_span span) {
-    return (const T *)((const char *)row.sampler + span.start);
 }
 
 DEVICE char *start_of(const lk_job_array &rows, int64_t index) {
@@ -116,16 +140,16 @@ DEVICE RowView view_of(const lk_source &source, int64_t index) {
                      row.end);
 }
 
-/* Warps own runs of four blocks in turn, since the likely tokens crowd at low ids. Slots put each
+/* Warps own runs of four blocks in turn, since the likely tokens crowd at low ids. Entries put each
  * thread's blocks where it reads them without a bank conflict. Both count from the row's first. */
-DEVICE int slot_of(int block) {
+DEVICE int entry_of(int block) {
     return (block & ~0x1fc) | (block << 3 & 0x1e0) | (block >> 4 & 0x1c);
 }
 
-DEVICE int block_of(int slot) { return (slot & ~0x1fc) | (slot >> 3 & 0x3c) | (slot << 4 & 0x1c0); }
+DEVICE int block_of(int at) { return (at & ~0x1fc) | (at >> 3 & 0x3c) | (at << 4 & 0x1c0); }
 
-#define FOR_OWN_SLOTS(slot)                                                                        \
-    for (int slot = thread(), blocks = row.blocks; block_of(slot) < blocks; slot += LK_THREADS)
+#define FOR_OWN_ENTRIES(at)                                                                        \
+    for (int at = thread(), blocks = row.blocks; block_of(at) < blocks; at += LK_THREADS)
 
 DEVICE bool has_column(lk_column_name name) { return job.columns[name].bits; }
 
@@ -169,9 +193,6 @@ NOINLINE double column_real(lk_column_name name, int64_t index) {
                     &bits);
 }
 
-DEVICE int history_length() { return row.recorded + row.drafted; }
+DEVICE char *slot_at(int64_t id) { return (char *)(job.slots.memory + id * job.slots.stride); }
 
-DEVICE int history_at(int place) {
-    if (place < row.recorded) return (int)row.history[1 + place];
-    return (int)column_integer(LK_COLUMN_target, row.first_draft + place - row.recorded);
-}
+template <class T> DEVICE const T *in_slot(lk_span span) { return (const T *)(row.slot + span.start); }

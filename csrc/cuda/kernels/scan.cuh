@@ -1,13 +1,13 @@
-/* The one read of the row, which fills the table of its blocks.
+/* The one read of the row, which fills the table of its blocks. It passes over sparse tokens.
  *
  * A mass is within 1.4e-6 of the truth, or 7e-6 under a softcap: each exponent carries three
- * roundings, and their weighted mean is at most ln 64. */
+ * roundings, or there nine, and their weighted mean is at most ln 64. */
 #pragma once
 
 #include "visit.cuh"
 
-/* The leader works out a block with this mass again, in float64. */
-constexpr float MASS_UNKNOWN = -1;
+/* The leader works out a block with this mass again, in float64. No sum with it is positive. */
+constexpr float MASS_UNKNOWN = -INFINITY;
 
 struct Sums {
     float mass = 0, moment = 0;
@@ -22,21 +22,35 @@ DEVICE float octet_sum(float value) {
     return warp_reduce<8>(value, [](float a, float b) { return a + b; });
 }
 
+DEVICE float octet_max(float value) {
+    return warp_reduce<8>(value, [](float a, float b) { return max_or_nan(a, b); });
+}
+
+DEVICE float top_of(const Own &own) {
+    float top = own.x[0];
+#pragma unroll
+    for (int i = 1; i < PER_LANE; i++) top = max_or_nan(top, own.x[i]);
+    return octet_max(top);
+}
+
 DEVICE bool wants_moments() { return job.operation == LK_OP_ENTROPY; }
+DEVICE float *moments_of(Entry *table) { return (float *)(table + job.entries); }
+DEVICE Entry *raw_table_of(Entry *table) { return (Entry *)(moments_of(table) + job.entries); }
+
+DEVICE bool reports_raw() {
+    return job.reports_raw && slot.config.logprobs >= 0 && !slot.config.final_logprobs;
+}
 
 /* Any kind of row, in float64. */
-NOINLINE void summarise_exactly(int block, Entry *table) {
-    double y[PER_LANE], most = -INFINITY;
+DEVICE void summarise_exactly(int block, const double y[PER_LANE], Entry *table) {
+    double most = -INFINITY;
     bool bad = false;
-    if (block >= 0) load_y(block, y);
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) {
-        if (block < 0) y[i] = -INFINITY;
         bad |= !(y[i] < INFINITY);
         most = y[i] > most ? y[i] : most;
     }
-    float top = warp_reduce<8>(bad ? NAN : __double2float_ru(most),
-                               [](float a, float b) { return max_or_nan(a, b); });
+    const float top = octet_max(bad ? NAN : __double2float_ru(most));
     Sums sums;
     if (row.mass_temperature) {
         double scale = row.mass_scale, from = fmaxf(top, -FLT_MAX);
@@ -45,39 +59,11 @@ NOINLINE void summarise_exactly(int block, Entry *table) {
         sums = {octet_sum(sums.mass), octet_sum(sums.moment)};
     }
     if (block < 0 || lane() & 7) return;
-    table[slot_of(block)] = {top, sums.mass};
-    if (wants_moments()) ((float *)(table + job.slots))[slot_of(block)] = sums.moment;
+    table[entry_of(block)] = {top, sums.mass};
+    if (wants_moments()) moments_of(table)[entry_of(block)] = sums.moment;
 }
 
-struct Own {
-    float x[PER_LANE];
-};
-
-/* tanh(a) - tanh(b) = 2 s (1 - s) expm1(d) / (s + (1 - s) exp(d)), where d = 2 (a - b) and
- * s = (1 - tanh(b)) / 2. Nothing in it cancels, so float32 keeps its relative precision. */
-NOINLINE float4 summarise_capped(Own own, float top) {
-    double cap = row.cap, temperature = row.mass_temperature;
-    float ban = (float)lk_lowest_finite(job.source.dtype);
-    if (top <= ban) return {-INFINITY, 0, 0, 0};
-    double y = capped(top), s = (1 - y / cap) / 2;
-    float rounded = __double2float_ru(y);
-    if (!temperature) return {rounded, 0, 0, 0};
-    double factor = 2 * s * (1 - s) * cap * LOG2E / temperature;
-    if (!(fabsf(top) <= 4 * cap && cap > 1e-4 && cap < 1e4)) return {rounded, MASS_UNKNOWN, 0, 0};
-    float slope = (float)(2 / cap), shift = (float)((y - rounded) * LOG2E / temperature);
-    Sums sums;
-#pragma unroll
-    for (float x : own.x) {
-        float d = (x - top) * slope;
-        float share = expm1f(d) / fmaf((float)(1 - s), expf(d), (float)s);
-        sums.add<true>(x <= ban ? -INFINITY : fmaf((float)factor, share, shift));
-    }
-    return {rounded, sums.mass, sums.moment, 0};
-}
-
-enum Summing { MAXIMA, MASSES, IN_GENERAL };
-
-constexpr int RUN = 16; /* blocks that a warp loads at once */
+constexpr int RUN = 4 * DEPTH; /* blocks that a warp loads at once */
 
 /* A warp's share of a row: the `first` run, and then every `hop`-th. They count from the end, so
  * that the low ids, which are opened most, are the last into the cache. */
@@ -87,41 +73,44 @@ struct ScanWork {
     uint32_t counter; /* of the bytes that the leader has got; 0 to store plainly */
     int first, hop;
     float scale;
+
+    __device__ __forceinline__ int first_start() const {
+        return ((blocks_of(view.begin, view.end) - 1) & -RUN) - first * RUN;
+    }
 };
 
-DEVICE void prefetch_first_run(const ScanWork &work) {
+/* In a cluster this large, the leader leaves the reading to the others and prepares the rest. */
+constexpr int MIN_CLUSTER_WITH_IDLE_LEADER = 8;
+
+/* For a thread block that reads. */
+DEVICE ScanWork share_of(const RowView &view, int block_rank, int cluster_size, int idle) {
+    const int readers = cluster_size - idle;
+    return {view, nullptr, 0, warp() * readers + block_rank - idle, readers * WARPS, 0};
+}
+
+DEVICE void prefetch_run(const ScanWork &work, int run) {
     const RowView &view = work.view;
-    int start = ((blocks_of(view.begin, view.end) - 1) & -RUN) - work.first * RUN;
+    const int start = work.first_start() - run * work.hop * RUN;
     if (start >= 0) prefetch_own(view, origin_of(view.begin) + start * LK_BLOCK + 32 * lane());
 }
 
-template <Summing SUMMING> DEVICE Sums summarise_own(Own own, float scale, float &top) {
-    top = own.x[0];
-#pragma unroll
-    for (int i = 1; i < PER_LANE; i++) top = max_or_nan(top, own.x[i]);
-    top = warp_reduce<8>(top, [](float a, float b) { return max_or_nan(a, b); });
+/* An octet's i-th lane stores its i-th block. */
+DEVICE int stored_block(int start) { return start + 4 * (lane() & 7) + (lane() >> 3); }
+
+template <bool MOMENT> DEVICE Sums sums_of(const Own &own, float top, float scale) {
+    const float from = fmaxf(top, -FLT_MAX);
     Sums sums;
-    if (SUMMING == IN_GENERAL && row.cap > 0) {
-        float4 found = summarise_capped(own, top);
-        top = found.x, sums = {found.y, found.z};
-    } else if (SUMMING == MASSES || (SUMMING == IN_GENERAL && scale)) {
-        float from = fmaxf(top, -FLT_MAX);
 #pragma unroll
-        for (float x : own.x) sums.add<SUMMING == IN_GENERAL>((x - from) * scale);
-    }
-    if (SUMMING != MAXIMA) sums.mass = octet_sum(sums.mass);
-    if (SUMMING == IN_GENERAL && wants_moments()) sums.moment = octet_sum(sums.moment);
-    return sums;
+    for (float x : own.x) sums.add<MOMENT>((x - from) * scale);
+    return {octet_sum(sums.mass), MOMENT ? octet_sum(sums.moment) : 0};
 }
 
-template <lk_dtype DTYPE, Summing SUMMING> DEVICE void scan_as(const ScanWork &work) {
-    constexpr int DEPTH = RUN / 4;
+template <lk_dtype DTYPE, bool MASSES> DEVICE void scan_as(const ScanWork &work) {
     const RowView &view = work.view;
     const int blocks = blocks_of(view.begin, view.end);
     bool must_wait = work.counter;
 #pragma unroll 1
-    for (int start = ((blocks - 1) & -RUN) - work.first * RUN; start >= 0;
-         start -= work.hop * RUN) {
+    for (int start = work.first_start(); start >= 0; start -= work.hop * RUN) {
         const int from = origin_of(view.begin) + start * LK_BLOCK;
         const int first = first_own_id(view.begin, start + (lane() >> 3));
         Packet<DTYPE> packets[DEPTH];
@@ -138,85 +127,215 @@ template <lk_dtype DTYPE, Summing SUMMING> DEVICE void scan_as(const ScanWork &w
             for (int i = 0; i < DEPTH; i++) packets[i].load(view, first + i * LK_GROUP);
         }
         if (must_wait) cluster_wait(), must_wait = false; /* for the leader's counter to exist */
-        /* An octet's i-th lane stores its i-th block. */
-        float top = 0;
-        Sums sums;
+        Entry stored = {};
 #pragma unroll
         for (int i = 0; i < DEPTH; i++) {
-            bool masked = SUMMING == IN_GENERAL && row.masked;
-            uint32_t allowed = masked ? allowed_own(first + i * LK_GROUP) : 255;
             Own own;
 #pragma unroll
-            for (int j = 0; j < PER_LANE; j++)
-                own.x[j] = allowed >> j & 1 ? packets[i][j] : -INFINITY;
-            float own_top;
-            Sums own_sums = summarise_own<SUMMING>(own, work.scale, own_top);
-            if ((lane() & 7) == i) top = own_top, sums = own_sums;
+            for (int j = 0; j < PER_LANE; j++) own.x[j] = packets[i][j];
+            const float top = top_of(own);
+            const float mass = MASSES ? sums_of<false>(own, top, work.scale).mass : 0;
+            if ((lane() & 7) == i) stored = {top, mass};
         }
-        const int block = start + 4 * (lane() & 7) + (lane() >> 3);
+        const int block = stored_block(start);
         if ((lane() & 7) >= DEPTH || block >= blocks) continue;
-        if (top == INFINITY) top = NAN;
+        if (stored.top == INFINITY) stored.top = NAN;
         if (work.counter)
-            send_to_leader(work.counter, slot_of(block), top, sums.mass);
+            send_to_leader(work.counter, entry_of(block), stored.top, stored.mass);
         else
-            work.table[slot_of(block)] = {top, sums.mass};
-        if (SUMMING == IN_GENERAL && wants_moments())
-            ((float *)(work.table + job.slots))[slot_of(block)] = sums.moment;
+            work.table[entry_of(block)] = stored;
     }
     if (must_wait) cluster_wait();
 }
 
-template <Summing SUMMING> DEVICE void scan_summing(const ScanWork &work) {
+template <bool MASSES> DEVICE void scan_summing(const ScanWork &work) {
     if (work.view.dtype == LK_FLOAT32)
-        scan_as<LK_FLOAT32, SUMMING>(work);
+        scan_as<LK_FLOAT32, MASSES>(work);
     else if (work.view.dtype == LK_BFLOAT16)
-        scan_as<LK_BFLOAT16, SUMMING>(work);
+        scan_as<LK_BFLOAT16, MASSES>(work);
     else
-        scan_as<LK_FLOAT16, SUMMING>(work);
+        scan_as<LK_FLOAT16, MASSES>(work);
 }
 
 /* It reads nothing of `job` and `row`. */
 DEVICE void scan_bare(const ScanWork &work) {
-    work.scale ? scan_summing<MASSES>(work) : scan_summing<MAXIMA>(work);
+    work.scale ? scan_summing<true>(work) : scan_summing<false>(work);
 }
 
-DEVICE ScanWork share_of(int block_rank, Entry *table) {
-    return {row.view,
-            table,
-            0,
-            warp() * job.cluster_size + block_rank,
-            job.cluster_size * WARPS,
-            row.plan.mass_scale};
+/* tanh(a) - tanh(b) = 2 s (1 - s) expm1(d) / (s + (1 - s) exp(d)), where d = 2 (a - b) and
+ * s = (1 - tanh(b)) / 2. Nothing in it cancels, so float32 keeps its relative precision. Here b is
+ * a block's top over the cap. */
+struct CappedBlock {
+    float s, rest, factor, shift;
+};
+
+/* 2^d - 1 for d <= 0, where `power` is 2^d. */
+DEVICE float approx_exp2m1(float d, float power) {
+    float series = fmaf(d, 1.14919952e-4f, 1.29163684e-3f);
+    series = fmaf(d, fmaf(d, fmaf(d, series, 9.59703512e-3f), 5.54992296e-2f), 0.24022609f);
+    return d > -1 ? d * fmaf(d, series, 0.693147182f) : power - 1;
 }
 
-NOINLINE void scan_in_general(int block_rank, Entry *table) {
-    scan_summing<IN_GENERAL>(share_of(block_rank, table));
+template <bool MOMENT>
+DEVICE Sums capped_sums_of(const Own &own, float top, CappedBlock block, float slope, float ban) {
+    Sums sums;
+#pragma unroll
+    for (float x : own.x) {
+        const float d = (x - top) * slope, power = fast_exp2(d);
+        const float share =
+            approx_exp2m1(d, power) * fast_reciprocal(fmaf(block.rest, power, block.s));
+        sums.add<MOMENT>(x <= ban ? -INFINITY : fmaf(block.factor, share, block.shift));
+    }
+    return {octet_sum(sums.mass), MOMENT ? octet_sum(sums.moment) : 0};
 }
+
+/* What `scan_single` reads of the row's settings. */
+struct Curve {
+    double cap, inverse, scale; /* a cap of 0 is off; LOG2E over the temperature, or 0 */
+    float ban;
+};
+
+/* The sums of the block that this lane stores. Turns its top into a y. */
+template <bool MOMENT>
+DEVICE Sums summarise_run(const Own own[DEPTH], const Curve &curve, float &stored_top) {
+    const int stored = lane() & (DEPTH - 1);
+    float tops[DEPTH];
+    Sums found;
+#pragma unroll
+    for (int i = 0; i < DEPTH; i++) {
+        tops[i] = top_of(own[i]);
+        if (i == 0 || i == stored) stored_top = tops[i];
+    }
+    if (stored_top == INFINITY) stored_top = NAN;
+    if (curve.cap == 0) {
+        if (curve.scale == 0) return found;
+#pragma unroll
+        for (int i = 0; i < DEPTH; i++)
+            if (Sums sums = sums_of<MOMENT>(own[i], tops[i], (float)curve.scale); i == stored)
+                found = sums;
+        return found;
+    }
+    const double y = lk_capped(stored_top, curve.cap), s = 0.5 - 0.5 * y * curve.inverse;
+    const bool is_banned = stored_top <= curve.ban;
+    const bool is_precise = stored_top <= 4 * curve.cap && is_moderate_cap(curve.cap);
+    stored_top = is_banned ? -INFINITY : __double2float_ru(y);
+    if (curve.scale == 0) return found;
+    const CappedBlock mine = {(float)s, (float)(1 - s),
+                              (float)(2 * s * (1 - s) * curve.cap * curve.scale),
+                              (float)((y - stored_top) * curve.scale)};
+    const float slope = (float)(2 * LOG2E * curve.inverse);
+#pragma unroll
+    for (int i = 0; i < DEPTH; i++) {
+        auto of_block = [&](float value) { return __shfl_sync(ALL, value, (lane() & 24) | i); };
+        const CappedBlock block = {of_block(mine.s), of_block(mine.rest), of_block(mine.factor),
+                                   of_block(mine.shift)};
+        if (Sums sums = capped_sums_of<MOMENT>(own[i], tops[i], block, slope, curve.ban);
+            i == stored)
+            found = sums;
+    }
+    return is_banned || is_precise ? found : Sums{MASS_UNKNOWN, 0};
+}
+
+/* A single source with marks, a softcap or moments. A second table, for a report on the model's own
+ * distribution, is filled from the same loads. */
+template <bool MOMENT> NOINLINE void scan_single(ScanWork work) {
+    const int blocks = row.blocks;
+    const Marks *marks = row.marked ? row.marks : nullptr;
+    Entry *raw_table = reports_raw() ? raw_table_of(work.table) : nullptr;
+    const double cap = row.cap, scale = row.mass_scale;
+    Curve curve = {cap, cap > 0 ? 1 / cap : 0, 0, (float)lk_lowest_finite(work.view.dtype)};
+#pragma unroll 1
+    for (int start = work.first_start(), run = 0; start >= 0; start -= work.hop * RUN, run++) {
+        int firsts[DEPTH];
+        Own own[DEPTH];
+#pragma unroll
+        for (int i = 0; i < DEPTH; i++)
+            firsts[i] = first_own_id(work.view.begin, start + (lane() >> 3) + 4 * i);
+        load_blocks(work.view, firsts, own);
+        prefetch_run(work, run + 2);
+#pragma unroll 1
+        for (bool is_raw = raw_table;; is_raw = false) {
+            if (marks && !is_raw) {
+#pragma unroll
+                for (int i = 0; i < DEPTH; i++)
+                    hide_marked(Marks(marks[min(start + (lane() >> 3) + 4 * i, blocks - 1)]),
+                                own[i].x);
+            }
+            curve.scale = is_raw ? LOG2E : scale;
+            float top;
+            const Sums sums = summarise_run<MOMENT>(own, curve, top);
+            if (const int block = stored_block(start); (lane() & 7) < DEPTH && block < blocks) {
+                (is_raw ? raw_table : work.table)[entry_of(block)] = {top, sums.mass};
+                if (MOMENT) moments_of(work.table)[entry_of(block)] = sums.moment;
+            }
+            if (!is_raw) break;
+        }
+    }
+}
+
+NOINLINE void scan_exactly(ScanWork work) {
+    for (int start = 4 * work.first; start < row.blocks; start += 4 * work.hop) {
+        const int block = start + lane() / 8 < row.blocks ? start + lane() / 8 : -1;
+        double y[PER_LANE];
+#pragma unroll
+        for (double &each : y) each = -INFINITY;
+        if (block >= 0) load_y(block, y);
+        summarise_exactly(block, y, work.table);
+    }
+}
+
+NOINLINE void scan_bare_row(ScanWork work) { scan_bare(work); }
 
 /* This thread block's share of any row. */
-NOINLINE void scan(int block_rank, Entry *table) {
-    if (row.bare && !wants_moments())
-        scan_bare(share_of(block_rank, table));
-    else if (row.single)
-        scan_in_general(block_rank, table);
+DEVICE void scan(ScanWork work, Entry *table) {
+    work.table = table, work.scale = row.plan.mass_scale;
+    if (!row.single)
+        scan_exactly(work);
+    else if (wants_moments())
+        scan_single<true>(work);
+    else if (row.bare && !reports_raw())
+        scan_bare_row(work);
     else
-        for (int block = block_rank * OCTETS + 4 * warp(); block < row.blocks;
-             block += job.cluster_size * OCTETS)
-            summarise_exactly(block + lane() / 8 < row.blocks ? block + lane() / 8 : -1, table);
+        scan_single<false>(work);
 }
 
-/* The blocks that the scan could not settle, or all that still hold a token. */
-NOINLINE void scan_again(bool all) {
+/* Works out the blocks whose mass is unknown. */
+NOINLINE void scan_again() {
     Entry *table = row.table;
-    const float least_top = __double2float_ru(row.kept.y);
-    FOR_OWN_SLOTS(slot) {
-        if (table[slot].top < least_top) table[slot] = {-INFINITY, 0};
-    }
-    visit_blocks(
-        [&](int slot) {
-            return table[slot].mass < 0 || (all && table[slot].top > -INFINITY) ||
-                   (row.has_sparse && sparse().bits[block_of(slot)]);
-        },
-        [&](int block) { summarise_exactly(block, table); });
+    visit_blocks([&](int at) { return !(table[at].mass >= 0); },
+                 [&](int block, const double *y) { summarise_exactly(block, y, table); });
     __syncthreads();
+}
+
+/* Bans the tokens for which `drops(token)` holds, in the blocks that reach `floor`. */
+template <class Drops> DEVICE void drop_tokens(double floor, Drops drops) {
+    visit_blocks_from(floor, [&](int block, double *y) {
+        uint32_t dropped = 0;
+#pragma unroll
+        for (int i = 0; i < PER_LANE; i++)
+            if (y[i] > -INFINITY && drops(Token{y[i], own_id(first_own_id(block), i), 0}))
+                y[i] = -INFINITY, dropped |= 1u << i;
+        const int shift = 4 * (lane() & 7);
+        const uint2 bits =
+            warp_reduce<8>(uint2{(dropped & 15) << shift, dropped >> 4 << shift},
+                           [](uint2 a, uint2 b) { return uint2{a.x | b.x, a.y | b.y}; });
+        __syncwarp();
+        if (block >= 0 && !(lane() & 7))
+            row.marks[block].allowed[0] &= ~bits.x, row.marks[block].allowed[1] &= ~bits.y;
+        summarise_exactly(block, y, row.table);
+    });
+    __syncthreads();
+}
+
+/* Writes a bound into the marks, so that it still holds when the y change. */
+NOINLINE void drop_after(Token last) {
+    if (last.y == -INFINITY) return;
+    const float least_top = __double2float_ru(last.y);
+    __syncthreads();
+    FOR_OWN_ENTRIES(at) {
+        if (!(row.table[at].top < least_top)) continue;
+        row.table[at] = {-INFINITY, 0};
+        row.marks[block_of(at)].allowed[0] = row.marks[block_of(at)].allowed[1] = 0;
+    }
+    drop_tokens(last.y, [&](Token token) { return !is_within(token, last); });
 }

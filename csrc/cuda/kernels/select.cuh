@@ -6,6 +6,29 @@
 
 #include "rank.cuh"
 
+/* How tokens line up, and what is summed along them. */
+struct Lineup {
+    double temperature;
+    double total;    /* no less than the weight of all; 0 if each token counts 1 */
+    bool is_typical; /* not by rank, but by how near the log weight is to `centre` */
+    double centre;
+
+    /* A token that ranks as this one lines up. `open` says that it is above the centre. */
+    __device__ __forceinline__ Token lined_up(Token token, double log_weight) const {
+        if (!is_typical) return token;
+        return {fmax(-fabs(log_weight - centre), -DBL_MAX), token.id, log_weight > centre};
+    }
+
+    __device__ __forceinline__ double measure_of(Token lined) const {
+        if (!total) return 1;
+        return is_typical ? exp(lined.open ? centre - lined.y : centre + lined.y)
+                          : weight_of(lined.y, temperature);
+    }
+};
+
+#define BY_COUNT (Lineup{1, 0, false, 0})
+#define BY_WEIGHT(temperature, total) (Lineup{temperature, total, false, 0})
+
 enum Level { BY_DEPTH, BY_Y, BY_X, BY_ID, LEVELS };
 
 static __shared__ struct {
@@ -19,34 +42,26 @@ DEVICE uint64_t descending(double value) {
     return bits >> 63 ? bits : ~bits & INT64_MAX;
 }
 
-/* Later ranks have no smaller keys. Depth spreads real rows evenly over the buckets. */
-DEVICE uint64_t key_of(Token token, int level, double temperature) {
-    if (level == BY_DEPTH) return bits_of(1 - lk_log_weight(token.y, row.best, temperature));
-    if (level == BY_X) return row.cap > 0 ? descending(x_at(token.id)) : 0;
-    return level == BY_Y ? descending(token.y) : (uint64_t)token.id;
-}
-
-/* The token's key at the last level, or this if it is out of range. */
 constexpr uint64_t SETTLED = UINT64_MAX;
 
-NOINLINE uint64_t key_in_range(Token token, int last_level, double temperature) {
+/* The key at the last level of a token whose depth is in range, or SETTLED if another key is not.
+ * Later tokens have no smaller keys. */
+NOINLINE uint64_t deeper_key(Token token, int last_level) {
     uint64_t key = 0;
-    for (int level = 0; level <= last_level; level++) {
-        key = key_of(token, level, temperature);
+    for (int level = BY_Y; level <= last_level; level++) {
+        key = level == BY_Y    ? descending(token.y)
+              : level == BY_ID ? (uint64_t)token.id
+              : row.cap > 0    ? descending(x_at(token.id))
+                               : 0;
         if (key < key_range.low[level] || key > key_range.high[level]) return SETTLED;
     }
     return key;
 }
 
-/* At temperature 0, each token counts 1. */
-DEVICE double measure_of(double y, double temperature) {
-    return temperature ? weight_of(y, temperature) : 1;
-}
-
-NOINLINE int cross_list(int count, double temperature, double share, double offset, bool strictly) {
+NOINLINE int cross_list(int count, Lineup lineup, double share, double offset, bool strictly) {
     /* A token a thread is quicker than two, and leaves most warps idle on a short list. */
     for (int i = thread(); i < LK_LIST; i += LK_THREADS)
-        workspace.real[i] = i < count ? measure_of(list[i].y, temperature) : 0;
+        workspace.real[i] = i < count ? lineup.measure_of(list[i]) : 0;
     __syncthreads();
     return cross(workspace.real[2 * thread()], workspace.real[2 * thread() + 1], share, offset,
                  strictly)
@@ -57,54 +72,74 @@ DEVICE void set_key_range(int level, uint64_t low, uint64_t high) {
     if (!thread()) key_range.low[level] = low, key_range.high[level] = high;
 }
 
+/* Shared memory adds only 32-bit integers without a loop of retries. */
+DEVICE void add_to_bucket(int bucket, uint64_t amount) {
+    uint32_t *halves = (uint32_t *)&workspace.keys[bucket];
+    const uint32_t low = (uint32_t)amount, before = atomicAdd(halves, low);
+    if (uint32_t high = (uint32_t)(amount >> 32) + (before + low < low)) atomicAdd(halves + 1, high);
+}
+
 /* The first token from `floor` up to `last` whose running measure reaches the target, or else the
- * last of them. It takes the list over. */
-NOINLINE Token first_reaching(double floor, Token last, double temperature, double target,
+ * last of them, as it lines up. It takes the list over. */
+NOINLINE Token first_reaching(double floor, Token last, Lineup lineup, double target,
                               bool strictly) {
     /* A pass settles nine bits of a key. Only a row that is being rewritten needs more. */
     constexpr int MAX_PASSES = 32;
-    const double unit = temperature ? temperature : 1;
-    uint64_t low = bits_of(1.0);
-    int level = BY_DEPTH, shift = 45; /* 1,024 buckets down to a depth of 256 */
+    const LogWeight log_weight(lineup.temperature);
+    const double scale = lineup.total ? ldexp(1.0, 61 - ilogb(lineup.total)) : 1;
+    /* Depth spreads real rows evenly: 1,024 buckets go down to 256. */
+    uint64_t low = bits_of(1.0), shallowest = low, deepest = SETTLED - 1;
+    int level = BY_DEPTH, shift = 45;
     __syncthreads();
-    set_key_range(level, low, SETTLED - 1);
     for (int pass = 0; pass < MAX_PASSES; pass++) {
-        workspace.real[2 * thread()] = workspace.real[2 * thread() + 1] = 0;
+        workspace.keys[2 * thread()] = workspace.keys[2 * thread() + 1] = 0;
         clear_list();
-        auto bucket_of = [&](uint64_t key) {
-            return (key - low) >> shift < LK_LIST ? (int)((key - low) >> shift) : LK_LIST - 1;
-        };
         uint64_t least = SETTLED, most = 0;
         /* Runs of one bucket are added at once, or ties would queue for the same word. */
         int run_bucket = 0;
-        double run = 0;
+        uint64_t run = 0;
         bool full = false;
-        visit_tokens(floor, last, [&](Token token) {
-            uint64_t key = key_in_range(token, level, unit);
+        auto depth_of = [&](double y) { return bits_of(1 + fabs(log_weight(y) - lineup.centre)); };
+        auto take = [&](Token token) {
+            const double exponent = log_weight(token.y);
+            const Token lined = lineup.lined_up(token, exponent);
+            const uint64_t key = level == BY_DEPTH ? depth_of(token.y) : deeper_key(lined, level);
             if (key == SETTLED) return;
             least = key < least ? key : least, most = key > most ? key : most;
-            if (!full) full = append(list, LK_LIST, token) >= LK_LIST;
-            if (int bucket = bucket_of(key); bucket != run_bucket) {
-                if (run) atomicAdd(&workspace.real[run_bucket], run);
+            if (!full) full = append(list, LK_LIST, lined) >= LK_LIST;
+            const uint64_t steps = (key - low) >> shift;
+            if (int bucket = steps < LK_LIST ? (int)steps : LK_LIST - 1; bucket != run_bucket) {
+                if (run) add_to_bucket(run_bucket, run);
                 run_bucket = bucket, run = 0;
             }
-            run += measure_of(token.y, temperature);
+            run += lineup.total ? (uint64_t)(quick_exp2(fmax(exponent * LOG2E, -1e3)) * scale) : 1;
+        };
+        visit_range(floor, last, [&](int first, const double *y, uint32_t inside) {
+#pragma unroll
+            for (int i = 0; i < PER_LANE; i++)
+                if (pass && depth_of(y[i]) - shallowest > deepest - shallowest) inside &= ~(1u << i);
+            for_inside(first, y, inside, take);
         });
-        if (run) atomicAdd(&workspace.real[run_bucket], run);
+        if (run) add_to_bucket(run_bucket, run);
         __syncthreads();
         if (int count = list_count; count <= LK_LIST) {
             sort(list, count);
-            int index = cross_list(count, temperature, 0, target, strictly);
+            int index = cross_list(count, lineup, 0, target, strictly);
             return index < 0 ? NO_TOKEN : list[index];
         }
-        Crossing found = cross(workspace.real[2 * thread()], workspace.real[2 * thread() + 1], 0,
-                               target, strictly);
+        Crossing found = cross((double)workspace.keys[2 * thread()] / scale,
+                               (double)workspace.keys[2 * thread() + 1] / scale, 0, target, strictly);
         if (found.index < 0) break;
         target -= found.before;
         least = block_min_key(least), most = ~block_min_key(~most);
         uint64_t from = low + ((uint64_t)found.index << shift), high = from + (1ull << shift) - 1;
         high = found.index == LK_LIST - 1 || most < high ? most : high;
         low = least > from ? least : from;
+        if (level == BY_DEPTH) {
+            shallowest = low, deepest = high;
+            const double reach = (__longlong_as_double((long long)high) - lineup.centre) * 1.000001;
+            floor = fmax(floor, row.best - lineup.temperature * (reach - 1));
+        }
         set_key_range(level, low, high);
         if (low == high && level < BY_ID) {
             if (++level == BY_X && row.cap == 0) set_key_range(level++, 0, 0);
@@ -123,7 +158,7 @@ NOINLINE int list_first(int k, Token &last, Token *tokens, int room) {
     int count = collect(floor, last, tokens, room);
     if (count < k && floor > last.y) count = collect(floor = -INFINITY, last, tokens, room);
     if (count > room) {
-        last = first_reaching(floor, last, 0, k, false);
+        last = first_reaching(floor, last, BY_COUNT, k, false);
         if (k > room) return 0;
         count = min(collect(floor, last, tokens, room), room);
     }

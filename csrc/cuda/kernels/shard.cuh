@@ -7,7 +7,7 @@
 
 /* The shard's winner among the tokens before its limit, with top-p off. Sets `mass_before`. */
 DEVICE Token shard_winner(lk_shard_summary &summary) {
-    Candidates candidates = {WHOLE_ROW, 0, row.settings.temperature, 1};
+    Candidates candidates = whole_row(row.settings.temperature);
     if (job.limits) {
         const lk_shard_token limit = unpack<lk_shard_token>(job.limits)[row.index];
         candidates.last = {limit.y, (int)limit.id, true};

@@ -1,150 +1,175 @@
-/* Biases, penalties and bans. They are worked out from the history at each call, so the device
- * keeps nothing of a sampler but its tokens. */
+/* The list of sparse tokens: their y after biases and penalties. Only the leader has it. */
 #pragma once
 
-#include "values.cuh"
+#include "scan.cuh"
 
-#define FOR_SHARE(i, from, to)                                                                     \
-    for (int i = (from) + thread(), end_ = (to); i < end_; i += LK_THREADS)
-
-struct Biases {
-    const lk_bias *items;
-    int count;
-};
-
-/* The call's, and then the sampler's. The finite ones of a list have distinct ids. */
-DEVICE Biases bias_list(int which) {
-    if (which)
-        return row.sampler ? Biases{in_device_state<lk_bias>(row.sampler->biases),
-                                    (int)row.sampler->biases.count}
-                           : Biases{nullptr, 0};
-    if (!job.bias_starts) return {unpack<lk_bias>(job.biases), job.bias_count};
-    const int64_t *starts = unpack<int64_t>(job.bias_starts) + row.index;
-    return {unpack<lk_bias>(job.biases) + starts[0], (int)(starts[1] - starts[0])};
+DEVICE int sparse_count_of(const Marks &marks) {
+    return __popc(marks.sparse[0]) + __popc(marks.sparse[1]);
 }
 
-/* act(id, whether it counts for the frequency and presence penalties) */
-template <class Act> DEVICE void for_penalised(Act act) {
-    const lk_device_sampler *sampler = row.sampler;
-    if (!sampler || !sampler->has_penalties) return;
-    int start = sampler->penalty_window < 0 ? 0 : history_length() - sampler->penalty_window;
-    const uint64_t *exempt = in_device_state<uint64_t>(sampler->exempt);
-    FOR_SHARE(place, max(start, sampler->penalize_prompt ? 0 : sampler->prompt_length),
-              history_length()) {
-        int id = history_at(place);
-        if ((uint32_t)id / 64 >= sampler->exempt.count || !(exempt[id / 64] >> (id & 63) & 1))
-            act(id, place >= sampler->prompt_length || !sampler->prompt_repetition_only);
+/* Gives each block its stretch of the list, and leaves the ids in the counts. */
+DEVICE void lay_out_sparse() {
+    const Marks *marks = row.marks;
+    int own = 0;
+    FOR_SHARE(block, 0, row.blocks) own += sparse_count_of(marks[block]);
+    const int through = inclusive_scan(own);
+    if (lane() == 31) warp_results.whole[0][warp()] = through;
+    __syncthreads();
+    const int of_warps = inclusive_scan(lane() < WARPS ? warp_results.whole[0][lane()] : 0);
+    const int count = __shfl_sync(ALL, of_warps, WARPS - 1);
+    int place = __shfl_sync(ALL, of_warps, warp()) - __shfl_sync(ALL, through, 31) + through - own;
+    double *y = (double *)part_of(count <= job.short_room ? job.short_sparse : job.long_sparse,
+                                  row.index);
+    uint32_t *ids = (uint32_t *)(y + count);
+    if (!thread()) row.sparse_y = y, row.sparse_counts = ids, row.sparse_count = count;
+    int *starts = row.starts;
+    const int first_block = row.first_block;
+    FOR_SHARE(block, 0, row.blocks) {
+        const Marks of_block = marks[block];
+        starts[block] = place;
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+            for (uint32_t bits = of_block.sparse[half]; bits; bits &= bits - 1)
+                ids[place++] = (first_block + block) * LK_BLOCK + 32 * half + __ffs((int)bits) - 1;
     }
+    __syncthreads();
 }
 
-template <class At> DEVICE bool history_ends_with(int count, At token_at) {
-    for (int back = 1; back <= count; back++)
-        if (history_at(history_length() - back) != token_at(count - back)) return false;
-    return true;
-}
-
-template <class Act> DEVICE void for_banned(Act act) {
-    for (int which = 0; which < 2; which++) {
-        Biases biases = bias_list(which);
-        FOR_SHARE(i, 0, biases.count) {
-            if (biases.items[i].offset == -INFINITY) act((int)biases.items[i].id);
+DEVICE void read_sparse() {
+    constexpr int AT_ONCE = 4;
+    const Marker marker;
+    const RowView view = row.view;
+    double *y = row.sparse_y;
+    uint32_t *counts = row.sparse_counts;
+    const int count = row.sparse_count;
+    const bool plain = row.plain;
+#pragma unroll 1
+    for (int first = thread(); first < count; first += AT_ONCE * LK_THREADS) {
+        int ids[AT_ONCE];
+        float x[AT_ONCE] = {};
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            ids[i] = (int)counts[first + i * LK_THREADS < count ? first + i * LK_THREADS : first];
+        if (row.single) gather_tokens<AT_ONCE>(view, ids, x);
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            const int place = first + i * LK_THREADS;
+            if (place >= count) break;
+            y[place] = !marker.allows(ids[i]) ? -INFINITY
+                       : plain                ? x[i]
+                                              : dense_y(x_at(ids[i]), ids[i]);
+            counts[place] = 0;
         }
     }
-    const lk_device_sampler *sampler = row.sampler;
-    if (!sampler) return;
-    int length = history_length(), size = sampler->ngram_size;
-    if (length - sampler->prompt_length < sampler->min_tokens)
-        FOR_SHARE(i, 0, (int)sampler->end_tokens.count)
-            act(in_device_state<int>(sampler->end_tokens)[i]);
-    FOR_SHARE(start, 0, size ? length - size + 1 : 0) {
-        if (history_ends_with(size - 1, [&](int i) { return history_at(start + i); }))
-            act(history_at(start + size - 1));
+    __syncthreads();
+}
+
+DEVICE void add_biases(Biases biases) {
+    if (!biases.count) return;
+    const Marker marker;
+    FOR_SHARE(i, 0, biases.count) {
+        const lk_bias bias = biases.items[i];
+        if (!marker.has((int)bias.id) || bias.offset == -INFINITY) continue;
+        double &y = row.sparse_y[marker.place_of((int)bias.id)];
+        y = lk_biased(y, bias.offset * row.unit);
     }
-    int scope = sampler->ban_in_prompt ? length : length - sampler->prompt_length;
-    FOR_SHARE(i, 0, (int)sampler->phrases.count) {
-        lk_span phrase = in_device_state<lk_span>(sampler->phrases)[i];
-        const int *ids = in_device_state<int>(sampler->phrase_ids) + phrase.start;
-        int lead = (int)phrase.count - 1;
-        if (lead <= scope && history_ends_with(lead, [&](int j) { return ids[j]; })) act(ids[lead]);
+    __syncthreads();
+}
+
+/* `y = penalised(y, count)` where the count is not 0, which it then is again. */
+template <class Penalised> DEVICE void apply_counts(Penalised penalised) {
+    double *y = row.sparse_y;
+    uint32_t *counts = row.sparse_counts;
+    __syncthreads();
+    FOR_SHARE(place, 0, row.sparse_count) {
+        const uint32_t count = counts[place];
+        if (count && y[place] != -INFINITY) y[place] = penalised(y[place], count);
+        counts[place] = 0;
     }
+    __syncthreads();
 }
 
-NOINLINE void mark_sparse(int id) {
-    if (is_in_row(id)) atomicOr(&sparse().bits[id / LK_BLOCK - row.first_block], 1ull << (id & 63));
-}
-
-/* Threads that meet the same token write the same values. */
-NOINLINE void start_sparse(int id) {
-    if (!is_in_row(id)) return;
-    int place = sparse_place(id);
-    sparse().y[place] = unadjusted_y_at(id);
-    sparse().counts[place] = 0;
-}
-
-template <class Act> DEVICE void for_moved(Act act) {
-    for (int which = 0; which < 2; which++) {
-        Biases biases = bias_list(which);
-        FOR_SHARE(i, 0, biases.count) act((int)biases.items[i].id);
-    }
-    for_penalised([&](int id, bool) { act(id); });
-}
-
-DEVICE void penalise() {
+DEVICE void apply_penalties(double unit) {
     constexpr uint32_t SEEN = 1u << 31;
-    const Sparse list = sparse();
+    const Marker marker;
+    uint32_t *counts = row.sparse_counts;
     for_penalised([&](int id, bool counted) {
-        if (!is_in_row(id)) return;
-        uint32_t *count = &list.counts[sparse_place(id)];
-        atomicOr(count, SEEN);
-        if (counted) atomicAdd(count, 1u);
+        if (!marker.has(id)) return;
+        uint32_t *count = &counts[marker.place_of(id)];
+        counted ? atomicAdd(count, 1u) : atomicOr(count, SEEN);
     });
-    __syncthreads();
-    for_penalised([&](int id, bool) {
-        if (!is_in_row(id)) return;
-        int place = sparse_place(id);
-        uint32_t count = atomicExch(&list.counts[place], 0u); /* only one thread gets it */
-        if (count && list.y[place] != -INFINITY)
-            list.y[place] = lk_penalised(list.y[place], row.sampler->penalties,
-                                         (int32_t)(count & ~SEEN), row.zero, row.unit);
+    const lk_penalties penalties = lk_penalties_of(&slot.config);
+    const double zero = row.zero;
+    apply_counts([&](double y, uint32_t count) {
+        return lk_penalised(y, penalties, (int32_t)(count & ~SEEN), zero, unit);
     });
-    __syncthreads();
 }
 
-static __shared__ int sparse_count;
+NOINLINE void apply_dry(double unit) {
+    const int longest = dry_longest(), start = window_start(slot.config.dry_window);
+    const int least = (int)slot.config.dry_allowed_length;
+    if (longest < least) return;
+    const Marker marker;
+    int *lengths = (int *)row.sparse_counts;
+    for_repeats(start, [&](int place) {
+        const int id = history_at(place + 1), most = min(longest, place + 1 - start);
+        if (!marker.has(id) || set_has(slot.dry_exempt, id)) return;
+        int *known = &lengths[marker.place_of(id)];
+        /* In a text that loops, the first repeats that are measured spare the others. */
+        if (atomicMax(known, 0) < most) atomicMax(known, repeat_length(place, most));
+    });
+    apply_counts([&](double y, uint32_t length) {
+        return (int)length < least ? y : y - lk_dry_penalty(&slot.config, length) * unit;
+    });
+}
 
-DEVICE void use_sparse() { row.has_sparse = true, row.bare = row.exact_tops = false; }
+/* Offsets are in units of `unit`. The table is left as it is. */
+NOINLINE void penalise(lk_stage stage, double unit) {
+    stage == LK_STAGE_penalties ? apply_penalties(unit) : apply_dry(unit);
+}
 
 NOINLINE void list_sparse() {
-    const Sparse list = sparse();
-    FOR_SHARE(block, 0, row.blocks) list.bits[block] = 0;
-    if (!thread()) sparse_count = 0;
+    lay_out_sparse();
+    read_sparse();
+    if (!thread()) row.has_sparse = true, row.exact_tops = row.exact_tops && !row.sparse_count;
+    for (int which = 0; which < 2; which++) add_biases(bias_list(which));
+    for (lk_order order = slot_adjusts() ? slot.early_order : 0; order; order >>= 4)
+        penalise(lk_first_stage(order), row.unit);
     __syncthreads();
-    for_moved([](int id) { mark_sparse(id); });
-    for_banned([](int id) { mark_sparse(id); });
-    __syncthreads();
-    FOR_SHARE(block, 0, row.blocks) {
-        if (list.bits[block])
-            list.starts[block] = atomicAdd(&sparse_count, __popcll(list.bits[block]));
-    }
-    __syncthreads();
-    for_moved([](int id) { start_sparse(id); });
-    __syncthreads();
-    for (int which = 0; which < 2; which++) {
-        Biases biases = bias_list(which);
-        if (!biases.count) continue;
-        FOR_SHARE(i, 0, biases.count) {
-            lk_bias bias = biases.items[i];
-            if (!is_in_row((int)bias.id) || bias.offset == -INFINITY) continue;
-            double &y = list.y[sparse_place((int)bias.id)];
-            y = lk_biased(y, bias.offset * row.unit);
+}
+
+/* Adds the sparse tokens to this thread's entries, which the scan filled without them. */
+NOINLINE void join_sparse() {
+    const double scale = row.mass_scale;
+    const Marks *marks = row.marks;
+    Entry *table = row.table;
+    FOR_OWN_ENTRIES(at) {
+        const int count = sparse_count_of(marks[block_of(at)]);
+        if (!count) continue;
+        const double *y = row.sparse_y + row.starts[block_of(at)];
+        const Entry dense = table[at];
+        float top = dense.top;
+#pragma unroll 4
+        for (int i = 0; i < count; i++)
+            top = max_or_nan(top, y[i] < INFINITY ? __double2float_ru(y[i]) : NAN);
+        Sums sums;
+        if (scale) {
+            const double from = fmaxf(top, -FLT_MAX);
+            const float exponent = (float)((dense.top - from) * scale);
+            sums.mass = dense.mass * fast_exp2(exponent);
+#pragma unroll 4
+            for (int i = 0; i < count; i++) sums.add<false>((float)((y[i] - from) * scale));
         }
-        __syncthreads();
+        table[at] = {top, wants_moments() ? MASS_UNKNOWN : sums.mass};
     }
-    if (row.sampler && row.sampler->has_penalties) penalise();
-    for_banned([&](int id) {
-        if (is_in_row(id)) list.y[sparse_place(id)] = -INFINITY;
-    });
-    __syncthreads();
-    if (!thread()) use_sparse();
-    __syncthreads();
+}
+
+/* After their y have changed, or bans have come. */
+NOINLINE void scan_marked_again() {
+    FOR_OWN_ENTRIES(at) {
+        const Marks marks = row.marks[block_of(at)];
+        const bool is_marked = sparse_count_of(marks) || ~(marks.allowed[0] & marks.allowed[1]);
+        if (is_marked && row.table[at].top > -INFINITY) row.table[at].mass = MASS_UNKNOWN;
+    }
+    scan_again();
 }

@@ -1,11 +1,9 @@
 /* The exact y of any row's tokens, and their order. */
 #pragma once
 
-#include "row.cuh"
+#include "marks.cuh"
 
 DEVICE int first_own_id(int block) { return first_own_id(row.begin, block); }
-
-DEVICE bool is_in_row(int id) { return id >= row.begin && id < row.end; }
 
 DEVICE double read_item(const RowView &view, int id) {
     if (view.dtype != LK_FLOAT64) return read_token(view, id);
@@ -23,7 +21,19 @@ DEVICE double ban_in(const lk_source &source) {
 
 NOINLINE double capped(double x) { return lk_capped(x, row.cap); }
 
+/* The same within 4.2e-7: tanhf has 2 ulp, and three roundings add half of one each. */
+DEVICE float approx_capped(float x, float cap, float inverse, float ban) {
+    return x <= ban ? -INFINITY : x < INFINITY ? cap * tanhf(x * inverse) : NAN;
+}
+
+/* Outside this range, float32 could underflow on the way. */
+LK_INLINE bool is_moderate_cap(double cap) { return cap > 1e-4 && cap < 1e4; }
+
 NOINLINE double x_at(int id) {
+    if (row.single) {
+        const double x = read_token(row.view, id);
+        return x <= ban_in(job.source) ? -INFINITY : x;
+    }
     Merged merged;
     for (int i = 0; i < job.source_count; i++) {
         const lk_source &source = source_at(i);
@@ -50,74 +60,37 @@ DEVICE bool is_within(Token token, Token last) {
     return token.id == last.id ? !last.open : ranks_before(token, last);
 }
 
-/* A bit for each of the `COUNT` tokens from `id`, which share a byte of a bitmask. */
-template <int COUNT> DEVICE uint32_t allowed_bits(int id) {
-    uint32_t bits = (1 << COUNT) - 1;
-#pragma unroll
-    for (const Mask &mask : row.masks) {
-        if (!mask.data) continue;
-        if (mask.kind == LK_MASK_BITS) {
-            bits &= id >> 5 < mask.length ? mask.data[id >> 3] >> (id & 7) : 0;
-            continue;
-        }
-#pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            if (id + i >= mask.length || !mask.data[id + i]) bits &= ~(1u << i);
-        }
-    }
-    return bits;
-}
-
-NOINLINE uint32_t allowed_own(int first) {
-    return allowed_bits<4>(first) | allowed_bits<4>(first + 32) << 4;
-}
-
-/* Biased and penalised tokens are *sparse*: a bitmap says which, and their y are kept in a list. */
-struct Sparse {
-    unsigned long long *bits;
-    double *y;
-    int *starts; /* of each block's tokens in the list */
-    uint32_t *counts;
-};
-
-DEVICE Sparse sparse() {
-    unsigned long long *bits = (unsigned long long *)(job.sparse + row.index * job.sparse_stride);
-    double *y = (double *)(bits + job.slots);
-    int *starts = (int *)(y + job.sparse_room);
-    return {bits, y, starts, (uint32_t *)(starts + job.slots)};
-}
-
-/* -1 for a token that is not sparse. */
-DEVICE int sparse_place(int id) {
-    int block = id / LK_BLOCK - row.first_block;
-    unsigned long long bits = sparse().bits[block], bit = 1ull << (id & 63);
-    return bits & bit ? sparse().starts[block] + __popcll(bits & (bit - 1)) : -1;
-}
-
 NOINLINE bool is_plausible(int id) {
     double x = read_item(view_of(job.plausibility_source, row.index), id);
     return x > ban_in(job.plausibility_source) && capped(x) >= row.least_plausible;
 }
 
-/* From the x of a token that the masks allow, to its y before any bias or penalty. */
+/* From a token's x to its y before any mask, bias or penalty. */
 DEVICE double dense_y(double x, int id) {
     if (job.plausibility_tops && !is_plausible(id)) return -INFINITY;
-    double y = row.cap > 0 ? capped(x) : x;
-    return row.kept.y == -INFINITY || is_within({y, id, 0}, row.kept) ? y : -INFINITY;
+    return row.cap > 0 ? capped(x) : x;
 }
 
-NOINLINE double unadjusted_y_at(int id) {
-    return row.masked && !allowed_bits<1>(id) ? -INFINITY : dense_y(x_at(id), id);
+NOINLINE double adapted(double y) {
+    const Adaptive &by = row.adaptive;
+    if (y == -INFINITY) return y;
+    return lk_adaptive_logit(exp(lk_log_weight(y, by.best, by.temperature)) * (1 / by.total), by.aim);
+}
+
+NOINLINE double unadapted_y_at(int id) {
+    const Marker marker;
+    if (row.marked && !marker.allows(id)) return -INFINITY;
+    if (row.has_sparse && marker.is_sparse(id)) return row.sparse_y[marker.place_of(id)];
+    return dense_y(x_at(id), id);
 }
 
 DEVICE double y_at(int id) {
     if (!is_in_row(id)) return -INFINITY;
     if (row.bare) return read_token(row.view, id);
-    int place = row.has_sparse ? sparse_place(id) : -1;
-    return place >= 0 ? sparse().y[place] : unadjusted_y_at(id);
+    return row.is_adapted ? adapted(unadapted_y_at(id)) : unadapted_y_at(id);
 }
 
-/* Masked tokens and those outside the row come out as -inf. */
+/* Tokens outside the row come out as -inf. */
 DEVICE void load_x(int first, double x[PER_LANE]) {
     Merged merged[PER_LANE];
 #pragma unroll 1
@@ -136,40 +109,43 @@ DEVICE void load_x(int first, double x[PER_LANE]) {
 #pragma unroll
         for (int i = 0; i < PER_LANE; i++) merged[i].add(narrow[i], weight, ban);
     }
-    uint32_t allowed = row.masked ? allowed_own(first) : 255;
 #pragma unroll
-    for (int i = 0; i < PER_LANE; i++) x[i] = allowed >> i & 1 ? merged[i].x() : -INFINITY;
+    for (int i = 0; i < PER_LANE; i++) x[i] = merged[i].x();
 }
 
-NOINLINE void load_adjusted(int block, double *y) {
-    int first = first_own_id(block);
+/* This lane's y in a block of any row. */
+NOINLINE void load_y(int block, double *y) {
+    const int first = first_own_id(block);
+    const Marks marks = row.marked ? row.marks[block] : Marks{{ALL, ALL}, {0, 0}};
+    float hidden[PER_LANE] = {};
+    hide_marked(marks, hidden);
     load_x(first, y);
-    if (job.plausibility_tops || row.cap > 0 || row.kept.y > -INFINITY) {
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++)
+        if (hidden[i]) y[i] = -INFINITY;
+    if (job.plausibility_tops || row.cap > 0) {
 #pragma unroll 1
-        for (int i = 0; i < PER_LANE; i++) {
+        for (int i = 0; i < PER_LANE; i++)
             if (y[i] != -INFINITY) y[i] = dense_y(y[i], own_id(first, i));
-        }
     }
-    if (!row.has_sparse || block >= row.blocks) return;
-    unsigned long long bits = sparse().bits[block] >> (first & 63) & 0xf0000000full;
-    for (; bits; bits &= bits - 1) {
-        int offset = __ffsll((long long)bits) - 1;
-        y[(offset & 3) + offset / 8] = sparse().y[sparse_place(first + offset)];
-    }
+    fill_in_sparse(marks, block, y);
+#pragma unroll 1
+    for (int i = 0; i < PER_LANE && row.is_adapted; i++) y[i] = adapted(y[i]);
 }
 
-/* This lane's y in a block. */
-DEVICE void load_y(int block, double y[PER_LANE]) {
-    int first = first_own_id(block);
-    if (row.bare) {
-        float x[PER_LANE];
-        load_own(row.view, first, x);
+/* The same, given the x of a plain row. Block -1 has no tokens. */
+DEVICE void y_from(int block, Own own, double y[PER_LANE]) {
+    if (!row.plain && block >= 0) {
+        double loaded[PER_LANE]; /* apart from y, which can then stay in registers */
+        load_y(block, loaded);
 #pragma unroll
-        for (int i = 0; i < PER_LANE; i++) y[i] = x[i];
-    } else {
-        double adjusted[PER_LANE]; /* apart from y, which can then stay in registers */
-        load_adjusted(block, adjusted);
-#pragma unroll
-        for (int i = 0; i < PER_LANE; i++) y[i] = adjusted[i];
+        for (int i = 0; i < PER_LANE; i++) y[i] = loaded[i];
+        return;
     }
+    const bool marked = row.marked && block >= 0;
+    Marks marks = {};
+    if (marked) hide_marked(marks = row.marks[block], own.x);
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) y[i] = own.x[i];
+    if (marked) fill_in_sparse(marks, block, y);
 }

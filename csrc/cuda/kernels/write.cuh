@@ -3,7 +3,7 @@
 
 #include "open.cuh"
 #include "report.cuh"
-#include "sparse.cuh"
+#include "stages.cuh"
 
 NOINLINE void summarise_row() {
     lk_summary summary = {row.best, 1, WHOLE_ROW};
@@ -49,12 +49,16 @@ DEVICE void store_exact(char *items, int first, const double y[PER_LANE]) {
     if (job.out_dtype == LK_FLOAT32) store_own(items, row.begin, end, first, narrow);
 }
 
-__global__ void __launch_bounds__(LK_THREADS, 2) write_rows(const __grid_constant__ lk_job given) {
-    open_row_together(given, blockIdx.x / given.cluster_size);
-    if (job.sparse) {
-        if (!thread()) use_sparse();
-        __syncthreads();
+__global__ void __launch_bounds__(LK_THREADS, 2)
+    write_rows(const __grid_constant__ Row planned, const __grid_constant__ lk_job given) {
+    take_job(given, planned);
+    await_stream();
+    open_row(blockIdx.x / given.cluster_size, 0, false);
+    if (!thread() && row.marked && moves_tokens()) {
+        row.has_sparse = true;
+        row.sparse_y = (double *)part_of(job.long_sparse, row.index);
     }
+    __syncthreads();
     const lk_summary summary = job.summaries[row.index];
     const double temperature = row.settings.temperature, shift = job.shift - log(summary.total);
     char *items = start_of(job.out, row.index) - row.begin * lk_item_size(job.out_dtype);
@@ -62,7 +66,9 @@ __global__ void __launch_bounds__(LK_THREADS, 2) write_rows(const __grid_constan
          block < blocks_of(row.begin, row.begin + job.width); block += job.cluster_size * OCTETS) {
         double y[PER_LANE];
         const int first = first_own_id(block);
-        if (!isnan(summary.best)) load_y(block, y);
+        Own own = {};
+        if (row.plain) load_own(row.view, first, own.x);
+        y_from(isnan(summary.best) ? -1 : block, own, y);
 #pragma unroll
         for (int i = 0; i < PER_LANE; i++) {
             if (isnan(summary.best))

@@ -22,6 +22,12 @@ DEVICE float fast_exp2(float x) {
     return x;
 }
 
+/* Within 1 ulp. */
+DEVICE float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 /* Within 4e-7, or 3 ulp. */
 DEVICE float fast_log(float x) {
     asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -32,6 +38,8 @@ DEVICE float fast_log(float x) {
 DEVICE void pin(uint64_t &value) { asm volatile("" : "+l"(value)); }
 
 DEVICE float widen_half(uint32_t bits) { return __half2float(__ushort_as_half((uint16_t)bits)); }
+
+DEVICE uint16_t narrow_half(float x) { return __half_as_ushort(__float2half_rn(x)); }
 
 template <class T> DEVICE T read_input(const void *address) { return __ldg((const T *)address); }
 
@@ -138,30 +146,29 @@ class DeviceGuard {
     }
 };
 
-struct DeviceProperties {
-    int sm_count;
-    int max_cluster_size; /* 1 without clusters */
-};
-
-template <class Kernel>
-const char *prepare(Kernel kernel, int device, int threads, int shared,
-                    DeviceProperties *properties) {
+/* Lets a kernel have all the shared memory that there is. */
+template <class Kernel, class Limits>
+const char *prepare(Kernel kernel, int device, int threads, Limits *limits) {
     cudaFuncAttributes compiled;
+    int shared;
     const char *failure;
     if ((failure = cause(cudaFuncGetAttributes(&compiled, kernel))) ||
         (failure = cause(
-             cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared))) ||
-        (failure = cause(cudaDeviceGetAttribute(&properties->sm_count,
-                                                cudaDevAttrMultiProcessorCount, device))))
+             cudaDeviceGetAttribute(&shared, cudaDevAttrMaxSharedMemoryPerBlockOptin, device))) ||
+        (failure = cause(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                              shared -= (int)compiled.sharedSizeBytes))) ||
+        (failure = cause(
+             cudaDeviceGetAttribute(&limits->sm_count, cudaDevAttrMultiProcessorCount, device))))
         return failure;
-    properties->max_cluster_size = 1;
+    limits->max_shared_size = shared;
+    limits->max_cluster_size = 1;
     if (compiled.ptxVersion < 90) return nullptr;
     cudaLaunchConfig_t config = {dim3(16), dim3(threads), (size_t)shared, nullptr, nullptr, 0};
     failure =
         cause(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
     return failure ? failure
-                   : cause(cudaOccupancyMaxPotentialClusterSize(&properties->max_cluster_size,
-                                                                kernel, &config));
+                   : cause(cudaOccupancyMaxPotentialClusterSize(&limits->max_cluster_size, kernel,
+                                                                &config));
 }
 
 struct LaunchConfig {
@@ -194,10 +201,6 @@ inline bool is_capturing(void *stream) {
     cudaStreamCaptureStatus status;
     return cause(cudaStreamIsCapturing((cudaStream_t)stream, &status)) ||
            status != cudaStreamCaptureStatusNone;
-}
-
-inline const char *copy_on_device(void *to, const void *from, size_t size, void *stream) {
-    return cause(cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, (cudaStream_t)stream));
 }
 
 /* Waits for every stream: the one that wrote it may be gone. */

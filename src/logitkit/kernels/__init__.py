@@ -3,6 +3,7 @@
 import os
 
 from logitkit.kernels._arrays import like as like, to_host as to_host
+from logitkit.kernels._attention import attend as attend
 from logitkit.kernels._chain import (
     STAGES as STAGES,
     Chain as Chain,
@@ -37,6 +38,7 @@ from logitkit.kernels._settings import (
     supported_isas as supported_isas,
     usable_cores as usable_cores,
 )
+from logitkit.kernels._slots import Slots as Slots
 from logitkit.kernels.errors import LogitsError as LogitsError
 
 if _forced := os.environ.get("LOGITKIT_ISA"):

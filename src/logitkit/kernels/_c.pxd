@@ -207,7 +207,7 @@ cdef extern from "logitkit.h" nogil:
     lk_status lk_sampler_accept(lk_sampler *sampler, uint32_t token, const double *control)
     lk_status lk_sampler_rewind(lk_sampler *sampler, size_t count)
     lk_history lk_sampler_history(const lk_sampler *sampler)
-    const char *lk_sampler_missing_on_device(const lk_sampler *sampler)
+    lk_status lk_sampler_check(const lk_sampler *, int64_t width, int64_t vocab_size, char *error)
     int lk_sampler_kind(const lk_sampler *sampler)
     lk_status lk_sampler_count_leaders(lk_call *call, int64_t *counts)
     lk_status lk_sampler_sample(

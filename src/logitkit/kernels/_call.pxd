@@ -45,6 +45,7 @@ cdef class Call:
     cdef int set_biases(self, object logit_bias) except -1
     cdef c.lk_draw *draws(self, seed, step, sequence, draw) except NULL
     cdef int64_t *targets(self, object targets) except? NULL
+    cdef c.lk_drafts *drafts(self, int64_t count, tokens, bint by_ratio, draft_logits) except NULL
     cdef c.lk_call *start(self) except NULL
     cdef int finish(self, c.lk_status status) except -1
 
@@ -87,4 +88,6 @@ cdef class Call:
 
 
 cdef Call open_call(object logits, object errors)
+cdef Call open_on_device(object like)
+cdef int check_bitmask(int64_t words, int64_t size) except -1
 cdef int raise_failure(c.lk_status status, const char *error) except -1

@@ -131,16 +131,9 @@ cdef class Call:
         return 0
 
     cdef int check_bitmask(self, int64_t words, int64_t vocab_size) except -1:
-        """A short one is most likely a list of token ids."""
         cdef c.lk_rows *rows = &self.native.rows
         cdef int64_t size = rows.full_width or rows.first_id + rows.width
-        size = min(size, vocab_size or size, rows.vocab_size or size)
-        if 0 < 2 * 32 * words < size:
-            raise ValueError(
-                f"mask has 32-bit integers, so it is a bitmask, but its {words} words cover under "
-                f"half of the {size} tokens: to allow some ids, pass booleans that are True there"
-            )
-        return 0
+        return check_bitmask(words, min(size, vocab_size or size, rows.vocab_size or size))
 
     cdef int set_mask(self, object mask) except -1:
         cdef cnp.ndarray array
@@ -253,6 +246,38 @@ cdef class Call:
         self.keep(array)
         return <int64_t *>cnp.PyArray_DATA(array)
 
+    cdef c.lk_drafts *drafts(self, int64_t count, tokens, bint by_ratio, draft_logits) except NULL:
+        """Those of `count` sequences."""
+        if tokens.ndim != 2 or len(tokens) != count:
+            raise ValueError(
+                f"tokens must hold one draft per sampler, got shape {tuple(tokens.shape)}"
+            )
+        cdef int64_t length = tokens.shape[1], width = self.native.rows.width
+        if self.native.rows.count != count * (length + 1):
+            raise ValueError(
+                f"logits must have {length + 1} rows for each of {count} drafts of {length} "
+                f"tokens, got shape {shape_of(self.logits)}"
+            )
+        cdef c.lk_drafts *drafts = <c.lk_drafts *>self.allocate(1, sizeof(c.lk_drafts))
+        drafts[0] = c.lk_drafts(sizeof(c.lk_drafts), length, NULL, by_ratio, NULL)
+        if not self.borrow_column(cuda.LK_COLUMN_target, tokens, "tokens", c.LK_INTEGER,
+                                  (count, length)):
+            tokens = np.array(tokens, np.int64, order="C")
+            self.keep(tokens)
+            drafts.tokens = <int64_t *>cnp.PyArray_DATA(tokens)
+        if draft_logits is None or not length:
+            return drafts
+        cdef c.lk_buffer *proposal = <c.lk_buffer *>self.allocate(1, sizeof(c.lk_buffer))
+        cdef cnp.ndarray q = self.borrow(draft_logits, "draft_logits", proposal)
+        if q.shape[q.ndim - 1] != width or cnp.PyArray_SIZE(q) != count * length * width:
+            raise ValueError(
+                f"draft_logits must have a row of {width} for each of {count} x {length} draft "
+                f"tokens, got shape {shape_of(q)}"
+            )
+        self.keep(q)
+        drafts.logits = proposal
+        return drafts
+
     cdef c.lk_call *start(self) except NULL:
         """Takes the scratch and may release the GIL: only C may run until `finish`."""
         global idle_scratch, idle_scratch_size
@@ -307,6 +332,16 @@ cdef int64_t least_vocab_size(const c.lk_call *call) noexcept:
     return least
 
 
+cdef int check_bitmask(int64_t words, int64_t size) except -1:
+    """A short one is most likely a list of token ids."""
+    if 0 < 2 * 32 * words < size:
+        raise ValueError(
+            f"mask has 32-bit integers, so it is a bitmask, but its {words} words cover under "
+            f"half of the {size} tokens: to allow some ids, pass booleans that are True there"
+        )
+    return 0
+
+
 cdef int raise_failure(c.lk_status status, const char *error) except -1:
     """For the statuses that no argument is to blame for."""
     if status == c.LK_NO_MEMORY:
@@ -314,6 +349,14 @@ cdef int raise_failure(c.lk_status status, const char *error) except -1:
     if status == c.LK_DEVICE_ERROR:
         raise RuntimeError(f"CUDA failed: {error.decode()}")
     return 0
+
+
+cdef Call open_on_device(object like):
+    """A call without rows, on the device and the current stream of an array."""
+    cdef Call call = Call.__new__(Call)
+    call.use_device(device_library(like))
+    call.launch.borrow(like, "device")
+    return call
 
 
 cdef Call open_call(object logits, object errors):

@@ -9,18 +9,18 @@ cimport cython
 cimport numpy as cnp
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.math cimport isnan
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 from libc.string cimport memcpy
 
 from logitkit.kernels cimport _c as c
 from logitkit.kernels cimport _cuda as cuda
-from logitkit.kernels._arrays cimport borrow_mask, require_backend, shape_of, zeroed
-from logitkit.kernels._call cimport Call, open_call, raise_failure
-from logitkit.kernels._launch cimport DeviceState
+from logitkit.kernels._arrays cimport borrow_mask, shape_of, zeroed
+from logitkit.kernels._call cimport Call, check_bitmask, open_call, raise_failure
 from logitkit.kernels._results cimport deliver, new_array, new_reports, new_scalar, row_writer
 from logitkit.kernels._results cimport top_tokens, write_rows
 from logitkit.kernels._settings cimport SETTING_NAMES, bias_items, ids_of, integer, real, seed_of
 from logitkit.kernels._settings cimport store_biases, store_setting, token_array, whole_number
+from logitkit.kernels._slots cimport Slots
 
 cnp.import_array()
 
@@ -99,8 +99,11 @@ cdef class Chain:
     cdef public int64_t bitmask_words  # of its own mask, to be checked against each row; or 0
     cdef readonly str kind
     cdef tuple last_report
-    cdef readonly str missing_on_device
-    cdef DeviceState device_state  # None until it draws on a device
+    cdef Slots slots  # None until it draws on a device
+    cdef int64_t slot
+    cdef int64_t synced  # the tokens that the slot has too; -1 before it has the settings
+    cdef int64_t pending  # at most this many more were drawn there
+    cdef bint is_stale  # the slot may have tokens past those, which the host has dropped
     cdef size_t claimed_at  # the tokens that it had when the current call began
     cdef tuple unread  # a report that is still on the device: its arrays, and the row
 
@@ -114,8 +117,6 @@ cdef class Chain:
             raise MemoryError() if status == c.LK_NO_MEMORY else ValueError(error.decode())
         self.kind = CHAIN_KINDS[c.lk_sampler_kind(self.native)]
         self.logprobs, self.final_logprobs = config.native.logprobs, config.native.final_logprobs
-        cdef const char *missing = c.lk_sampler_missing_on_device(self.native)
-        self.missing_on_device = missing.decode() if missing else None
         if config.native.mask.kind == c.LK_MASK_BITS:
             self.bitmask_words = config.native.mask.length
         self.raw = c.lk_default_settings()
@@ -149,39 +150,92 @@ cdef class Chain:
     cdef inline c.lk_sampler *idle(self) except NULL:
         """The sampler, with all that was drawn for it on a device."""
         self.unused()
-        if self.device_state is not None and self.device_state.native.pending:
-            self.fetch_tokens()
+        if self.pending:
+            self.busy = True
+            try:
+                self.slots.read(self.slot, self.native, self.synced)
+            finally:
+                self.busy = False
+            self.synced, self.pending = self.count_tokens(), 0
         return self.native
 
-    cdef int fetch_tokens(self) except -1:
-        cdef char error[c.LK_ERROR_SIZE]
-        cdef c.lk_status status
-        cdef const cuda.lk_backend *backend = require_backend()
-        cdef DeviceState state = self.device_state
-        self.busy = True
-        with nogil:
-            status = backend.fetch_tokens(self.native, &state.native, state.device, error)
-        self.busy = False
-        raise_failure(status, error)
-        return 0 if status == c.LK_OK else self.changed(status)
+    cdef inline int64_t count_tokens(self) noexcept:
+        cdef c.lk_history history = c.lk_sampler_history(self.native)
+        return history.prompt.count + history.tokens.count
 
-    cdef DeviceState state_on(self, int device):
-        if self.missing_on_device is not None:
-            raise NotImplementedError(
-                f"{self.missing_on_device} has no CUDA kernel: leave it out, or give this Sampler "
-                "logits in CPU memory"
-            )
-        if self.device_state is None or self.device_state.device != device:
-            self.idle()
-            self.device_state = DeviceState.__new__(DeviceState)
-            self.device_state.device = device
-        return self.device_state
+    @property
+    def length(self):
+        """Its tokens, the prompt included."""
+        self.idle()
+        return self.count_tokens()
+
+    @property
+    def steps(self):
+        """Those after the prompt."""
+        return c.lk_sampler_history(self.idle()).tokens.count
+
+    cdef int update_slot(self, Call call) except -1:
+        if self.is_stale or self.synced != self.count_tokens():
+            self.slots.write(call, self.slot, self.native, self.synced)
+            self.synced, self.is_stale = self.count_tokens(), False
+        return 0
+
+    cdef int use_slot(self, Call call, int64_t index, int64_t more) except -1:
+        """For the call's sequence at this index. It moves to a slot of its own if it must."""
+        cdef cuda.lk_launch_context *context = &call.launch.context
+        cdef Slots slots = self.slots
+        if (slots is None or slots.device != context.device
+                or self.count_tokens() + self.pending + more > slots.native.capacity):
+            length = self.length + more
+            if length > c.LK_MAX_HISTORY:
+                self.changed(c.LK_BAD_ARGUMENT)
+            slots = Slots.__new__(Slots)
+            slots.allocate(call, self.native, 1, min(length * 3 // 2 + 1024, c.LK_MAX_HISTORY))
+            self.slots, self.slot, self.synced, self.is_stale = slots, 0, -1, True
+        self.update_slot(call)
+        self.pending += more
+        if not index:  # The call's slots lie anywhere, so their numbers are their addresses.
+            context.slots = cuda.lk_slots(0, INT64_MAX, 1, 1, 0)
+            context.slot_ids = <int64_t *>call.allocate(call.native.rows.count, sizeof(int64_t))
+        context.slots.capacity = max(context.slots.capacity, slots.native.capacity)
+        (<int64_t *>context.slot_ids)[index] = slots.native.memory + self.slot * slots.native.stride
+        return call.keep(slots)
+
+    def check(self, int64_t width, int64_t vocab_size):
+        """Raises as a draw from such rows would."""
+        cdef char error[c.LK_ERROR_SIZE]
+        if c.lk_sampler_check(self.unused(), width, vocab_size, error) != c.LK_OK:
+            raise ValueError(error.decode())
+        check_bitmask(self.bitmask_words, min(vocab_size, self.raw.vocab_size or vocab_size))
+
+    def has_slot(self, Slots slots, int64_t slot):
+        return self.slots is slots and self.slot == slot
+
+    def take_slot(self, Slots slots, int64_t slot):
+        """Makes that slot ready to draw one token for it."""
+        if self.slots is not slots or self.slot != slot:
+            slots.write(slots.open(), slot, self.idle(), -1)
+            self.slots, self.slot, self.is_stale = slots, slot, False
+            self.synced = self.count_tokens()
+        elif self.is_stale or self.synced != self.count_tokens():
+            self.update_slot(slots.open())
+        self.last_report = self.unread = None
+        self.pending += 1
+
+    def leave_slot(self):
+        self.idle()
+        self.slots = None
+
+    def reread_slot(self):
+        """For a slot that may have been rewound, and drawn from any number of times."""
+        self.synced, self.pending = c.lk_sampler_history(self.unused()).prompt.count, 1
 
     cdef int changed(self, c.lk_status status) except -1:
         raise_failure(status, NULL)
         if status != c.LK_OK:
             raise ValueError(f"the history is full: it holds {c.LK_MAX_HISTORY} tokens")
         self.last_report = self.unread = None
+        self.synced, self.is_stale = min(self.synced, self.count_tokens()), True
         return 0
 
     def copy(self):
@@ -190,8 +244,7 @@ cdef class Chain:
         if not twin.native:
             raise MemoryError("no memory for a sampler's history")
         twin.logprobs, twin.final_logprobs, twin.raw = self.logprobs, self.final_logprobs, self.raw
-        twin.kind, twin.missing_on_device = self.kind, self.missing_on_device
-        twin.seed, twin.bitmask_words = self.seed, self.bitmask_words
+        twin.kind, twin.seed, twin.bitmask_words = self.kind, self.seed, self.bitmask_words
         twin.last_report = self.report
         return twin
 
@@ -199,7 +252,7 @@ cdef class Chain:
         cdef cnp.ndarray tokens = token_array(prompt, "prompt")
         cdef uint64_t key = seed_of(seed)
         self.changed(c.lk_sampler_reset(self.unused(), key, ids_of(tokens)))
-        self.seed, self.device_state = key, None
+        self.seed, self.slots, self.pending = key, None, 0
 
     def accept(self, token, mu=None):
         cdef int64_t number = integer(token, "token", 0, c.LK_MAX_VOCABULARY - 1)
@@ -213,9 +266,6 @@ cdef class Chain:
         cdef int64_t drawn = c.lk_sampler_history(self.idle()).tokens.count
         count = integer(count, "the count of tokens to rewind", 0, drawn)
         self.changed(c.lk_sampler_rewind(self.native, count))
-        cdef int64_t left = c.lk_sampler_history(self.native).prompt.count + drawn - count
-        if self.device_state is not None and left < self.device_state.native.synced:
-            self.device_state.native.synced, self.device_state.native.rewound = left, True
 
     def history(self):
         """(prompt, tokens, controls)"""
@@ -247,12 +297,13 @@ cdef class Chain:
             call.settings.vocab_size = self.raw.vocab_size
         return self.bitmask_words and call.check_bitmask(self.bitmask_words, self.raw.vocab_size)
 
-    cdef inline int claim(self, Call call) except -1:
+    cdef inline int claim(self, Call call, int64_t index, int64_t rows) except -1:
         """Marks it busy, with its history up to date where the call's logits lie."""
         if call.launch is None:
             self.idle()
         else:
-            call.launch.add_state(self.state_on(call.launch.context.device), call.native.rows.count)
+            self.unused()
+            self.use_slot(call, index, rows)
         self.unused()
         self.busy = True
         return 0
@@ -266,7 +317,7 @@ cdef class Chain:
         return self.write(self.open(logits, None, None, "raise", adjusted), c.lk_filter_logits)
 
     cdef object write(self, Call call, row_writer kernel):
-        self.claim(call)
+        self.claim(call, 0, 1)
         try:
             return write_rows(call, kernel, None).reshape(-1)
         finally:
@@ -275,7 +326,7 @@ cdef class Chain:
     def top_ids(self, logits, k, logit_bias, bint adjusted):
         """The best k of that row, or all its finite tokens."""
         cdef Call call = self.open(logits, None, logit_bias, "raise", adjusted)
-        self.claim(call)
+        self.claim(call, 0, 1)
         try:
             ids = top_tokens(call, min(k, call.native.rows.width), False)[0]
         finally:
@@ -286,7 +337,7 @@ cdef class Chain:
         """How many tokens survive the leading cuts."""
         cdef Call call = self.open(logits, mask, logit_bias, "raise", adjusted)
         cdef int64_t count
-        self.claim(call)
+        self.claim(call, 0, 1)
         try:
             call.finish(c.lk_sampler_count_leaders(call.start(), &count))
         finally:
@@ -303,7 +354,7 @@ cdef class Chain:
         if self.logprobs >= 0:
             sample_into(call, (self,), uniform, token)
         else:  # The batch's bookkeeping would cost 100 ns.
-            self.claim(call)
+            self.claim(call, 0, 1)
             try:
                 call.finish(c.lk_sampler_sample(call.start(), uniform, token, NULL))
             finally:
@@ -325,7 +376,8 @@ cdef class Chain:
         """The report on a draw that was made on a device; None if its row was refused."""
         arrays, row = self.unread
         drawn = c.lk_sampler_history(self.idle()).tokens
-        logprob, rank, ids, values = [to_host(array[row]) for array in arrays]
+        arrays[:] = [to_host(array) for array in arrays]  # once for the whole batch
+        logprob, rank, ids, values = [array[row] for array in arrays]
         if np.isnan(logprob):
             return None
         count = np.count_nonzero(ids[:self.logprobs] >= 0)
@@ -370,7 +422,7 @@ cdef int claim_all(Call call, tuple chains) except -1:
     for i in range(count):
         try:
             chain = <Chain?>chains[i]
-            chain.claim(call)
+            chain.claim(call, i, share)
         except BaseException:
             release(chains[:i])
             raise
@@ -427,7 +479,7 @@ cdef int sample_into(Call call, tuple chains, const double *uniforms, int64_t *t
     cdef Py_ssize_t row
     arrays = None
     if k >= 0 and call.launch is not None:
-        arrays = new_reports(call, (len(chains),), k, &call.launch.context.reports)
+        arrays = list(new_reports(call, (len(chains),), k, &call.launch.context.reports))
     elif k >= 0:
         reports = host_reports(call, chains, True)
     claim_all(call, chains)
@@ -485,43 +537,21 @@ def report_raw(chains, logits):
             (<Chain>chains[row]).keep_report(&reports[row], targets[row])
 
 
-def verify_chains(chains, logits, tokens, bint by_ratio, draft_logits):
+def verify_chains(chains, logits, tokens, bint by_ratio, draft_logits, mask=None, errors="raise"):
     """The tokens that each chain records, [chains, draft length + 1], padded with -1.
 
     If it raises, no chain has changed.
     """
     chains = tuple(chains)
-    cdef Call call = open_call(logits, "raise")
-    cdef Py_ssize_t count = len(chains)
+    cdef Call call = open_call(logits, errors)
     fit_all(call, chains)
-    if tokens.ndim != 2 or len(tokens) != count:
-        raise ValueError(f"tokens must hold one draft per sampler, got shape {tuple(tokens.shape)}")
-    cdef int64_t length = tokens.shape[1]
-    if call.native.rows.count != count * (length + 1):
-        raise ValueError(
-            f"logits must have {length + 1} rows for each of {count} drafts of {length} tokens, "
-            f"got shape {shape_of(call.logits)}"
-        )
-    cdef c.lk_drafts drafts = c.lk_drafts(sizeof(c.lk_drafts), length, NULL, by_ratio, NULL)
-    if not call.borrow_column(cuda.LK_COLUMN_target, tokens, "tokens", c.LK_INTEGER,
-                              (count, length)):
-        tokens = np.array(tokens, np.int64, order="C")
-        drafts.tokens = <int64_t *>cnp.PyArray_DATA(tokens)
-    cdef c.lk_buffer proposal
-    cdef int64_t width = call.native.rows.width
-    if draft_logits is not None and length:
-        q = call.borrow(draft_logits, "draft_logits", &proposal)
-        if q.shape[q.ndim - 1] != width or cnp.PyArray_SIZE(q) != count * length * width:
-            raise ValueError(
-                f"draft_logits must have a row of {width} for each of {count} x {length} draft "
-                f"tokens, got shape {shape_of(q)}"
-            )
-        drafts.logits = &proposal
+    call.adjust(None, None, mask, None)
+    cdef c.lk_drafts *drafts = call.drafts(len(chains), tokens, by_ratio, draft_logits)
     cdef int64_t *recorded
-    result = new_array(call, (count, length + 1), cnp.NPY_INT64, &recorded)
+    result = new_array(call, (len(chains), drafts.length + 1), cnp.NPY_INT64, &recorded)
     claim_all(call, chains)
     try:
-        call.finish(c.lk_verify(call.start(), &drafts, recorded))
+        call.finish(c.lk_verify(call.start(), drafts, recorded))
     except BaseException:
         roll_back(chains)
         raise

@@ -1,5 +1,5 @@
 # The declarations of common/backend.h.
-from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uintptr_t
 
 from logitkit.kernels cimport _c as c
 
@@ -17,6 +17,7 @@ cdef extern from "common/backend.h":
         LK_COLUMN_sequence
         LK_COLUMN_draw
         LK_COLUMN_target
+        LK_COLUMN_slot
 
     ctypedef struct lk_column:
         const void *data
@@ -24,9 +25,26 @@ cdef extern from "common/backend.h":
         uint8_t code, bits
         bint on_host
 
-    ctypedef struct lk_device_state:
-        int64_t synced, pending
-        bint rewound
+    ctypedef struct lk_slots:
+        uintptr_t memory
+        int64_t count, size, stride, capacity
+
+    ctypedef struct lk_heads:
+        char *data
+        int64_t strides[2]
+
+    ctypedef struct lk_attention:
+        lk_heads queries, keys, values, key_pool, value_pool, out
+        c.lk_dtype dtype
+        int32_t rows, heads, heads_per_key, features, window, chunk
+        const int64_t *sequences
+        const int64_t *positions
+        const int64_t *earlier
+        const int64_t *cells
+        int32_t *cell_table
+        int64_t table_stride
+        float scale, softcap
+        const float *sinks
 
     ctypedef struct lk_results:
         double *numbers
@@ -38,18 +56,21 @@ cdef extern from "common/backend.h":
 
     ctypedef struct lk_backend:
         int32_t device_type
-        c.lk_status (*fetch_tokens)(
-            c.lk_sampler *, lk_device_state *, int32_t, char *error
-        ) noexcept nogil
+        void (*size_slots)(lk_slots *, const c.lk_sampler *, int64_t width) noexcept
+        c.lk_status (*write_slot)(c.lk_call *, int64_t, const c.lk_sampler *, int64_t) noexcept
+        c.lk_status (*read_slot)(c.lk_call *, int64_t, c.lk_sampler *, int64_t) noexcept nogil
+        c.lk_status (*edit_slots)(c.lk_call *, int64_t, const int64_t *, int64_t width) noexcept
+        c.lk_status (*attend)(c.lk_call *, const lk_attention *) noexcept
         void (*set_shape)(int32_t cluster_size, bint split) noexcept
 
     ctypedef struct lk_launch_context:
         const lk_backend *backend
         int32_t device
         void *stream
-        void *(*allocate)(void *owner, size_t size, int64_t sampler) noexcept
+        void *(*allocate)(void *owner, size_t size) noexcept
         void *owner
         lk_column *columns
         bint seeded, mask_on_host
-        lk_device_state **device_states
+        lk_slots slots
+        const int64_t *slot_ids
         lk_results reports

@@ -1,30 +1,21 @@
 """The launch context of a call whose logits lie on a GPU."""
 
 cimport cython
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport uintptr_t
 
 from logitkit.kernels._arrays cimport borrow_on_device, describe_mask, device_library
-from logitkit.kernels._arrays cimport require_backend, shape_of, zeroed
+from logitkit.kernels._arrays cimport require_backend, shape_of
 from logitkit.kernels._dlpack cimport current_stream
 from logitkit.kernels._settings cimport is_plain
 
 cnp.import_array()
 
 
-@cython.final
-cdef class DeviceState:
-    """A sampler's copy on a device, and the array that holds it."""
-
-
-cdef void *allocate_for(void *owner, size_t size, int64_t sampler) noexcept:
+cdef void *allocate_for(void *owner, size_t size) noexcept:
     cdef Launch launch = <Launch>owner
     cdef void *address
     try:
-        memory = launch.empty((size or 1,), "uint8", &address)
-        if sampler >= 0:
-            launch.kept.append((<DeviceState>launch.states[sampler]).memory)
-            (<DeviceState>launch.states[sampler]).memory = memory
-        launch.kept.append(memory)
+        launch.kept.append(launch.empty((size or 1,), "uint8", &address))
         return address
     except BaseException as error:
         launch.error = error
@@ -92,14 +83,3 @@ cdef class Launch:
         array, start = self.library.empty(self.like, shape, dtype)
         address[0] = <void *><uintptr_t>start
         return array
-
-    cdef int add_state(self, DeviceState state, size_t most) except -1:
-        """That of the call's next sampler, of at most `most`."""
-        if self.states is None:
-            pointers = zeroed(most, sizeof(void *))
-            self.kept.append(pointers)
-            self.states = []
-            self.context.device_states = <cuda.lk_device_state **>cnp.PyArray_DATA(pointers)
-        self.context.device_states[len(self.states)] = &state.native
-        self.states.append(state)
-        return 0

@@ -1,6 +1,7 @@
 """The array libraries whose CUDA arrays the kernels take, and the kernels' own library."""
 
 import ctypes
+import importlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,22 @@ def load_backend(path: Path) -> int:
     table = ctypes.CDLL(str(path)).lk_cuda_backend
     table.restype = ctypes.c_void_p
     return int(table())
+
+
+def array_on(device: Any) -> Any:
+    """An array on a device of torch or CuPy; None for the CPU."""
+    if device is None or (isinstance(device, str) and device == "cpu"):
+        return None
+    if (cupy := sys.modules.get("cupy")) and isinstance(device, cupy.cuda.Device):
+        with device:
+            return cupy.empty(1)
+    torch = importlib.import_module("torch")
+    try:
+        if (place := torch.device(device)).type not in ("cpu", "cuda"):
+            raise ValueError("logitkit runs on the CPU and on CUDA")
+        return torch.empty(1, device=place)
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:  # The first is torch's.
+        raise ValueError(f"device {device!r} cannot be used: {error}") from None
 
 
 class Torch:

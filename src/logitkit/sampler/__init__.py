@@ -1,7 +1,9 @@
 """Sampling with a history."""
 
+from logitkit.sampler.batch import BatchSampler
+from logitkit.sampler.reports import BatchLogprobs
 from logitkit.sampler.sampler import Logprobs, Sampler, sample_batch
 from logitkit.sampler.settings import Settings
 from logitkit.sampler.verification import verify
 
-__all__ = ["Logprobs", "Sampler", "Settings", "sample_batch", "verify"]
+__all__ = ["BatchLogprobs", "BatchSampler", "Logprobs", "Sampler", "Settings", "sample_batch", "verify"]

@@ -109,8 +109,8 @@ class Sampler:
 
     @property
     def missing_on_device(self) -> str | None:
-        """The first of its settings that keeps it from drawing on a GPU."""
-        return "processors" if self._processors else self._chain.missing_on_device
+        """The setting that keeps it from drawing on a GPU, which can only be `processors`."""
+        return "processors" if self._processors else None
 
     def reset(self, prompt: Iterable[int] = ()) -> None:
         """Start a new text after these token ids."""

@@ -49,26 +49,14 @@ def verify(
     If it raises, no sampler has changed. For logits on a GPU, the result is an array there, [K + 1]
     or [B, K + 1], padded with -1. A sequence that needed a refused row gets -1 throughout.
     """
-    check_choice("rule", rule, Rule)
-    if rule == "coupled" and draft_logits is not None:
-        raise ValueError(
-            'draft_logits is for rule="ratio": the coupled rule needs no probabilities'
-        )
+    check_rule(rule, draft_logits)
     single = isinstance(sampler, Sampler)
     samplers = bounded_list(sampler, "sampler") if isinstance(sampler, Sequence) else [sampler]
     for each in samplers:
         if not isinstance(each, Sampler):
             raise TypeError(f"sampler must be a Sampler or a list of them, got {each!r:.60}")
-        if each._processors or "logprobs" in each._settings:
-            raise ValueError(
-                "verify takes no Sampler with processors or logprobs: for the coupled rule, call "
-                "sample on each row until a token differs from the draft's"
-            )
-    if isinstance(tokens, range):
-        tokens = bounded_list(tokens, "tokens")
-    drafts = tokens if on_device(logits) and on_device(tokens) else np.asarray(tokens)
-    if not on_device(drafts) and drafts.size and not np.can_cast(drafts.dtype, np.int64):
-        raise TypeError(f"tokens must be token ids, got {drafts.dtype}")
+        check_verifiable(each)
+    drafts = read_drafts(tokens, logits)
     chains = [each._chain for each in samplers]
     found = verify_chains(
         chains, logits, drafts[None] if single else drafts, rule == "ratio", draft_logits
@@ -77,3 +65,28 @@ def verify(
         return found[0] if single else found
     texts = [[token for token in row if token >= 0] for row in found.tolist()]
     return texts[0] if single else texts
+
+
+def check_rule(rule: Rule, draft_logits: Any) -> None:
+    check_choice("rule", rule, Rule)
+    if rule == "coupled" and draft_logits is not None:
+        raise ValueError(
+            'draft_logits is for rule="ratio": the coupled rule needs no probabilities'
+        )
+
+
+def check_verifiable(sampler: Sampler) -> None:
+    if sampler._processors or "logprobs" in sampler._settings:
+        raise ValueError(
+            "verify takes no Sampler with processors or logprobs: for the coupled rule, call "
+            "sample on each row until a token differs from the draft's"
+        )
+
+
+def read_drafts(tokens: Any, logits: Any) -> Any:
+    if isinstance(tokens, range):
+        tokens = bounded_list(tokens, "tokens")
+    drafts = tokens if on_device(logits) and on_device(tokens) else np.asarray(tokens)
+    if not on_device(drafts) and drafts.size and not np.can_cast(drafts.dtype, np.int64):
+        raise TypeError(f"tokens must be token ids, got {drafts.dtype}")
+    return drafts

@@ -192,15 +192,17 @@ template <class T, class U> DEVICE T atomicAdd(T *at, U value) {
 template <class T, class U> DEVICE T atomicOr(T *at, U value) {
     return atomicExch(at, *at | value);
 }
+template <class T, class U> DEVICE T atomicAnd(T *at, U value) {
+    return atomicExch(at, *at & value);
+}
 DEVICE int atomicMax(int *at, int value) { return atomicExch(at, max(*at, value)); }
 
 DEVICE int __popc(uint32_t bits) { return __builtin_popcount(bits); }
-DEVICE int __popcll(uint64_t bits) { return __builtin_popcountll(bits); }
 DEVICE int __ffs(int bits) { return __builtin_ffs(bits); }
-DEVICE int __ffsll(long long bits) { return __builtin_ffsll(bits); }
 DEVICE int __clzll(long long bits) { return bits ? __builtin_clzll(bits) : 64; }
 
 DEVICE long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
+DEVICE double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 DEVICE int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 DEVICE float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 
@@ -211,6 +213,7 @@ DEVICE float __double2float_ru(double value) {
 
 DEVICE float max_or_nan(float a, float b) { return isnan(a) || isnan(b) ? NAN : max(a, b); }
 DEVICE float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+DEVICE float fast_reciprocal(float x) { return 1 / x; }
 DEVICE float fast_log(float x) { return logf(x); }
 
 DEVICE float widen_half(uint32_t bits) {
@@ -219,6 +222,8 @@ DEVICE float widen_half(uint32_t bits) {
                                 : ldexpf(exponent ? 1024 + fraction : 2 * fraction, exponent - 25);
     return bits >> 15 ? -size : size;
 }
+
+DEVICE uint16_t narrow_half(float x) { return __builtin_bit_cast(uint16_t, (_Float16)x); }
 
 /* A GPU faults on these. */
 template <class T> DEVICE T read_input(const void *address) {
@@ -261,12 +266,9 @@ struct DeviceGuard {
     explicit DeviceGuard(int) {}
 };
 
-struct DeviceProperties {
-    int sm_count, max_cluster_size;
-};
-
-template <class Kernel> const char *prepare(Kernel, int, int, int, DeviceProperties *properties) {
-    *properties = {4, 16};
+/* With so little shared memory, the tests' wider rows need the device's. */
+template <class Kernel, class Limits> const char *prepare(Kernel, int, int, Limits *limits) {
+    *limits = {4, 16, 44'000};
     return nullptr;
 }
 
@@ -299,13 +301,9 @@ const char *launch(void (*kernel)(Arguments...), LaunchConfig shape, void *,
 
 inline bool is_capturing(void *) { return getenv("LOGITKIT_EMULATE_CAPTURE"); }
 
-inline const char *copy_on_device(void *to, const void *from, size_t size, void *) {
+inline const char *download(void *to, const void *from, size_t size) {
     memcpy(to, from, size);
     return nullptr;
-}
-
-inline const char *download(void *to, const void *from, size_t size) {
-    return copy_on_device(to, from, size, nullptr);
 }
 
 } // namespace platform

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import transformers
 
-from logitkit.sampler.settings import SETTINGS, Works
 
 # Settings that come with each call, and transformers' name for each.
 _PER_CALL = {
@@ -61,14 +60,14 @@ def check_attached_settings(settings: Mapping[str, Any]) -> None:
 
 
 def plan_call(
-    prepared: list[Any], config: Any, attached: Mapping[str, Any], *, on_gpu: bool, padded: bool
+    prepared: list[Any], config: Any, attached: Mapping[str, Any], *, padded: bool
 ) -> Plan:
     """Reads transformers' own list, so its defaults, checks and spellings of "off" all hold."""
     processors = transformers.LogitsProcessorList(prepared)
     if renormalize := bool(processors) and type(processors[-1]) is transformers.LogitNormalization:
         processors.pop()
     if config.do_sample:
-        settings = {**attached, **_take_warpers(processors, attached, on_gpu)}
+        settings = {**attached, **_take_warpers(processors)}
     else:
         settings = {name: attached[name] for name in attached.keys() - _SAMPLING_ONLY}
         settings["temperature"] = 0
@@ -79,30 +78,16 @@ def plan_call(
     return Plan(processors, settings | {"preset": "transformers"}, renormalize)
 
 
-def _take_warpers(
-    processors: list[Any], attached: Mapping[str, Any], on_gpu: bool
-) -> dict[str, Any]:
+def _take_warpers(processors: list[Any]) -> dict[str, Any]:
     """Only from the end of the list: what precedes a processor that stays must stay too."""
     settings = {}
     for kind, (setting, attribute) in reversed(_WARPERS.items()):
         if processors and type(processors[-1]) is kind and _is_stock(processors[-1]):
             value = getattr(processors[-1], attribute)
             value = value.item() if hasattr(value, "item") else value
-            if on_gpu and Works.GPU not in SETTINGS[setting].works:
-                _check_none_precedes(setting, attached)
-                break
             processors.pop()
             settings[setting] = value
     return settings
-
-
-def _check_none_precedes(warper: str, attached: Mapping[str, Any]) -> None:
-    """The Sampler runs after transformers' warpers, so its penalties would follow their cuts."""
-    if names := attached.keys() - {"shared_noise"}:
-        raise NotImplementedError(
-            f"{warper} has no CUDA kernel, and transformers' own would run before the attached "
-            f"{min(names)}: leave one of them out, or move the model to the CPU"
-        )
 
 
 def _is_stock(warper: Any) -> bool:

@@ -85,7 +85,7 @@ class _Attached:
         if config.is_assistant:  # Drafts belong to another model's assisted generation.
             return loop(logits_processor, stopping_criteria, config)
         # transformers moves the logits to where the ids are.
-        on_gpu = _draws_on_gpu(input_ids.device, "input_ids")
+        require_kernels(input_ids.device, "input_ids")
 
         mask, encoded = given.get("attention_mask"), None
         if self.config.is_encoder_decoder:
@@ -104,7 +104,7 @@ class _Attached:
         )
         padded = any(len(prompt) < input_ids.shape[1] for prompt in prompts)
         plan = arguments.plan_call(
-            logits_processor, config, call.settings, on_gpu=on_gpu, padded=padded
+            logits_processor, config, call.settings, padded=padded
         )
         stops = TrackedCriteria(stopping_criteria, len(input_ids), input_ids.device)
         keeps_scores = bool(config.return_dict_in_generate and config.output_scores)
@@ -124,17 +124,13 @@ def attach(model: Any, settings: dict[str, Any], /) -> None:
     if stock_class._sample is not GenerationMixin._sample or "generate" in vars(model):
         raise TypeError(f"this {stock_class.__name__} has a decoding loop of its own")
     # Offloaded weights are on "meta" between their turns.
-    on_gpu = model.device.type != "meta" and _draws_on_gpu(model.device, "the model")
+    if model.device.type != "meta":
+        require_kernels(model.device, "the model")
     settings = {name: value for name, value in settings.items() if value is not None}
     arguments.check_attached_settings(settings)
     tokenizer = settings.pop("tokenizer", None)
     settings = copy_settings(strings.in_tokens(settings, tokenizer, model.name_or_path))
-    missing = Sampler(preset="transformers", **settings).missing_on_device
-    if on_gpu and missing:
-        raise NotImplementedError(
-            f"{missing} has no CUDA kernel, and transformers lacks it: "
-            "leave it out, or move the model to the CPU"
-        )
+    Sampler(preset="transformers", **settings)  # Bad settings raise now.
     model._logitkit_settings = settings
     model.__class__ = _attached_class(stock_class)
 
@@ -143,11 +139,6 @@ def detach(model: Any, /) -> None:
     if isinstance(model, _Attached):
         vars(model).pop("_logitkit_settings", None)
         model.__class__ = model._logitkit_stock_class
-
-
-def _draws_on_gpu(device: torch.device, subject: str) -> bool:
-    require_kernels(device, subject)
-    return on_device(torch.empty(1, device=device))
 
 
 def _call_of(model: _Attached) -> _Call:
