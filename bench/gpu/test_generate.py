@@ -1,13 +1,11 @@
-"""Tokens per second on a random model of Qwen2.5-0.5B's shape, beside transformers' `generate`."""
+"""Whole jobs on random models of Qwen2.5's shapes, beside transformers' own ways to generate."""
 
-import copy
-from functools import partial
-from statistics import median
 from time import perf_counter
 
+import numpy as np
+import pytest
 import torch
 import transformers
-from gpu.engines import Unpipelined
 from support.tiny_transformers import make_tokenizer
 from support.tiny_vocabulary import IDS
 from tokenizers.models import BPE
@@ -15,77 +13,104 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import logitkit as lk
 
-QWEN = {
-    "vocab_size": 151_936,
-    "hidden_size": 896,
-    "intermediate_size": 4864,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 14,
-    "num_key_value_heads": 2,
-    "tie_word_embeddings": True,
+SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+SHAPES = {
+    "0.5B": dict(zip(SIZES, (896, 4864, 24, 14), strict=True))
+    | {"vocab_size": 151_936, "num_key_value_heads": 2, "tie_word_embeddings": True},
+    "7B": dict(zip(SIZES, (3584, 18_944, 28, 28), strict=True))
+    | {"vocab_size": 152_064, "num_key_value_heads": 4},
 }
-TINY = QWEN | {"vocab_size": 512, "hidden_size": 28, "intermediate_size": 8, "num_hidden_layers": 1}
-PROMPT = list(range(10, 42))
+TINY = dict(zip(SIZES, (16, 8, 1, 2), strict=True)) | {"vocab_size": 512, "num_key_value_heads": 1}
 CUTS = {"temperature": 0.8, "top_p": 0.95, "top_k": 0}
-# cuDNN's attention makes a plan for each new length, which would be most of so short a run.
+PROMPT_LENGTH = 32
+# cuDNN's attention makes a plan for each new length, which would be most of transformers' time.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def contenders(model):
-    """Each takes the numbers of samples and of steps, and returns the tokens, on the host."""
-    words = IDS | {f"w{token}": token for token in range(len(IDS), model.config.vocab_size)}
-    pipelined = lk.load(model, tokenizer=make_tokenizer(BPE(words, [], byte_fallback=True)))
-    pipelined.end_tokens = frozenset()
-    unpipelined = copy.copy(pipelined)
-    unpipelined.__class__ = Unpipelined
-    ids = torch.tensor([PROMPT], device=model.device)
+# Each takes the model, and gives a job: from prompts and a number of steps to tokens on the host.
+def ours(**options):
+    def prepare(model):
+        engine = lk.load(model, tokenizer=model.tokenizer, **options)
+        engine.end_tokens = frozenset()
+        assert not engine.why_eager, engine.why_eager
+        return lambda prompts, steps: [
+            each.tokens for each in lk.generate(engine, prompts, max_tokens=steps, seed=0, **CUTS)
+        ]
 
-    def ours(engine, samples, steps):
-        results = lk.generate(engine, PROMPT, n=samples, max_tokens=steps, seed=0, **CUTS)
-        return [each.tokens for each in results]
-
-    def with_transformers(prepare, samples, steps):
-        given = {"max_new_tokens": steps, "num_return_sequences": samples, **CUTS}
-        found = prepare(model).generate(ids, do_sample=True, **given)
-        return found[:, len(PROMPT) :].tolist()
-
-    return {
-        "logitkit": partial(ours, pipelined),
-        "unpipelined": partial(ours, unpipelined),
-        "attached": partial(with_transformers, lk.attach),
-        "stock": partial(with_transformers, lk.detach),
-    }
+    return prepare
 
 
-def test_tokens_per_second(device, benchmark, capsys):
+def stock(**options):
+    def prepare(model):
+        def job(prompts, steps):
+            ids = torch.tensor(prompts, device=model.device)
+            found = model.generate(ids, do_sample=True, max_new_tokens=steps, **CUTS, **options)
+            return found[:, ids.shape[1] :].tolist()
+
+        return job
+
+    return prepare
+
+
+def continuous_batching(model):
+    def job(prompts, steps):
+        config = transformers.GenerationConfig(
+            do_sample=True, max_new_tokens=steps, eos_token_id=-1, **CUTS
+        )
+        batching = transformers.ContinuousBatchingConfig(use_cuda_graph=True, max_memory_percent=0.3)
+        found = model.generate_batch(prompts, config, batching, persistent_manager=True)
+        return [each.generated_tokens for each in found.values()]
+
+    return job
+
+
+# the contenders, and the least ratio of a peer's time to ours on the small shape
+RACES = {
+    "default": ({"logitkit": ours(), "stock": stock()}, {"stock": 7}),
+    "compiled": (
+        {"logitkit": ours(compile=True), "static": stock(cache_implementation="static")},
+        {"static": 2},
+    ),
+    "batching": ({"logitkit": ours(), "continuous": continuous_batching}, {"continuous": 1}),
+}
+
+
+@pytest.mark.parametrize("count", [1, 32])
+@pytest.mark.parametrize("race", RACES)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_gpu_generate(device, benchmark, record, capsys, shape, race, count):
     is_full = device.type == "cuda" and not benchmark.disabled
-    shape, steps, rounds = (QWEN, 32, 3) if is_full else (TINY, 4, 1)
+    steps = 128 if is_full else 3
     torch.manual_seed(0)
     with device:
-        config = transformers.Qwen2Config(**shape, pad_token_id=0)
+        config = transformers.Qwen2Config(**SHAPES[shape] if is_full else TINY, pad_token_id=0)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    calls = contenders(model)
+    words = IDS | {f"w{token}": token for token in range(len(IDS), config.vocab_size)}
+    model.tokenizer = make_tokenizer(BPE(words, [], byte_fallback=True))
+    contenders, goals = RACES[race if is_full else "default"]
+    rng, seconds, warm_ups = np.random.default_rng(0), {}, {}
 
-    def measure(samples):
-        seconds, texts = {name: [] for name in calls}, {}
-        for call in calls.values():
-            call(samples, 3)
-        for _ in range(rounds):
-            for name, call in calls.items():
-                started = perf_counter()
-                texts[name] = call(samples, steps)
-                seconds[name].append(perf_counter() - started)
-                assert [len(text) for text in texts[name]] == [steps] * samples
-        assert texts["logitkit"] == texts["unpipelined"]
-        return {name: samples * steps / median(times) for name, times in seconds.items()}
+    def run(job):
+        prompts = rng.integers(10, config.vocab_size, (count, PROMPT_LENGTH if is_full else 2))
+        started = perf_counter()
+        texts = job(prompts.tolist(), steps)
+        assert [len(text) for text in texts] == [steps] * count
+        return perf_counter() - started
 
     with sdpa_kernel(ATTENTION):
-        rates = benchmark.pedantic(lambda: {samples: measure(samples) for samples in (1, 16)})
-    benchmark.extra_info.update(transformers=transformers.__version__, tokens_per_second=rates)
+        for name, prepare in contenders.items():
+            started = perf_counter()
+            run(job := prepare(model))
+            first = perf_counter() - started
+            seconds[name] = min(run(job), run(job))
+            warm_ups[name] = first - seconds[name]
+    benchmark.pedantic(lambda: None)
+    if not is_full:
+        return
+    record(seconds, goals if shape == "0.5B" else {})
     with capsys.disabled():
-        print(f"\ntokens/s over {steps} steps, transformers {transformers.__version__}, {CUTS}")
-        for samples, found in rates.items():
-            cells = (
-                f"{name} {rate:.1f} ({rate / found['stock']:.2f}x)" for name, rate in found.items()
+        for name, taken in seconds.items():
+            print(
+                f"\n{shape}, {race}, {count} x {steps} tokens: {name} {count * steps / taken:.0f} "
+                f"a second, after {warm_ups[name]:.1f} s to load and warm up"
             )
-            print(f"{samples:3} samples:", "  ".join(cells))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from logitkit.checks import bounded_list, check_integer, check_tokens
 from logitkit.kernels import Rows
 from logitkit.kernels.head import TiledHead
+from logitkit.sampler import BatchSampler
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
@@ -16,6 +17,8 @@ JsonSchema = Mapping[str, Any] | str | type[Any]
 """A dict, JSON text, or the class of a pydantic model."""
 
 MAX_SEQUENCES = 256
+MAX_SLOT_LENGTH = 2**16
+"""The scheduler draws for a longer text in a slot of its own, which grows."""
 MAX_GRAMMAR_CHARACTERS = 2**22
 LONGEST_DRAFT = 16
 """Invariance is measured for batches of a token and up to this many more."""
@@ -152,8 +155,23 @@ class Pipelined(Protocol):
     def read_ahead(self, sequences: Sequence[int], tokens: Any) -> list[int]:
         """Queue the pass for a device array of one new token a sequence, and then read the array.
 
-        Earlier rows expire, but the cache and `version` stay as they are. If the next change is a
-        `feed` of just these tokens, it returns that pass's rows; any other discards the pass.
+        Earlier rows expire, but the cache and `version` stay as they are. The next `feed` takes that
+        pass's row for each sequence that gets just its token, and discards the others.
+        """
+
+
+@runtime_checkable
+class Captured(Protocol):
+    """What a Pipelined engine may add, to make the draw and the next pass one CUDA graph."""
+
+    @property
+    def batch_sampler(self) -> BatchSampler | None:
+        """It has a slot for each sequence, of the same number."""
+
+    def draw_ahead(self, sequences: Sequence[int], rows: Rows) -> list[int] | None:
+        """Draw for each sequence from its row of the last `feed`, and go on as `read_ahead`.
+
+        None says that this pass cannot be captured, and that nothing was drawn.
         """
 
 
@@ -181,6 +199,11 @@ def cache_size_of(engine: Engine) -> int:
 def own_prompt_length_of(engine: Engine) -> int:
     """The room in each sequence that a fusion's members take for prompts of their own."""
     return getattr(engine, "own_prompt_length", 0)
+
+
+def why_eager_of(engine: Engine) -> str | None:
+    """Why an engine on a GPU runs without CUDA graphs. It may say so as this attribute."""
+    return getattr(engine, "why_eager", None)
 
 
 def fallbacks_of(engine: Engine) -> Sequence[str]:

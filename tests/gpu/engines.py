@@ -13,13 +13,13 @@ from logitkit.engines.transformers.engine import TransformersEngine
 
 
 class Unpipelined(TransformersEngine):
-    read_ahead = None
+    read_ahead = draw_ahead = None
 
 
 class OnHost(TransformersEngine):
     """Its rows go to the CPU's kernels."""
 
-    output_head = None
+    output_head = batch_sampler = None
 
     def feed(self, feeds):
         (logits,) = super().feed(feeds).buffers

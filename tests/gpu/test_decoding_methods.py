@@ -34,9 +34,9 @@ def test_logprobs(model, final):
         assert found.logprob == pytest.approx(wanted.logprob, abs=1e-4)
 
 
-def test_a_stage_without_a_kernel_is_named(model):
-    with pytest.raises(NotImplementedError, match="typical_p"):
-        lk.generate(load(model), PROMPT, typical_p=0.5)
+def test_processors_are_refused(model):
+    with pytest.raises(NotImplementedError, match="processors"):
+        lk.generate(load(model), PROMPT, processors=[lambda tokens, logits: None])
 
 
 @pytest.mark.parametrize("rule", ["coupled", "ratio"])
@@ -167,9 +167,9 @@ def test_constraints(model):
 def test_a_mixed_batch_that_waits_for_slots(model):
     extras = [{}, {"n": 2}, {"logprobs": 1}, {"draft": "lookup", "draft_length": 2}, {"top_p": 0.5}]
     requests = [lk.Request([*PROMPT, 50 + i], **extras[i % 5]) for i in range(9)]
-    requests += [lk.Request(PROMPT, regex="[a-h]+"), lk.Request(PROMPT, typical_p=0.5)]
+    requests += [lk.Request(PROMPT, regex="[a-h]+"), lk.Request(PROMPT, processors=[lambda *_: None])]
     cpus = lk.generate(load(model, OnHost, max_sequences=4), requests, **RUN)
-    with pytest.warns(RuntimeWarning, match="1 of 11 prompts failed.*typical_p"):
+    with pytest.warns(RuntimeWarning, match="1 of 11 prompts failed.*processors"):
         ours = lk.generate(load(model, max_sequences=4), requests, **RUN)
     assert ours[:-1] == cpus[:-1]
 

@@ -50,15 +50,16 @@ def test_bfloat16(model):
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_step_waits_for_nothing_but_its_tokens(device, model, count):
     settings = {"mask": LETTERS, "top_p": 0.9, "repetition_penalty": 1.1, "max_tokens": 40}
-    scheduler = lk.Scheduler(load(model))
-    stream = scheduler.add(PROMPT, n=count, seed=3, **settings)
-    scheduler.step()
     passes = spoil(model, after=99)
+    scheduler = lk.Scheduler(load(model, cuda_graphs=False))
+    stream = scheduler.add(PROMPT, n=count, seed=3, **settings)
+    passes.clear()
+    scheduler.step()
     with never_waiting(device):
         for _ in range(8):
             scheduler.step()
     assert [len(each.tokens) for each in stream.generations] == [9] * count
-    assert len(passes) == 9  # The last is for the tenth token.
+    assert len(passes) == 10  # The last is for the tenth token.
 
 
 def test_no_pass_is_run_twice_or_past_a_known_end(model):

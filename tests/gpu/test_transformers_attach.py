@@ -51,7 +51,7 @@ def test_draws_are_the_cpus(model):
     ],
     ids=lambda cuts: "+".join(cuts),
 )
-def test_each_cut_is_made_by_a_kernel_or_by_the_host(model, cuts):
+def test_each_cut_is_transformers_own(model, cuts):
     given = {"do_sample": True, "temperature": 0.7, "max_new_tokens": 2, **cuts, **OUTPUTS}
     stock = generate(model, **given)
     output = generate(lk.attach(model), seed=[3, 4], **given)
@@ -59,14 +59,10 @@ def test_each_cut_is_made_by_a_kernel_or_by_the_host(model, cuts):
     assert_drawn_as_on_the_cpu(output, output.scores, [3, 4])
 
 
-def test_what_neither_can_run_raises(model):
-    with pytest.raises(NotImplementedError, match=r"xtc.* has no CUDA kernel"):
-        lk.attach(model, xtc_probability=0.5)
-    lk.attach(model, presence_penalty=1.0)
-    with pytest.raises(NotImplementedError, match=r"typical_p .* attached presence_penalty"):
-        generate(model, do_sample=True, typical_p=0.5)
-    with pytest.raises(NotImplementedError, match="typical_p"):
-        generate(lk.detach(model), logits_processor=[lk.for_transformers(typical_p=0.5)])
+def test_stages_that_transformers_lacks(model):
+    own = {"xtc_probability": 0.5, "presence_penalty": 1.0, "dry_multiplier": 1.0, "dry_breakers": []}
+    output = generate(lk.attach(model, **own), do_sample=True, typical_p=0.5, top_k=0, seed=[3, 4], **OUTPUTS)
+    assert_drawn_as_on_the_cpu(output, output.logits, [3, 4], typical_p=0.5, **own)
 
 
 def test_a_bad_row_raises_unless_it_has_finished(model):

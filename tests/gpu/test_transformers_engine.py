@@ -57,10 +57,10 @@ def model(device):
     return model_on(device)
 
 
-@pytest.fixture
-def ahead(device, model):
+@pytest.fixture(params=[True, False], ids=["captured", "eager"])
+def ahead(request, device, model):
     """An engine that has run ahead with the tokens 8 and 9."""
-    engine = load(model)
+    engine = load(model, cuda_graphs=request.param)
     rows = engine.feed([Feed(0, [4, 5]), Feed(1, [6])])
     tokens, version = torch.tensor([8, 9], device=device), engine.version
     with never_waiting(device):
@@ -71,6 +71,7 @@ def ahead(device, model):
     return engine
 
 
+@pytest.mark.parametrize("ahead", [False], indirect=True)
 def test_feeding_the_pending_tokens_runs_no_pass(ahead, model):
     passes = spoil(model, after=99)
     rows = ahead.feed([Feed(0, [8]), Feed(1, [9])])
@@ -86,18 +87,21 @@ def test_feeding_the_pending_tokens_runs_no_pass(ahead, model):
         (None, [Feed(0, [8]), Feed(1, [7])], [[4, 5, 8], [6, 7]]),
         (None, [Feed(1, [9]), Feed(0, [8])], [[6, 9], [4, 5, 8]]),
         (None, [Feed(1, [9, 3])], [[6, 9, 3]]),
+        (None, [Feed(0, [8]), Feed(1, [9])], [[4, 5, 8], [6, 9]]),
+        (None, [Feed(2, [3, 3]), Feed(1, [9])], [[3, 3], [6, 9]]),
         (("truncate", 0, 1), [Feed(0, [8]), Feed(1, [9])], [[4, 8], [6, 9]]),
         (("fork", 0, 1), [Feed(0, [8]), Feed(1, [9])], [[4, 5, 8], [4, 5, 9]]),
         (("feed", [Feed(2, [3, 3])]), [Feed(0, [8]), Feed(1, [9])], [[4, 5, 8], [6, 9]]),
     ],
 )
-def test_anything_else_is_computed_anew(ahead, model, change, feeds, texts):
+def test_what_the_pass_did_not_foresee_is_computed_anew(ahead, model, change, feeds, texts):
     if change:
         getattr(ahead, change[0])(*change[1:])
     assert_rows(ahead.feed(feeds), model, texts)
     assert [ahead.tokens(feed.sequence) for feed in feeds] == texts
 
 
+@pytest.mark.parametrize("ahead", [False], indirect=True)
 def test_ctrl_c_in_a_second_pass_ahead_discards_the_first(ahead, model, device):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -108,6 +112,7 @@ def test_ctrl_c_in_a_second_pass_ahead_discards_the_first(ahead, model, device):
     assert_rows(ahead.feed([Feed(0, [3])]), model, [[4, 5, 8, 3]])
 
 
+@pytest.mark.parametrize("ahead", [False], indirect=True)
 def test_ids_out_of_range_never_reach_the_embedding(ahead, model, device):
     passes = spoil(model, after=99)
     assert ahead.read_ahead([0, 1], torch.tensor([-1, 999], device=device)) == [-1, 999]

@@ -49,6 +49,8 @@ def add_flags(parser: argparse.ArgumentParser, *, fusion: bool = True) -> None:
             help="what runs the models; once, or once for each --model (default: llama.cpp)",
         )
         add_flag(group, "device", str, "for transformers: cpu (default), cuda or cuda:N")
+        add_flag(group, "cuda_graphs", bool, "for transformers on a GPU (default: if it can)")
+        add_flag(group, "compile", bool, "add torch.compile to those graphs (default: off)")
         _add_fusion_flags(parser)
 
 
@@ -94,7 +96,7 @@ def load_model(
 ) -> Engine:
     """`place` says which --model's engine it takes. Fewer `sequences` take a smaller cache."""
     more: dict[str, Any] = {"max_sequences": sequences} if arguments.max_sequences is None else {}
-    more["device"] = arguments.device
+    more |= {name: getattr(arguments, name) for name in ("device", "cuda_graphs", "compile")}
     more["invariant"] = bool(getattr(arguments, "invariant", False))
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: say(message)

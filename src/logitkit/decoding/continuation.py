@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from logitkit.decoding.arrays import checked_token, read_token
-from logitkit.decoding.fusion import provenance_of
+from logitkit.decoding.drawing import draw_together
+from logitkit.decoding.fusion import engines_in, provenance_of
 from logitkit.decoding.reply import Delta
 from logitkit.decoding.reply.answer import FinishReason
 from logitkit.decoding.request import PreparedRequest
 from logitkit.decoding.result import Generation, Timings
 from logitkit.decoding.scheduling import Job, JobScheduler, Reducer, TokenSequence
 from logitkit.decoding.speculation import DraftOptions, Speculation
-from logitkit.engine import Pipelined
-from logitkit.kernels import Rows, on_device, to_host
-from logitkit.sampler import Logprobs, Sampler, sample_batch
+from logitkit.engine import why_eager_of
+from logitkit.kernels import Rows, on_device
+from logitkit.sampler import Logprobs, Sampler
 from logitkit.sampler.settings import SETTINGS
 
 
@@ -40,13 +40,13 @@ class Continuation(Job):
             self._speculation = Speculation(drafts, request, sampler, self._sequence)
         self._grammar = request.reply.grammar()
         settings = sampler.settings
-        self._has_logprobs = "logprobs" in settings
+        self.has_logprobs = "logprobs" in settings
         self._is_plain = not (self._grammar or self._speculation or settings.get("processors"))
         self._draws_forced_tokens = any(SETTINGS[name].needs_row for name in settings)
         self._bias = settings.get("logit_bias", {})
         self._parser = request.reply.parser()
         self._provenance = provenance_of(request.engine)._replace(fallbacks=())
-        self._timings, self._draws, self._is_on_device = Timings(), 0, False
+        self._timings, self._draws, self.is_on_device = Timings(), 0, False
         sampler.reset(request.prompt)
         if request.max_tokens == 0:
             self._finish("length")
@@ -58,7 +58,7 @@ class Continuation(Job):
 
     @property
     def reducer(self) -> Reducer | None:
-        return _draw_together if self._is_plain and self._draws else None
+        return draw_together if self._is_plain and not self.followers else None
 
     def propose(self, scheduler: JobScheduler) -> None:
         if self._speculation:
@@ -70,7 +70,7 @@ class Continuation(Job):
         fallbacks = tuple(dict.fromkeys(self._provenance.fallbacks + now.fallbacks))
         self._provenance = now._replace(fallbacks=fallbacks)
         if not self._draws:
-            self._is_on_device = on_device(rows)
+            self.is_on_device |= on_device(rows)
         self._draws += 1
         start = len(sequence.tokens) - sequence.outputs + 1
         draft = sequence.tokens[start:]
@@ -99,7 +99,7 @@ class Continuation(Job):
         if self._draws > 1:
             timings.decode += model
             timings.sampling += sampling
-        elif self._is_on_device:  # It is still busy with the prompt when the first draw begins.
+        elif self.is_on_device:  # It is still busy with the prompt when the first draw begins.
             timings.prompt += model + sampling
         else:
             timings.prompt += model
@@ -131,6 +131,7 @@ class Continuation(Job):
             logprobs=[entry for _, _, entry in steps if entry is not None],
             drafting=self._speculation.drafting if self._speculation else None,
             error=self.error,
+            why_eager=next(filter(None, map(why_eager_of, engines_in(self.request.engine))), None),
             **self._provenance._asdict(),
         )
 
@@ -184,25 +185,3 @@ class Continuation(Job):
     def _finish(self, reason: FinishReason) -> None:
         self.finish_reason, self.done = reason, True
         self.siblings = []  # A cycle would keep a dropped engine's memory until a collection.
-
-
-def _draw_together(
-    scheduler: JobScheduler, texts: Sequence[Continuation], rows: Rows
-) -> Sequence[Rows | int]:
-    """One native call draws for all. A text that gets its row back draws alone, and so says why."""
-    is_queued = on_device(rows)
-    if len(texts) == 1 and not is_queued:
-        return [rows]
-    try:
-        drawn = sample_batch([each.sampler for each in texts], rows, errors="mark")
-    except Exception:
-        return [rows[i : i + 1] for i in range(len(texts))]
-    if not is_queued:
-        return [token if token >= 0 else rows[i : i + 1] for i, token in enumerate(drawn.tolist())]
-    # No pass follows a last token, and reading logprobs would wait for the pass.
-    goes_on = all(each.remaining > 1 and not each._has_logprobs for each in texts)
-    if goes_on and texts == scheduler.running and isinstance(scheduler.engine, Pipelined):
-        slots = [slot for each in texts if (slot := each._sequence.slot) is not None]
-        with suppress(Exception):  # The next feed meets the same error, and finds whose it is.
-            return scheduler.engine.read_ahead(slots, drawn)
-    return list(to_host(drawn).tolist())

@@ -47,6 +47,7 @@ class Generation(Answer):
 
     With the setting `logprobs`, that field has an entry for each token; else it is empty.
     `method` is "single", or a fusion's mode; `fallbacks` says why any of its members dropped out.
+    `why_eager` says why a model on a GPU ran without CUDA graphs.
     """
 
     finish_reason: FinishReason
@@ -59,6 +60,7 @@ class Generation(Answer):
     fallbacks: tuple[str, ...]
     drafting: Drafting | None = field(default=None, compare=False)
     error: Exception | None = field(default=None, compare=False)
+    why_eager: str | None = field(default=None, compare=False)
 
     @classmethod
     def without_text(cls, model: str, error: Exception | None) -> Self:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from logitkit.checks import check_bool
+from logitkit.checks import check_bool, refuse_options
 from logitkit.engine import LoadedEngine
 from logitkit.engines.invariance import find_variation
 from logitkit.extras import needs_extra
@@ -42,6 +42,8 @@ def load(
     flash_attn: bool | None = None,
     kv_type: str | None = None,
     invariant: bool = False,
+    cuda_graphs: bool | None = None,
+    compile: bool | None = None,
 ) -> LoadedEngine:
     """Load a model with llama.cpp or transformers. An option that does not apply raises.
 
@@ -69,6 +71,9 @@ def load(
         kv_type: The cache's type: "f16" (the default), "f32", "bf16" or "q8_0".
         invariant: Choose settings under which logits do not depend on batching, and measure whether
             that holds. `engine.invariant` has the verdict, and a warning says why if it does not.
+        cuda_graphs: For transformers on a GPU: whether short passes are CUDA graphs. By default
+            they are if the model can be captured, and `engine.why_eager` says why if it cannot.
+        compile: Run those passes through `torch.compile`, which makes `load` take a minute longer.
     """
     check_bool("invariant", invariant)
     if engine not in (None, "llama.cpp", "transformers"):
@@ -92,12 +97,15 @@ def load(
             max_sequences=max_sequences,
             flash_attn=flash_attn,
             kv_type=kv_type,
+            cuda_graphs=cuda_graphs,
+            compile=compile,
         )
         return _with_verdict(loaded, find_variation(loaded)) if invariant else loaded
     if tokenizer is not None:
         raise ValueError("tokenizer does not apply to llama.cpp: a GGUF holds its own")
     if device is not None:
         raise ValueError("device is for the transformers engine: llama.cpp takes n_gpu_layers")
+    refuse_options("llama.cpp", cuda_graphs=cuda_graphs, compile=compile)
     with needs_extra("llama"):
         from logitkit.engines.llama_cpp.context import ContextOptions
         from logitkit.engines.llama_cpp.loading import load_engine

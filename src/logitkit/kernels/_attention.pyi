@@ -1,12 +1,7 @@
 from typing import Any
 
 def attend(
-    queries: Any,
-    keys: Any,
-    values: Any,
-    key_pool: Any,
-    value_pool: Any,
-    out: Any,
+    arrays: tuple[Any, ...],
     places: Any,
     cell_table: Any,
     sinks: Any,

@@ -31,9 +31,9 @@ cdef char *address_of(Call call, object array) except NULL:
     return <char *>cnp.PyArray_DATA(call.launch.borrow(array, "attention's arrays").view)
 
 
-def attend(queries, keys, values, key_pool, value_pool, out, places, cell_table, sinks,
-           int window, int chunk, double scale, double softcap):
+def attend(arrays, places, cell_table, sinks, int window, int chunk, double scale, double softcap):
     """As lk_attention describes it. `places` has its four int64 columns, as contiguous rows."""
+    queries, keys, values, key_pool, value_pool, out = arrays
     cdef Call call = open_on_device(queries)
     cdef Tensor like = call.launch.borrow(queries, "queries")
     cdef cuda.lk_attention layer

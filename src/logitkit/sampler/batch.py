@@ -109,7 +109,7 @@ class BatchSampler:
             for row in skipped:
                 tokens[row] = -1
                 samplers[row].reset()
-            self._last = [each.logprobs for each in samplers]
+            self._last = [each.logprobs for each in samplers] if self._k >= 0 else None
             return tokens
 
     @property

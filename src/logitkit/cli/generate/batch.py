@@ -25,6 +25,7 @@ from logitkit.engine import Engine
 # A run may be taken up again with other values for these.
 _FREE_FLAGS = {
     *("input", "output", "progress", "json", "run", "cache_dir", "device"),
+    *("cuda_graphs", "compile"),
     *("n_ctx", "n_batch", "n_threads", "n_gpu_layers", "max_sequences"),
 }
 

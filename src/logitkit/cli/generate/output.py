@@ -34,5 +34,6 @@ def describe(generation: Generation) -> str:
         f"{len(generation.tokens)} tokens at {generation.tokens_per_second:.1f} a second; "
         f"{' + '.join(generation.models)} ({generation.method}); "
         f"{drafts.describe(generation.drafting)}"
+        f"{f'no CUDA graphs, as {generation.why_eager}; ' if generation.why_eager else ''}"
         f"finish reason: {generation.finish_reason}"
     )

@@ -6,11 +6,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from logitkit.decoding.scheduling.jobs import Job, Reducer, TokenSequence
 from logitkit.decoding.scheduling.prefix_cache import PrefixCache
-from logitkit.engine import LONGEST_DRAFT, MAX_SEQUENCES, Engine, Feed, fallbacks_of
+from logitkit.engine import LONGEST_DRAFT, MAX_SEQUENCES, MAX_SLOT_LENGTH, Engine, Feed, fallbacks_of
+from logitkit.kernels import Rows, on_device
+from logitkit.sampler import BatchSampler
 
 QUEUE_LENGTH = MAX_SEQUENCES
 """With so many jobs waiting, no step runs short of work."""
@@ -42,6 +44,9 @@ class JobScheduler:
         self._cache: PrefixCache | None = None
         self._drafters: dict[Engine, JobScheduler] = {}
         self._suspects: list[Job] = []
+        self._batch_sampler: BatchSampler | None = None
+        self.ready: list[Job] = []
+        """The jobs that have rows in the current pass."""
 
     @property
     def has_unfinished(self) -> bool:
@@ -56,6 +61,21 @@ class JobScheduler:
         if engine not in self._drafters:
             self._drafters[engine] = JobScheduler(engine, reuse=self._reuse)
         return self._drafters[engine]
+
+    def batch_sampler(self, rows: Rows) -> BatchSampler:
+        """It has a slot for each of the engine's sequences, on the device of its rows."""
+        engine = self.engine
+        if own := getattr(engine, "batch_sampler", None):
+            return cast(BatchSampler, own)
+        if self._batch_sampler is None:
+            self._batch_sampler = BatchSampler(
+                engine.max_sequences,
+                vocab_size=engine.vocab_size,
+                max_length=min(engine.context_length, MAX_SLOT_LENGTH),
+                device=rows.buffers[0].device if on_device(rows) else None,
+                max_logprobs=None,
+            )
+        return self._batch_sampler
 
     def submit(self, job: Job) -> None:
         """Any thread may call it."""
@@ -216,7 +236,7 @@ class JobScheduler:
         return batch
 
     def _run(self, cache: PrefixCache, batch: _Pass, started: float) -> list[Job]:
-        ready = [job for group in batch.ready.values() for job in group]
+        ready = self.ready = [job for group in batch.ready.values() for job in group]
         jobs = list(dict.fromkeys(ready + batch.prefilling))
         try:
             rows = cache.feed(batch.feeds)

@@ -70,6 +70,29 @@ class CellCache(Cache):
             # For such a cache transformers takes a mask as it is, and does not read it back.
             layer.is_compileable = layout.attention_mask is not None
 
+    def pools(self) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+        """The keys and values, as [head, cell, feature], of each layer that has stored any."""
+        layers = enumerate(self._pools)
+        return {index: (each._keys, each._values) for index, each in layers if each.is_initialized}
+
+    @property
+    def first_pool(self) -> torch.Tensor:
+        """All pools grow together, and this one is replaced when they do."""
+        return next(each._keys for each in self._pools if each.is_initialized)
+
+    @property
+    def cell_size(self) -> int:
+        return sum(pool[:, 0].nbytes for pair in self.pools().values() for pool in pair)
+
+    def reserve(self, capacity: int) -> None:
+        if capacity <= self.first_pool.shape[1]:
+            return
+        with torch.inference_mode(False):
+            for each in reversed(self._pools):  # So the first tells whether all have room.
+                if each.is_initialized:
+                    each._values = _with_room(each._values, capacity, each._values.dtype)
+                    each._keys = _with_room(each._keys, capacity, each._keys.dtype)
+
 
 class _Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     """It keeps what has left a sliding window, which the model masks, and so can step back."""

@@ -30,25 +30,27 @@ def checked_device(name: object) -> torch.device:
     return device
 
 
-def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
-    """From pageable memory, the copy would wait for all that the device has queued."""
+def pinned(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """From pageable memory, a copy would wait for all that the device has queued."""
     tensor = torch.from_numpy(array)
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    return pinned(array, device).to(device, non_blocking=True)
 
 
 def download_later(tokens: torch.Tensor) -> Callable[[], list[int]]:
     """Starts the copy. The function returned waits for it, and for nothing queued after it."""
     if not tokens.is_cuda:
         return tokens.tolist
-    pinned = torch.empty(tokens.shape, dtype=tokens.dtype, device="cpu", pin_memory=True)
-    pinned.copy_(tokens, non_blocking=True)
+    copy = torch.empty(tokens.shape, dtype=tokens.dtype, device="cpu", pin_memory=True)
+    copy.copy_(tokens, non_blocking=True)
     copied = torch.cuda.current_stream(tokens.device).record_event()
 
     def read() -> list[int]:
         copied.synchronize()
-        return pinned.tolist()
+        return copy.tolist()
 
     return read
 

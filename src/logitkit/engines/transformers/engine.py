@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Unpack
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -11,13 +12,16 @@ from logitkit.checks import check_integer
 from logitkit.engine import ChatOptions, Feed, Grammar, Message, check_feeds
 from logitkit.engines.chat import tokenize_chat
 from logitkit.engines.limits import DEFAULT_CONTEXTS, DEFAULT_N_CTX
-from logitkit.engines.transformers.devices import download_later
+from logitkit.engines.transformers.cache import Cells
+from logitkit.engines.transformers.devices import download_later, upload
+from logitkit.engines.transformers.graphs import Graphs, Sizes
 from logitkit.engines.transformers.head import suppressed_tokens
-from logitkit.engines.transformers.passes import run_in_passes
+from logitkit.engines.transformers.passes import in_order, run_in_passes
 from logitkit.engines.transformers.runner import CachedSequence, Runner
 from logitkit.engines.transformers.vocabulary import Vocabulary
-from logitkit.kernels import Rows
+from logitkit.kernels import Rows, on_device
 from logitkit.kernels.head import TiledHead
+from logitkit.sampler import BatchSampler
 
 # A further pass costs about so many tokens on a CPU, and so many tokens times bytes on a GPU.
 _FREE_PADDING, _FREE_WORK_ON_GPU = 24, 8 * 10**12
@@ -29,22 +33,32 @@ class Limits(NamedTuple):
     max_outputs: int
 
 
+class Capture(NamedTuple):
+    """None for `graphs` captures where that works."""
+
+    graphs: bool | None
+    compiles: bool
+
+
 class _Parts(NamedTuple):
     runner: Runner
     vocabulary: Vocabulary
+    graphs: Graphs | None
 
 
-class _Pass(NamedTuple):
-    """What these feeds make of the cache at this version. Its new cells still count as free."""
+class _Ahead(NamedTuple):
+    """One row of a pass that was queued ahead. Its new cell still counts as free."""
 
-    version: int
-    feeds: list[Feed]
-    logits: torch.Tensor
-    sequences: list[CachedSequence]
+    past: CachedSequence
+    longer: CachedSequence
+    row: int
+
+    def answers(self, feed: Feed, past: CachedSequence) -> bool:
+        return past is self.past and feed[1:] == ([self.longer.tokens[-1]], 1)
 
 
 class TransformersEngine(BaseEngine[_Parts]):
-    """See `logitkit.Engine` and, in `logitkit.engine`, `Pipelined` and `Headed`."""
+    """See `logitkit.Engine` and, in `logitkit.engine`, `Pipelined`, `Captured` and `Headed`."""
 
     def __init__(
         self,
@@ -53,6 +67,7 @@ class TransformersEngine(BaseEngine[_Parts]):
         name: str,
         limits: Limits,
         generation_config: Any,
+        capture: Capture,
     ) -> None:
         runner, vocabulary = Runner(model, name), Vocabulary(tokenizer)
         if tokenizer.vocab_size > runner.width:
@@ -75,9 +90,20 @@ class TransformersEngine(BaseEngine[_Parts]):
         self.size = sum(weight.nbytes for weight in model.parameters())
         self.invariant = False
         self.version = 0
-        super().__init__(_Parts(runner, vocabulary))
+        sizes = Sizes(self.vocab_size, self.context_length, self.max_sequences, self.cache_size)
+        is_on_gpu = on_device(torch.empty(1, device=runner.device))
+        graphs = None
+        if is_on_gpu and capture.graphs is not False:
+            graphs = Graphs(runner, sizes, compiles=capture.compiles)
+        self.why_eager = graphs.why_eager if graphs else "cuda_graphs is off" if is_on_gpu else None
+        if (capture.graphs or capture.compiles) and (self.why_eager or not is_on_gpu):
+            raise ValueError(
+                f"{'compile' if capture.compiles else 'cuda_graphs'} needs a model that can be "
+                f"captured, which {name} cannot: {self.why_eager or 'it is not on a GPU'}"
+            )
+        super().__init__(_Parts(runner, vocabulary, graphs))
         self._sequences = [CachedSequence()] * self.max_sequences
-        self._ahead: _Pass | None = None
+        self._ahead: tuple[dict[int, _Ahead], torch.Tensor] | None = None
 
     def __repr__(self) -> str:
         return f"<transformers engine for {self.name}{'' if self._open_parts else ', closed'}>"
@@ -117,21 +143,39 @@ class TransformersEngine(BaseEngine[_Parts]):
 
     def read_ahead(self, sequences: Sequence[int], tokens: torch.Tensor) -> list[int]:
         with self._lock:
-            runner = self._parts.runner
+            runner, _, graphs = self._parts
             blanks = self._check_feeds([Feed(sequence, [0]) for sequence in sequences])
             _check_device_tokens(tokens, len(blanks), runner.device)
+            self._ahead, read = None, download_later(tokens)
             self._expire_rows()
+            if graphs and (cells := self._prepare(graphs, blanks, self._sequences)) is not None:
+                logits, longer = graphs.run(blanks, self._sequences, cells, tokens)
+            else:
+                # A bad row's -1 must not index the embedding. No feed of it will claim this pass.
+                after = list(self._sequences)
+                logits = runner.run(blanks, after, tokens.clamp(0, self.vocab_size - 1))
+                longer = [after[each.sequence].cells for each in blanks]
+            return self._keep_ahead(blanks, read(), logits, longer)
+
+    @property
+    def batch_sampler(self) -> BatchSampler | None:
+        return graphs.batch_sampler if (graphs := self._parts.graphs) else None
+
+    def draw_ahead(self, sequences: Sequence[int], rows: Rows) -> list[int] | None:
+        with self._lock:
+            graphs, (last,) = self._parts.graphs, rows.buffers
+            pasts = (self._sequences[self._check_sequence(each)] for each in sequences)
+            if not graphs or any(len(each.tokens) == self.context_length for each in pasts):
+                return None
+            blanks = self._check_feeds([Feed(sequence, [0]) for sequence in sequences])
+            if last.shape != (len(blanks), self._parts.runner.width):
+                raise ValueError(f"rows must have a row for each sequence, got shape {rows.shape}")
+            if (cells := self._prepare(graphs, blanks, self._sequences)) is None:
+                return None
             self._ahead = None
-            read, longer = download_later(tokens), list(self._sequences)
-            # A bad row's -1 must not index the embedding. No feed of it will claim this pass.
-            logits = runner.run(blanks, longer, tokens.clamp(0, self.vocab_size - 1))
-            ids = read()
-            feeds = [Feed(each.sequence, [token]) for each, token in zip(blanks, ids, strict=True)]
-            for sequence, new, _ in feeds:
-                held = longer[sequence]
-                longer[sequence] = CachedSequence((*held.tokens[:-1], *new), held.cells)
-            self._ahead = _Pass(self.version, feeds, logits, longer)
-            return ids
+            self._expire_rows()
+            logits, longer = graphs.run(blanks, self._sequences, cells, last)
+            return self._keep_ahead(blanks, graphs.read_drawn(len(blanks)), logits, longer)
 
     def fork(self, source: int, target: int) -> None:
         with self._lock:
@@ -154,29 +198,89 @@ class TransformersEngine(BaseEngine[_Parts]):
             super().close()
 
     def _advance(self, feeds: Sequence[Feed], *, hidden: bool) -> torch.Tensor:
-        runner, feeds = self._parts.runner, self._check_feeds(feeds)
+        feeds, graphs = self._check_feeds(feeds), None if hidden else self._parts.graphs
         self._expire_rows()
-        ahead, self._ahead = self._ahead, None
+        (ahead, logits), self._ahead = self._ahead or ({}, None), None
         self.version += 1
-        if ahead and not hidden and (ahead.version, ahead.feeds) == (self.version - 1, feeds):
-            outputs, sequences = ahead.logits, ahead.sequences
-        else:
-            sequences = list(self._sequences)  # A feed that fails leaves the real ones alone.
-            is_gpu = runner.device.type == "cuda"
-            free = (
-                min(_FREE_WORK_ON_GPU // self.size, self.max_outputs) if is_gpu else _FREE_PADDING
-            )
-            outputs = run_in_passes(
-                lambda batch: runner.run(batch, sequences, hidden=hidden),
-                feeds,
-                self.max_outputs,
-                free,
-            )
+        sequences = list(self._sequences)  # A feed that fails leaves the real ones alone.
+        groups, outputs = list[list[Feed]](), list[torch.Tensor]()
+
+        def rest() -> list[Feed]:
+            taken = {feed.sequence for group in groups for feed in group}
+            return [feed for feed in feeds if feed.sequence not in taken]
+
+        if logits is not None and not hidden:
+            claimed = [
+                feed
+                for feed in feeds
+                if (own := ahead.get(feed.sequence)) and own.answers(feed, sequences[feed.sequence])
+            ]
+            for feed in claimed:
+                sequences[feed.sequence] = ahead[feed.sequence].longer
+            if rows := [ahead[feed.sequence].row for feed in claimed]:
+                is_all = len(rows) == len(feeds) and rows == list(range(len(logits)))
+                groups.append(claimed)
+                outputs.append(logits if is_all else _select(logits, rows))
+        if graphs and any(not sequences[feed.sequence].tokens for feed in feeds):
+            graphs.follow_model(sequences)
+            self.why_eager = graphs.why_eager
+        chosen = graphs.choose(rest(), sequences) if graphs else []
+        if graphs and chosen and (cells := self._prepare(graphs, chosen, sequences)) is not None:
+            groups.append(chosen)
+            outputs.append(_replay(graphs, chosen, sequences, cells))
+        if others := rest():
+            groups.append(others)
+            outputs.append(self._run_eagerly(others, sequences, hidden=hidden))
+        result = in_order(feeds, groups, outputs)
         self._sequences = sequences
-        return outputs
+        return result
+
+    def _run_eagerly(
+        self, feeds: list[Feed], sequences: list[CachedSequence], *, hidden: bool
+    ) -> torch.Tensor:
+        runner = self._parts.runner
+        is_gpu = runner.device.type == "cuda"
+        free = min(_FREE_WORK_ON_GPU // self.size, self.max_outputs) if is_gpu else _FREE_PADDING
+        return run_in_passes(
+            lambda batch: runner.run(batch, sequences, hidden=hidden), feeds, self.max_outputs, free
+        )
+
+    def _prepare(
+        self, graphs: Graphs, feeds: list[Feed], sequences: list[CachedSequence]
+    ) -> Cells | None:
+        cells = graphs.prepare(sum(len(feed.tokens) for feed in feeds), sequences)
+        self.why_eager = graphs.why_eager
+        return cells
+
+    def _keep_ahead(
+        self, blanks: list[Feed], tokens: list[int], logits: torch.Tensor, cells: list[Cells]
+    ) -> list[int]:
+        ahead = {}
+        for row, (feed, token, own) in enumerate(zip(blanks, tokens, cells, strict=True)):
+            past = self._sequences[feed.sequence]
+            ahead[feed.sequence] = _Ahead(past, CachedSequence((*past.tokens, token), own), row)
+        self._ahead = ahead, logits
+        return tokens
 
     def _check_feeds(self, feeds: Sequence[Feed]) -> list[Feed]:
         return check_feeds(self, feeds, [len(each.tokens) for each in self._sequences])
+
+
+def _select(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
+    return logits.index_select(0, upload(np.array(rows, np.int64), logits.device))
+
+
+def _replay(
+    graphs: Graphs, feeds: list[Feed], sequences: list[CachedSequence], cells: Cells
+) -> torch.Tensor:
+    """As `Runner.run`."""
+    logits, longer = graphs.run(feeds, sequences, cells)
+    wanted, end = list[int](), 0
+    for (sequence, tokens, outputs), own in zip(feeds, longer, strict=True):
+        sequences[sequence] = CachedSequence((*sequences[sequence].tokens, *tokens), own)
+        end += len(tokens)
+        wanted += range(end - outputs, end)
+    return logits if len(wanted) == end else _select(logits, wanted)
 
 
 def _check_device_tokens(tokens: object, count: int, device: torch.device) -> None:

@@ -18,7 +18,7 @@ from transformers import (
     TokenizersBackend,
 )
 
-from logitkit.checks import check_integer, refuse_options
+from logitkit.checks import check_bool, check_integer, refuse_options
 from logitkit.engine import MAX_SEQUENCES
 from logitkit.engines.limits import (
     DEFAULT_N_BATCH,
@@ -29,7 +29,7 @@ from logitkit.engines.limits import (
 )
 from logitkit.engines.transformers.adapters import base_of_adapter, find_file, with_adapter
 from logitkit.engines.transformers.devices import checked_device
-from logitkit.engines.transformers.engine import Limits, TransformersEngine
+from logitkit.engines.transformers.engine import Capture, Limits, TransformersEngine
 from logitkit.engines.transformers.runner import count_layers, trained_length
 from logitkit.engines.wrappers import unwrap_for_passes
 
@@ -47,9 +47,17 @@ def load_engine(
     n_ctx: int | None,
     n_batch: int | None,
     max_sequences: int | None,
+    cuda_graphs: bool | None,
+    compile: bool | None,
     **others: object,
 ) -> TransformersEngine:
     refuse_options("the transformers engine", **others)
+    for option, value in ("cuda_graphs", cuda_graphs), ("compile", compile):
+        if value is not None:
+            check_bool(option, value)
+    if compile and cuda_graphs is False:
+        raise ValueError("compile applies to the passes that are captured, so it needs cuda_graphs")
+    capture = Capture(cuda_graphs, bool(compile))
     # A PEFT model may have a generation config of its own.
     generation_config = getattr(model, "generation_config", None)
     if isinstance(model := unwrap_for_passes(model), PreTrainedModel):
@@ -63,7 +71,7 @@ def load_engine(
             raise TypeError("a transformers model needs its tokenizer: pass tokenizer=")
         name = model.name_or_path or type(model).__name__
         limits = _limits(model.config, name, model.device, n_ctx, n_batch, max_sequences)
-        return TransformersEngine(model, load_tokenizer(tokenizer), name, limits, generation_config)
+        return TransformersEngine(model, load_tokenizer(tokenizer), name, limits, generation_config, capture)
     if not isinstance(model, str | os.PathLike):
         raise TypeError(
             "model must be a folder, a Hugging Face repo or a transformers model, "
@@ -106,7 +114,7 @@ def load_engine(
         raise ValueError(f"{name} lacks weights that {type(loaded).__name__} needs: {min(missing)}")
     if base:
         loaded = with_adapter(loaded, place, revision, len(tokenizer))
-    return TransformersEngine(loaded.to(target), tokenizer, name, limits, loaded.generation_config)
+    return TransformersEngine(loaded.to(target), tokenizer, name, limits, loaded.generation_config, capture)
 
 
 def _place(source: str | os.PathLike[str], revision: str | None) -> str:

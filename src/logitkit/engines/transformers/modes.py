@@ -1,4 +1,4 @@
-"""Running a model for its results alone, whatever mode its owner left it in."""
+"""Running a model whatever mode its owner left it in, and noticing when the owner changes it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,3 +18,45 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+_MODULE_ATTRIBUTES = vars(torch.nn.Module()).keys()
+
+
+def has_hooks(model: torch.nn.Module) -> bool:
+    """transformers' own collect outputs that no pass here asks for."""
+    everywhere = torch.nn.modules.module
+    tables = [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
+    for module in model.modules():
+        tables += module._forward_hooks, module._forward_pre_hooks
+    hooks = (hook for table in tables for hook in table.values())
+    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+
+
+class Snapshot:
+    """All that decides which kernels a pass runs, and on which memory. It keeps that memory."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._tensors: list[torch.Tensor] = []
+        kind = model.device.type  # type: ignore[union-attr]
+        self._state: list[object] = [
+            *(torch.is_autocast_enabled(kind), torch.backends.cuda.matmul.fp32_precision),
+            has_hooks(model),
+        ]
+        for module in model.modules():
+            own = [value for name, value in vars(module).items() if name not in _MODULE_ATTRIBUTES]
+            self._state.append((id(module), self._summary([module._parameters, module._buffers, own])))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Snapshot) and self._state == other._state
+
+    def _summary(self, value: object) -> object:
+        """PEFT keeps which adapters are on, and their scales, in plain attributes."""
+        if value is None or isinstance(value, int | float | str):
+            return value
+        if isinstance(value, torch.Tensor):
+            self._tensors.append(value.data)
+            return value.data_ptr(), value.dtype
+        if isinstance(value, dict):
+            return list(value), self._summary(list(value.values()))
+        return list(map(self._summary, value)) if isinstance(value, list | tuple) else id(value)

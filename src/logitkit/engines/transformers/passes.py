@@ -16,8 +16,15 @@ def run_in_passes(
         for batch in _batches(group, size):
             last = run(batch)
         outputs.append(last)
+    return in_order(feeds, groups, outputs)
+
+
+def in_order(
+    feeds: Sequence[Feed], groups: Sequence[Sequence[Feed]], outputs: Sequence[torch.Tensor]
+) -> torch.Tensor:
+    """Joins the outputs of groups, which each keep the order of `feeds`."""
     if len(groups) == 1:
-        return last
+        return outputs[0]
     parts: dict[int, torch.Tensor] = {}
     for group, rows in zip(groups, outputs, strict=True):
         own = rows.split([feed.outputs for feed in group])  # type: ignore[no-untyped-call]

@@ -32,15 +32,15 @@ class Runner:
     """A model with a cache. One that it would run wrongly is refused."""
 
     def __init__(self, model: PreTrainedModel, name: str) -> None:
-        self._model = model
-        self._cache = CellCache(count_layers(model.config, name))
+        self.model = model
+        self.cache = CellCache(count_layers(model.config, name))
         self.device = _only_device(model, name)
         if not model.can_generate():
             raise ValueError(f"{name} has no head for text: load it with AutoModelForCausalLM")
         self._longest_padded = _longest_padded(model.config)
         self._accepted = inspect.signature(model.forward).parameters.keys()
         # Its name before transformers 5.24.
-        self._cache_name = "past_key_values" if "past_key_values" in self._accepted else "cache"
+        self.cache_name = "past_key_values" if "past_key_values" in self._accepted else "cache"
         self._measured: tuple[torch.nn.Linear, Layer | None] | None = None
         try:
             self.width = self._check_against_plain_pass()
@@ -60,8 +60,7 @@ class Runner:
         `device_tokens` has a token for each feed, in place of the feed's only one. With `hidden`,
         the result is the output layer's input, and no logit is computed.
         """
-        if (device := self._model.device) != self.device:
-            raise ValueError(f"the model has moved from {self.device} to {device}: load it again")
+        device = self.check_device()
         pasts = [sequences[feed.sequence] for feed in feeds]
         counts = np.array([[len(feed.tokens)] for feed in feeds])
         lengths = {len(past.tokens) for past in pasts}
@@ -78,19 +77,19 @@ class Runner:
         wanted = torch.from_numpy(is_output).as_subclass(HostMask)
         new = free_cells((each.cells for each in sequences), ids.size).reshape(ids.shape)
         layout = Layout([past.cells for past in pasts], new, device)
-        self._cache.arrange(layout)
+        self.cache.arrange(layout)
 
         optional = {"position_ids": upload(positions, device), "logits_to_keep": wanted}
         capturing_hidden_states = (
-            head.capturing_hidden_states(self._model) if hidden else nullcontext(None)
+            head.capturing_hidden_states(self.model) if hidden else nullcontext(None)
         )
-        with evaluating(self._model), capturing_hidden_states as states:
-            logits: torch.Tensor = self._model(
+        with evaluating(self.model), capturing_hidden_states as states:
+            logits: torch.Tensor = self.model(
                 input_ids=upload(ids, device) if device_tokens is None else device_tokens[:, None],
                 attention_mask=layout.attention_mask,
                 use_cache=True,
                 return_dict=True,
-                **{self._cache_name: self._cache},
+                **{self.cache_name: self.cache},
                 **{name: value for name, value in optional.items() if name in self._accepted},
             ).logits
         for (sequence, tokens, _), past, cells in zip(feeds, pasts, new, strict=True):
@@ -100,10 +99,29 @@ class Runner:
         outputs = logits if states is None else states[0]
         return outputs.flatten(0, -2) if "logits_to_keep" in self._accepted else outputs[wanted]
 
+    def check_device(self) -> torch.device:
+        if (device := self.model.device) != self.device:
+            raise ValueError(f"the model has moved from {self.device} to {device}: load it again")
+        return device
+
+    def plain_pass(self) -> tuple[list[int], torch.Tensor]:
+        """Eight tokens, and their logits with no cache."""
+        tokens = list(range(10, 18))
+        ids = torch.tensor([tokens], device=self.device)
+        with evaluating(self.model):
+            return tokens, self.model(input_ids=ids, use_cache=False, return_dict=True).logits[0]
+
+    def differs(self, logits: torch.Tensor, expected: torch.Tensor, tolerance: float = 0) -> bool:
+        """By default, whether by more than this model's rounding."""
+        logits, expected = logits.float(), expected.float()
+        finite = expected.abs() < 1e30  # Some heads ban tokens.
+        error = (logits - expected)[finite].norm() / expected[finite].norm()
+        return bool(error > (tolerance or self._tolerance()))
+
     def output_layer(self) -> Layer | None:
         """None unless it gives the model's logits. Each of the model's layers is measured once."""
         try:
-            linear = head.plain_linear(self._model)
+            linear = head.plain_linear(self.model)
         except head.UnsupportedHead:
             return None
         if self._measured is None or self._measured[0] is not linear:
@@ -113,29 +131,23 @@ class Runner:
 
     def _measure_head(self) -> Layer | None:
         with suppress(head.UnsupportedHead):
-            return head.read_layer(self._model)
+            return head.read_layer(self.model)
         return None
 
     def _check_against_plain_pass(self) -> int:
         """Holds padded forks and a lone step to a plain pass. Returns the width of the rows."""
-        tokens = list(range(10, 18))
-        ids = torch.tensor([tokens], device=self.device)
-        with evaluating(self._model):
-            plain = self._model(input_ids=ids, use_cache=False, return_dict=True)
+        tokens, plain = self.plain_pass()
         sequences = [CachedSequence(), CachedSequence()]
         self.run([Feed(0, tokens[:7], 0)], sequences)
         sequences[1] = CachedSequence(sequences[0].tokens[:2], sequences[0].cells[:2])
         batch = self.run([Feed(0, tokens[7:], 1), Feed(1, tokens[2:5], 2)], sequences)
-        logits = torch.cat([batch, self.run([Feed(1, tokens[5:6])], sequences)]).float()
-        expected = plain.logits[0, [7, 3, 4, 5]].float()
-        finite = expected.abs() < 1e30  # Some heads ban tokens.
-        error = (logits - expected)[finite].norm() / expected[finite].norm()
-        if error > self._tolerance():
+        logits = torch.cat([batch, self.run([Feed(1, tokens[5:6])], sequences)])
+        if self.differs(logits, plain[[7, 3, 4, 5]]):
             raise ValueError("its logits in a padded batch with a cache differ from a plain pass's")
         return logits.shape[1]
 
     def _tolerance(self) -> float:
-        if self._model.dtype.itemsize < 4 or torch.is_autocast_enabled(self.device.type):
+        if self.model.dtype.itemsize < 4 or torch.is_autocast_enabled(self.device.type):
             return 0.2
         return 0.02 if self.device.type == "cuda" else 1e-3  # TF32 may be on.
 
