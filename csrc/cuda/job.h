@@ -66,6 +66,7 @@ typedef struct lk_job {
     bool wide, exact_total, by_ratio, accumulates;
     bool unadjusted;  /* rows are read without masks, biases or a history */
     bool adjusted;    /* as lk_call has it */
+    bool has_marks;   /* some row may need them */
     bool reports_raw; /* some slot may want a report on the model's own distribution */
     bool weighs, draws; /* as an lk_shard_query asks */
     lk_offset sources, row_settings, row_draws, biases, bias_starts, limits;
@@ -86,6 +87,7 @@ typedef struct lk_job {
     lk_region tables, marks, short_sparse, long_sparse, long_lists;
     int32_t short_room; /* for sparse tokens in shared memory */
     int32_t shared_size;
+    int32_t wave; /* the thread blocks that run at once */
     uint8_t *flags; /* what each thread block of `map_rows` saw */
 
     int64_t *tokens, *ranks, *top_ids;
@@ -105,4 +107,4 @@ typedef struct lk_job {
 #define LK_ENTRY_SIZE 12
 #define LK_RAW_ENTRY_SIZE 8
 #define LK_MARKS_SIZE 20
-#define LK_SPARSE_SIZE 12
+#define LK_SPARSE_SIZE 16

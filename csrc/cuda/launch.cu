@@ -73,6 +73,8 @@ bool lk_cuda_adjusts_at_once(const lk_job *given) {
     return describe_call(*given, first, call) && can_map(*given, first);
 }
 
+void lk_cuda_plan_slot(lk_slot *own) { plan_slot(*own); }
+
 const char *lk_cuda_attend(lk_queue queue, const lk_attention *given) {
     platform::DeviceGuard scope(queue.device);
     if (scope.failure) return scope.failure;

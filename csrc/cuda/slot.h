@@ -25,7 +25,9 @@ typedef struct lk_slot {
     int32_t capacity; /* 0 if the slot is free */
     int32_t prompt_length, dry_reach, longest_breaker;
     bool has_penalties, has_dry, has_mu;
-    bool needs_marks; /* it may move, ban or drop single tokens */
+    bool needs_marks;  /* it may move, ban or drop single tokens */
+    bool rules_out;    /* it has bans that depend on the history */
+    uint64_t plan[20]; /* for a plain draw, as lk_cuda_plan_slot works it out */
     uint64_t text_seed;
     lk_order early_order, order; /* the penalties before the cuts, and the rest */
     lk_sampler_config config;    /* its pointers are the host's */

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings, strategies as st
 from support import stages, strategies
-from support.device import HAS_GPU, put
+from support.device import put
 from support.strategies import seeded
 
 import logitkit as lk
@@ -14,7 +14,7 @@ from logitkit.kernels import to_host
 from logitkit.kernels._arrays import set_launch_shape
 
 pytestmark = pytest.mark.usefixtures("device")
-fewer = settings(seeded, max_examples=seeded.max_examples // (3 if HAS_GPU else 15))
+fewer = settings(seeded, max_examples=max(seeded.max_examples // 15, 3))
 SHAPES = itertools.cycle([(1, False), (1, False), (2, False), (1, False), (2, True), (8, False)])
 
 

@@ -3,7 +3,7 @@
 #include "task.h"
 
 /* More would leave the L1 cache too small for the loads that are under way. */
-#define SHORT_ROOM 4096
+#define SHORT_ROOM 3584
 
 typedef struct needs {
     bool marks;
@@ -51,6 +51,8 @@ void lk_place_scratch(lk_task *task, lk_job *job, bool split) {
     if (!task->status) lk_check_cuda(task, lk_cuda_limits_of(task->queue.device, &limits));
     const needs wanted = needs_of(task, job);
     job->shared_size = job->short_room = 0;
+    job->has_marks = wanted.marks;
+    job->wave = limits.sm_count;
 
     int64_t size = job->entries * (LK_ENTRY_SIZE + (job->reports_raw ? LK_RAW_ENTRY_SIZE : 0));
     job->tables = !split && size <= limits.max_shared_size ? in_shared(job, size)

@@ -18,12 +18,15 @@ static void download(lk_task *task, void *to, const char *from, size_t size) {
         lk_check_cuda(task, lk_cuda_download(task->queue.device, to, from, size));
 }
 
+static bool rules_out(const lk_plan *plan) {
+    return plan->banned.phrases.count || plan->config.no_repeat_ngram_size || plan->config.min_tokens;
+}
+
 bool lk_needs_marks(const lk_sampler *sampler) {
     const lk_plan *plan = sampler->plan;
     const lk_sampler_config *config = &plan->config;
-    return config->mask.kind || plan->biases.count || plan->banned.phrases.count ||
-           config->no_repeat_ngram_size || config->min_tokens || plan->has_penalties ||
-           plan->has_dry || plan->has_mu || config->typical_p < 1 || config->xtc_probability > 0;
+    return config->mask.kind || plan->biases.count || rules_out(plan) || plan->has_penalties ||
+           plan->has_dry || config->adaptive_target >= 0 || config->typical_p < 1 || config->xtc_probability > 0;
 }
 
 static lk_order order_of(const lk_plan *plan, int first, int end) {
@@ -100,6 +103,7 @@ static void write_settings(lk_task *task, char *address, const lk_sampler *sampl
                     .has_dry = plan->has_dry,
                     .has_mu = plan->has_mu,
                     .needs_marks = lk_needs_marks(sampler),
+                    .rules_out = rules_out(plan),
                     .text_seed = sampler->text_seed,
                     .early_order = order_of(plan, 0, plan->early_count),
                     .order = order_of(plan, plan->early_count, plan->stage_count),
@@ -107,6 +111,7 @@ static void write_settings(lk_task *task, char *address, const lk_sampler *sampl
     for (size_t i = 0; i < plan->breakers.phrases.count; i++)
         if ((int32_t)plan->breakers.phrases.items[i].length > head.longest_breaker)
             head.longest_breaker = (int32_t)plan->breakers.phrases.items[i].length;
+    lk_cuda_plan_slot(&head);
     task->status = check_lists(task, plan);
 #define LK_PACK(span, array)                                                                       \
     head.span = pack_list(task, start, plan->array.items, plan->array.count, sizeof *plan->array.items);

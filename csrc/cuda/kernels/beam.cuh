@@ -11,13 +11,13 @@ NOINLINE bool extend_beam() {
     const Scale scale = scale_of(candidates);
     if (!is_whole(candidates) || needs_marks()) {
         __syncthreads();
-        copy_masks(row.marks, row.index, row.slot, 0);
+        start_marks(job, row.marks, row.index);
         if (!thread()) {
             /* Log-probabilities are y on another scale, so adjusting them needs no row written. */
             row.zero = scale.best + scale.temperature * scale.log_total;
             row.unit = scale.temperature;
             row.marked = true;
-            row.bare = false;
+            row.bare = row.exact_tops = false;
             row.mass_temperature = 0;
         }
         __syncthreads();

@@ -13,11 +13,17 @@ enum { REFUSAL = -3 };
 
 /* False for NaN or +inf. */
 DEVICE bool finish_table() {
-    if (row.mass_temperature && (row.cap > 0 || row.has_sparse)) scan_again();
+    if (row.sparse.count) join_sparse();
+    if (row.mass_temperature && (row.cap > 0 || row.sparse.count)) scan_again();
     return find_best();
 }
 
+/* Of the fast paths, only one needs the bounds on the noise. */
+DEVICE bool lacks_ceilings() { return row.uses_noise && row.plan.fast_path == BY_LIST; }
+
 NOINLINE int answer_exactly() {
+    if (lacks_ceilings()) draw_ceilings(row.noise, row.begin, row.blocks, row.extras);
+    __syncthreads();
     if (!finish_table() || row.best == -INFINITY) return REFUSAL;
     const Candidates whole = whole_row(row.settings.temperature);
     switch (row.plan.operation) {
@@ -39,60 +45,51 @@ NOINLINE int answer_exactly() {
     return WRITTEN;
 }
 
-NOINLINE int answer_quickly() {
-    const double target_y = row.target >= 0 && row.plan.operation != LK_OP_VERIFY ? y_at(row.target) : 0;
-    const RowInputs inputs = {row.view,  row.table,  row.extras, row.index,
-                              row.noise, row.target, target_y};
-    const Plan plan = row.plan;
-    return take_fast_path<true>(plan, job, inputs);
+NOINLINE void mark_refused() {
+    write_no_report();
+    if (thread()) return;
+    if (job.tokens) job.tokens[row.index] = -1;
+    if (job.summaries) job.summaries[row.index] = {NAN, 1, WHOLE_ROW};
 }
 
-/* Of the fast paths, only one needs the bounds on the noise. */
-DEVICE bool lacks_ceilings() { return row.uses_noise && row.plan.fast_path == BY_LIST; }
-
-DEVICE int answer(bool tries_fast_path) {
-    const int found = tries_fast_path && row.plan.fast_path ? answer_quickly() : (int)UNSETTLED;
-    if (found != UNSETTLED) return found;
-    if (lacks_ceilings()) draw_ceilings(row.noise, row.begin, row.blocks, row.extras);
-    __syncthreads();
-    return answer_exactly();
+NOINLINE void report_raw_slowly(int token) {
+    reopen_raw(token);
+    int found = UNSETTLED;
+    if (row.cap > 0 && row.plan.fast_path)
+        found = answer_as<MAX_ROUNDS, CAPPED, false>(y_at(token));
+    if (found == UNSETTLED && answer_exactly() == REFUSAL) write_no_report();
 }
 
-NOINLINE void finish_row(bool tries_fast_path) {
-    if (row.status == SKIPPED) {
-        if (!thread() && job.operation == LK_OP_NLL) job.numbers[row.index] = 0;
-        return;
+/* Without a softcap, the raw row is a bare one. */
+DEVICE void report_raw(int token) {
+    if (row.cap == 0 && suits_fast_paths(row) && row.k <= MAX_FAST_K) {
+        const RowInputs inputs = {row.view, raw_table_of(row.table), nullptr, row.index, {}, token};
+        const float x = read_token(inputs.view, token);
+        __syncthreads();
+        if (answer_bare<false>(plan_of_raw_report(), job, inputs, x) == WRITTEN) return;
     }
-    int found = row.status == VALID ? answer(tries_fast_path) : (int)REFUSAL;
-    if (found >= 0) {
-        put_token(found);
-        if (job.operation != LK_OP_SAMPLE || !job.numbers || reports_final()) return;
-        if (!reports_raw()) return write_no_report();
-        reopen_raw(found);
-        if (answer(true) == REFUSAL) write_no_report();
-    } else if (found == REFUSAL) {
-        write_no_report();
-        if (!thread() && job.tokens) job.tokens[row.index] = -1;
-        if (!thread() && job.summaries) job.summaries[row.index] = {NAN, 1, WHOLE_ROW};
-    }
+    indirectly(report_raw_slowly)(token);
+}
+
+template <bool TRIES_FAST_PATH> DEVICE void finish_row() {
+    if (row.status == SKIPPED && !thread() && job.operation == LK_OP_NLL) job.numbers[row.index] = 0;
+    if (row.status == REFUSED) mark_refused();
+    if (row.status != VALID) return;
+    int found = UNSETTLED;
+    if constexpr (TRIES_FAST_PATH)
+        if (row.plan.fast_path) found = answer_quickly();
+    if (found == UNSETTLED) found = indirectly(answer_exactly)();
+    if (found == REFUSAL) mark_refused();
+    if (found < 0) return;
+    put_token(found);
+    if constexpr (TRIES_FAST_PATH) /* The others have no slots. */
+        if (job.operation == LK_OP_SAMPLE && job.numbers && !reports_final())
+            reports_raw() ? report_raw(found) : write_no_report();
 }
 
 /* A cluster's size is a power of two. */
 DEVICE int block_rank_in(int cluster_size) { return (int)blockIdx.x & (cluster_size - 1); }
 DEVICE int64_t row_of(int cluster_size) { return blockIdx.x >> (__ffs(cluster_size) - 1); }
-
-/* The first logits then arrive while the row is set up. A large batch should not read the rows that
- * it ignores. */
-DEVICE void prefetch_share(int64_t index, int block_rank, int idle) {
-    if (block_rank < idle || job.phase == LK_PHASE_DECIDE || job.source.rows.offsets || job.round ||
-        (job.operation == LK_OP_NLL && job.cluster_size == 1))
-        return;
-    const lk_source &source = job.source;
-    const RowView view = view_from(source.rows.data + index * source.rows.stride, source.token_stride,
-                                   source.dtype, job.first_id, job.first_id + job.width);
-    const ScanWork work = share_of(view, block_rank, job.cluster_size, idle);
-    prefetch_run(work, 0), prefetch_run(work, 1);
-}
 
 /* Shards have a kernel of their own, since their code makes the rest spill more registers. */
 template <bool OF_SHARD>
@@ -103,34 +100,31 @@ __global__ void __launch_bounds__(LK_THREADS, 1)
     const int idle = clustered && given.cluster_size >= MIN_CLUSTER_WITH_IDLE_LEADER;
     const int64_t index = row_of(given.cluster_size);
     if (clustered) cluster_arrive_relaxed();
-    take_job(given, first);
-    await_stream();
-    prefetch_share(index, block_rank, idle);
-    open_row(index, block_rank, true);
+    open_row<true>(first, given, index, block_rank, idle);
     if (clustered) cluster_wait(); /* the leader's memory exists once it has started */
     const bool is_valid = row.status == VALID;
     if (is_valid && given.phase != LK_PHASE_DECIDE && block_rank >= idle)
         scan(share_of(row.view, block_rank, given.cluster_size, idle),
              clustered && !given.tables.data ? (Entry *)in_leader(dynamic_shared()) : row.table);
-    if (clustered) cluster_arrive();
+    if (clustered && block_rank) cluster_arrive();
     if (block_rank || given.phase == LK_PHASE_SCAN) return;
+    if (given.cluster_size == 1 && given.phase == LK_PHASE_BOTH && index + given.wave < given.count)
+        prefetch_share(given, index + given.wave, 0, 0, 2);
     if (is_valid && row.uses_noise && !lacks_ceilings())
         draw_ceilings(row.noise, row.begin, row.blocks, row.extras);
     if (is_valid && row.marked && moves_tokens()) list_sparse();
-    if (clustered) cluster_wait();
+    if (clustered) cluster_arrive_relaxed(), cluster_wait();
     __syncthreads();
-    if (row.has_sparse) join_sparse();
     if constexpr (OF_SHARD)
         write_shard_summary(is_valid ? finish_table() : row.status == SKIPPED);
     else
-        finish_row(true);
+        finish_row<true>();
 }
 
 NOINLINE void start_over(const Row &first, const lk_job &given, int64_t index) {
     __syncthreads();
-    take_job(given, first);
-    open_row(index, 0, false);
-    finish_row(false);
+    open_row<false>(first, given, index, 0, 0);
+    finish_row<false>();
 }
 
 DEVICE int64_t read_column(const lk_column &column, int64_t index, int64_t otherwise) {
@@ -139,13 +133,13 @@ DEVICE int64_t read_column(const lk_column &column, int64_t index, int64_t other
 }
 
 /* False if a value from the device is bad, or the row is to be skipped. */
-DEVICE bool read_inputs(const Planned &call, const lk_job &given, RowInputs &inputs) {
+DEVICE bool read_inputs(const Planned &call, const lk_job &given, RowInputs &inputs, float &target_x) {
     if (call.counts_rows) inputs.noise.sequence = (uint32_t)inputs.index;
     if (call.target.bits) {
         const int64_t target = read_column(call.target, inputs.index, 0);
         if (target < call.begin || target >= call.end || target == given.ignore_index) return false;
         inputs.target = (int)target;
-        inputs.target_y = read_token(inputs.view, inputs.target);
+        target_x = read_token(inputs.view, inputs.target);
         return true;
     }
     const int64_t seed = read_column(call.seed, inputs.index, 0);
@@ -173,14 +167,15 @@ __global__ void __launch_bounds__(LK_THREADS, 1)
     ScanWork work = share_of(view, block_rank, call.cluster_size, idle);
     work.table = table, work.scale = call.plan.mass_scale;
     work.counter = clustered ? leaders_address(&arrivals) : 0;
-    RowInputs inputs = {view, table, (float *)(table + call.entries), index, call.noise, -1, 0};
+    RowInputs inputs = {view, table, (float *)(table + call.entries), index, call.noise, -1};
+    float target_x = 0;
     bool valid = true;
     await_stream();
     if (!block_rank) {
         if (!idle) prefetch_run(work, 0);
-        valid = read_inputs(call, given, inputs);
+        valid = read_inputs(call, given, inputs, target_x);
         if (call.plan.fast_path == BY_GUMBEL)
-            draw_ceilings(inputs.noise, call.begin, blocks, inputs.ceilings);
+            draw_ceilings(inputs.noise, call.begin, blocks, inputs.extras);
     }
     if (block_rank >= idle)
         scan_bare(work);
@@ -192,7 +187,7 @@ __global__ void __launch_bounds__(LK_THREADS, 1)
         await_bytes(&arrivals);
     else
         __syncthreads();
-    const int found = valid ? take_fast_path<false>(call.plan, given, inputs) : UNSETTLED;
+    const int found = valid ? answer_bare<true>(call.plan, given, inputs, target_x) : UNSETTLED;
     if (found >= 0 && !thread()) ((int64_t *)call.plan.results)[index] = found;
     if (found == UNSETTLED) start_over(first, given, index);
 }

@@ -65,6 +65,19 @@ DEVICE float raise_lead(int order) {
     return lk_key_from_order(__shfl_sync(ALL, order, 0));
 }
 
+/* Sets their y. The loads of a plain row overlap. */
+DEVICE void read_pair(Token tokens[2]) {
+    const int ids[2] = {tokens[0].id, tokens[1].id};
+    float x[2] = {};
+    if (row.plain) gather_tokens<2>(row.view, ids, x);
+    const Marker marker;
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        tokens[i].y = row.marked && !marker.allows(ids[i])                      ? -INFINITY
+                      : row.plain && !(row.marked && marker.is_sparse(ids[i])) ? x[i]
+                                                                               : y_at(ids[i]);
+}
+
 /* The winner among the tokens up to `last`, with no list of them. It takes the list over. */
 NOINLINE Token gumbel_max_of_blocks(Token last, double temperature) {
     /* There, no token need have the weight 1. */
@@ -80,7 +93,8 @@ NOINLINE Token gumbel_max_of_blocks(Token last, double temperature) {
         if (lk_key_from_order(best_bound.value) < lead - SCORE_MARGIN) break;
         int block = row.first_block + block_of(best_bound.place),
             id = block * LK_BLOCK + 2 * lane();
-        Token tokens[2] = {{y_at(id), id, 0}, {y_at(id + 1), id + 1, 0}};
+        Token tokens[2] = {{0, id, 0}, {0, id + 1, 0}};
+        read_pair(tokens);
         float2 noise = approx_noise_of_pairs(row.noise, id);
         if (bounds.at == best_bound.place) bounds.advance(log_weight);
         float scores[2] = {noise.x, noise.y};

@@ -5,26 +5,28 @@
 
 DEVICE int history_length() { return slot.length + row.drafted; }
 
-DEVICE int history_at(int place) {
-    if (place < slot.length) return *(const int *)(row.slot + lk_token_offset(place));
+NOINLINE int drafted_at(int place) {
     return (int)column_integer(LK_COLUMN_target, row.first_draft + place - slot.length);
+}
+
+DEVICE int history_at(int place) {
+    return place < slot.length ? *(const int *)(row.slot + lk_token_offset(place)) : drafted_at(place);
 }
 
 /* `act(place, id)` for this thread's share of the history from `start` on. */
 template <class Act> DEVICE void for_history(int start, Act act) {
-    constexpr int AT_ONCE = 4;
+    constexpr int AT_ONCE = 2;
     const int *tokens = (const int *)(row.slot + lk_token_offset(0));
-    const int length = slot.length;
+    const int recorded = slot.length, length = history_length();
 #pragma unroll 1
     for (int first = start + thread(); first < length; first += AT_ONCE * LK_THREADS) {
         int ids[AT_ONCE];
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++) ids[i] = tokens[min(first + i * LK_THREADS, length - 1)];
+        for (int i = 0; i < AT_ONCE; i++) ids[i] = first + i * LK_THREADS < recorded ? tokens[first + i * LK_THREADS] : 0;
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++)
-            if (first + i * LK_THREADS < length) act(first + i * LK_THREADS, ids[i]);
+        for (int i = 0, place = first; i < AT_ONCE; i++, place += LK_THREADS)
+            if (place < length) act(place, place < recorded ? ids[i] : drafted_at(place));
     }
-    FOR_SHARE(place, max(start, length), history_length()) act(place, history_at(place));
 }
 
 DEVICE double &mu_after(int place) {

@@ -144,14 +144,14 @@ DEVICE void load_own(const RowView &view, int first, float x[PER_LANE]) {
         load_as<LK_FLOAT16>(view, first, x);
 }
 
-/* The blocks that an octet loads at once, so that their waits overlap. */
+/* The blocks that an octet loads at once in a scan, so that their waits overlap. */
 constexpr int DEPTH = 4;
 
 struct Own {
     float x[PER_LANE];
 };
 
-NOINLINE Own load_at_edge(RowView view, int first) {
+DEVICE Own gather_own(const RowView &view, int first) {
     int ids[PER_LANE];
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) ids[i] = own_id(first, i);
@@ -159,6 +159,8 @@ NOINLINE Own load_at_edge(RowView view, int first) {
     gather_tokens<PER_LANE>(view, ids, own.x);
     return own;
 }
+
+NOINLINE Own load_at_edge(RowView view, int first) { return gather_own(view, first); }
 
 template <lk_dtype DTYPE>
 DEVICE void load_inner_blocks(const RowView &view, const int firsts[DEPTH], Own own[DEPTH]) {
@@ -192,6 +194,44 @@ DEVICE void load_blocks(const RowView &view, const int firsts[DEPTH], Own own[DE
         if ((firsts[i] < view.end) & ((firsts[i] < view.begin) | (firsts[i] + 36 > inner.end)))
             own[i] = load_at_edge(view, firsts[i]);
 }
+
+/* A lane's tokens of one block, between their load and their use. */
+struct Fetched {
+    uint32_t words[PER_LANE];
+    int first;
+
+    __device__ __forceinline__ bool is_inner(const RowView &view) const {
+        return view.packed & (first >= view.begin) & (first + 36 <= view.end);
+    }
+
+    __device__ __forceinline__ void fetch(const RowView &view, int first_id) {
+        first = first_id;
+        if (!is_inner(view)) return;
+        view.dtype == LK_FLOAT32 ? load<LK_FLOAT32>(view) : load<LK_FLOAT16>(view);
+    }
+
+    template <lk_dtype DTYPE> __device__ __forceinline__ void load(const RowView &view) {
+        Packet<DTYPE> packet;
+        packet.load_inner(view.items + first * packet.SIZE);
+        memcpy(words, packet.words, sizeof packet.words);
+    }
+
+    template <lk_dtype DTYPE> __device__ __forceinline__ Own as() const {
+        Packet<DTYPE> packet;
+        memcpy(packet.words, words, sizeof packet.words);
+        Own own;
+#pragma unroll
+        for (int i = 0; i < PER_LANE; i++) own.x[i] = packet[i];
+        return own;
+    }
+
+    __device__ __forceinline__ Own widened(const RowView &view) const {
+        if (!is_inner(view)) return gather_own(view, first);
+        return view.dtype == LK_FLOAT32    ? as<LK_FLOAT32>()
+               : view.dtype == LK_BFLOAT16 ? as<LK_BFLOAT16>()
+                                           : as<LK_FLOAT16>();
+    }
+};
 
 DEVICE void prefetch_own(const RowView &view, int id) {
     prefetch(view.items + clamped(view, id) * view.stride);

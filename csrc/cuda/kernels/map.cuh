@@ -18,6 +18,7 @@ inline bool can_map(const lk_job &given, const Row &first) {
 
 enum { SAW_BAD = 1, SAW_FINITE = 2 };
 
+/* Softcap is within 4.2e-7: tanhf has 2 ulp, and three roundings add half of one each. */
 DEVICE void load_adjusted_quickly(const Planned &call, const lk_job &given, int64_t index,
                                   int first, float y[PER_LANE]) {
     const double cap = given.settings.softcap;
@@ -46,7 +47,8 @@ DEVICE void load_adjusted_quickly(const Planned &call, const lk_job &given, int6
     if (cap == 0) return;
     const float narrow = (float)cap, ban = (float)lk_lowest_finite(call.dtype);
 #pragma unroll
-    for (int i = 0; i < PER_LANE; i++) y[i] = approx_capped(y[i], narrow, call.plan.cut_scale, ban);
+    for (int i = 0; i < PER_LANE; i++) 
+        y[i] = y[i] <= ban ? -INFINITY : y[i] < INFINITY ? narrow * tanhf(y[i] * call.plan.cut_scale) : NAN;
 }
 
 __global__ void __launch_bounds__(LK_THREADS, 2)

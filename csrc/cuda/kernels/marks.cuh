@@ -21,8 +21,8 @@ DEVICE bool moves_tokens() {
            (job.slots.count && (slot.biases.count || slot.has_penalties || slot.has_dry));
 }
 
-DEVICE Marks *marks_of(int64_t index, int block_rank) {
-    return (Marks *)part_of(job.marks, block_rank * job.count + index);
+DEVICE Marks *marks_of(int64_t index, int block_rank, const lk_job &given = job) {
+    return (Marks *)part_of(given.marks, block_rank * given.count + index);
 }
 
 /* The 32 flags from the one at `first`, as bits. */
@@ -34,45 +34,44 @@ NOINLINE uint32_t packed_flags(const char *flags, int first, int length) {
     }
 #pragma unroll
     for (int i = 0; i < 32; i += 4) {
-        const uint32_t four = read_input<uint32_t>(flags + first + i);
+        const uint32_t four = *(const uint32_t *)(flags + first + i);
         const uint32_t set = (((four & 0x7f7f7f7f) + 0x7f7f7f7f) | four) >> 7 & 0x01010101;
         bits |= (set * 0x00204081 >> 21 & 15) << i; /* the product lines the four bits up */
     }
     return bits;
 }
 
-/* Starts the marks from the masks. The threads from `first_thread` on share the work. */
-NOINLINE void copy_masks(Marks *marks, int64_t index, const char *slot_memory, int first_thread) {
-    constexpr int AT_ONCE = 6;
-    const int blocks = blocks_of(job.first_id, job.first_id + job.width);
-    const int first_word = origin_of(job.first_id) / 32, step = LK_THREADS - first_thread;
-    const char *given = job.mask_kind ? start_of(job.mask, index) : nullptr;
-    const bool is_bits = job.mask_kind == LK_MASK_BITS;
-    const int length = job.mask_length, own_length = slot_adjusts() ? (int)slot.mask.count : 0;
-    const uint32_t *own = own_length ? (const uint32_t *)(slot_memory + slot.mask.start) : nullptr;
+/* Starts the marks from the call's bitmask, or with all tokens allowed. A thread has a block of each
+ * round, and loads several before it stores the first. */
+DEVICE void start_marks(const lk_job &given, Marks *marks, int64_t index) {
+    constexpr int AT_ONCE = 5;
+    const bool is_bits = given.mask_kind == LK_MASK_BITS;
+    const uint32_t *mask = is_bits ? (const uint32_t *)start_of(given.mask, index, given) : nullptr;
+    const int first_word = origin_of(given.first_id) / 32, length = is_bits ? given.mask_length : 0;
 #pragma unroll 1
-    for (int first = thread() - first_thread; first < blocks; first += AT_ONCE * step) {
+    for (int first = thread(); first < given.entries; first += AT_ONCE * LK_THREADS) {
         uint32_t words[2 * AT_ONCE];
 #pragma unroll
         for (int i = 0; i < 2 * AT_ONCE; i++) {
-            const int word = first_word + 2 * (first + i / 2 * step) + i % 2;
-            words[i] = is_bits ? 0 : ALL;
-            if (is_bits & (word < length)) words[i] = read_input<uint32_t>(given + 4 * word);
+            const int word = first_word + 2 * (first + i / 2 * LK_THREADS) + i % 2;
+            words[i] = word < length ? mask[word] : is_bits ? 0 : ALL;
         }
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
-            if (first + i * step < blocks)
-                marks[first + i * step] = {{words[2 * i], words[2 * i + 1]}, {0, 0}};
+            if (first + i * LK_THREADS < given.entries)
+                marks[first + i * LK_THREADS] = {{words[2 * i], words[2 * i + 1]}, {0, 0}};
     }
-    if (!own && (!given || is_bits)) return;
-    for (int block = thread() - first_thread; block < blocks; block += step) {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const int word = first_word + 2 * block + half;
-            uint32_t allowed = !own ? ALL : word < own_length ? own[word] : 0;
-            if (given && !is_bits) allowed &= packed_flags(given, 32 * word, length);
-            marks[block].allowed[half] &= allowed;
-        }
+}
+
+/* A mask of booleans, and the slot's own. */
+NOINLINE void apply_other_masks() {
+    const char *flags = job.mask_kind == LK_MASK_BYTES ? start_of(job.mask, row.index) : nullptr;
+    const int own_length = slot_adjusts() ? (int)slot.mask.count : 0;
+    FOR_SHARE(i, 0, 2 * row.blocks) {
+        const int word = 2 * row.first_block + i;
+        uint32_t allowed = !own_length ? ALL : word < own_length ? in_slot<uint32_t>(slot.mask)[word] : 0;
+        if (flags) allowed &= packed_flags(flags, 32 * word, job.mask_length);
+        fetch_and(&row.marks[i / 2].allowed[i % 2], allowed);
     }
 }
 
@@ -100,11 +99,11 @@ struct Marker {
     __device__ __forceinline__ bool has(int id) const { return (id >= begin) & (id < end); }
 
     __device__ __forceinline__ void ban(int id) const {
-        if (has(id)) atomicAnd(&marks[id / LK_BLOCK].allowed[id >> 5 & 1], ~(1u << (id & 31)));
+        if (has(id)) fetch_and(&marks[id / LK_BLOCK].allowed[id >> 5 & 1], ~(1u << (id & 31)));
     }
 
     __device__ __forceinline__ void make_sparse(int id) const {
-        if (has(id)) atomicOr(&marks[id / LK_BLOCK].sparse[id >> 5 & 1], 1u << (id & 31));
+        if (has(id)) fetch_or(&marks[id / LK_BLOCK].sparse[id >> 5 & 1], 1u << (id & 31));
     }
 
     __device__ __forceinline__ bool allows(int id) const {
@@ -125,20 +124,37 @@ struct Marker {
 };
 
 /* A token may be sparse and keep its y, so DRY marks all that it might penalise. */
-NOINLINE void mark_tokens() {
+template <class Act> DEVICE void for_repeaters(Act act) {
+    for_repeats(window_start(slot.config.dry_window), [&](int place) { act(history_at(place + 1)); });
+}
+
+NOINLINE void mark_repeaters() {
     const Marker marker;
-    for (int which = 0; which < 2; which++) {
+    for_repeaters([&](int id) { marker.make_sparse(id); });
+}
+
+NOINLINE void mark_ruled_out() {
+    const Marker marker;
+    for_ruled_out([&](int id) { marker.ban(id); });
+}
+
+/* After `start_marks`. */
+DEVICE void mark_tokens() {
+    const Marker marker;
+    const bool has_slot = row.slot, adjusts = slot_adjusts();
+    if (has_slot && slot.has_penalties) for_penalised([&](int id, bool) { marker.make_sparse(id); });
+#pragma unroll 1
+    for (int which = !job.bias_count; which < 2; which++) {
         const Biases biases = bias_list(which);
+#pragma unroll 1
         FOR_SHARE(i, 0, biases.count) {
             const lk_bias bias = biases.items[i];
             bias.offset == -INFINITY ? marker.ban((int)bias.id) : marker.make_sparse((int)bias.id);
         }
     }
-    if (row.slot && slot.has_penalties) for_penalised([&](int id, bool) { marker.make_sparse(id); });
-    if (row.slot && slot.has_dry)
-        for_repeats(window_start(slot.config.dry_window),
-                    [&](int place) { marker.make_sparse(history_at(place + 1)); });
-    if (slot_adjusts()) for_ruled_out([&](int id) { marker.ban(id); });
+    if (job.mask_kind == LK_MASK_BYTES || (adjusts && slot.mask.count)) apply_other_masks();
+    if (has_slot && slot.has_dry) mark_repeaters();
+    if (adjusts && slot.rules_out) mark_ruled_out();
     __syncthreads();
 }
 
@@ -153,18 +169,3 @@ DEVICE void hide_marked(const Marks &marks, float x[PER_LANE]) {
     }
 }
 
-/* Gives this lane's sparse tokens of a block their y, once those are listed. */
-template <class T> DEVICE void fill_in_sparse(const Marks &marks, int block, T y[PER_LANE]) {
-    const int shift = 4 * (lane() & 7);
-    const uint32_t live[2] = {(marks.allowed[0] & marks.sparse[0]) >> shift & 15,
-                              (marks.allowed[1] & marks.sparse[1]) >> shift & 15};
-    if (!(live[0] | live[1]) || !row.has_sparse) return;
-    const double *listed = row.sparse_y + row.starts[block];
-#pragma unroll
-    for (int i = 0; i < PER_LANE; i++) {
-        if (!(live[i / 4] >> i % 4 & 1)) continue;
-        const double value = listed[(i < 4 ? 0 : __popc(marks.sparse[0])) +
-                                    __popc(marks.sparse[i / 4] & ((1u << (shift + i % 4)) - 1))];
-        y[i] = sizeof(T) == 4 ? lk_narrow(value) : (T)value;
-    }
-}

@@ -19,6 +19,8 @@ struct LogWeight {
     __device__ __forceinline__ double operator()(double y) const {
         return (y - best) * lift * factor;
     }
+    /* No two floats lie so close that the lift would matter. */
+    __device__ __forceinline__ double of_float(float x) const { return (x - best) * factor; }
 };
 
 /* 2^x for x in [-1000, 0], within 5e-14 and in half the time of exp. 2^0 is 1. */
@@ -44,25 +46,36 @@ DEVICE double least_weighed(double temperature) {
     return lk_least_with_weight(exp(-LK_NOISE_REACH), row.best, temperature);
 }
 
+/* For x <= 0. It compares as integers, which leaves the float64 units free. */
+DEVICE double at_least_minus_1000(double x) {
+    const uint64_t bits = (uint64_t)__double_as_longlong(x);
+    return __longlong_as_double(
+        (long long)((uint64_t)min((uint32_t)(bits >> 32), 0xc08f4000u) << 32 | (uint32_t)bits));
+}
+
 NOINLINE Mass exact_mass(Token last, double temperature) {
     Mass own = {0, 0};
     const LogWeight log2_weight(temperature, LOG2E);
-    visit_range(least_weighed(temperature), last, [&](int, const double *y, uint32_t inside) {
+    auto add = [&](double exponent) {
+        exponent = at_least_minus_1000(exponent);
+        const double weight = quick_exp2(exponent);
+        own.total += weight;
+        own.moment = fma(weight, exponent, own.moment);
+    };
+    visit_range(
+        least_weighed(temperature), last,
+        [&](int, const float *x) {
 #pragma unroll
-        for (int i = 0; i < PER_LANE; i++) {
-            const double exponent = inside >> i & 1 ? log2_weight(y[i]) : -1000;
-            const double weight = quick_exp2(exponent);
-            own.total += weight;
-            own.moment = fma(weight, exponent, own.moment);
-        }
-    });
+            for (int i = 0; i < PER_LANE; i++) add(log2_weight.of_float(x[i]));
+        },
+        [&](Token token) { add(log2_weight(token.y)); });
     return {block_sum(own.total), block_sum(own.moment) / LOG2E};
 }
 
 /* Of the tokens from `floor` up to the bound. */
 NOINLINE double count_tokens(double floor, Token last) {
     int own = 0;
-    visit_range(floor, last, [&](int, const double *, uint32_t inside) { own += __popc(inside); });
+    visit_range(floor, last, [&](int, const float *x) { own += count_finite(x); }, [&](Token) { own++; });
     return block_sum(own);
 }
 
@@ -95,12 +108,16 @@ DEVICE Mass reported_mass(double temperature) {
 NOINLINE double approx_mass_before(Token token) {
     const double best = row.best, scale = row.mass_scale;
     double own = 0;
-    visit_range(-INFINITY, {token.y, token.id, true}, [&](int, const double *y, uint32_t inside) {
-        float sum = 0;
+    const float top = row.top, narrow = (float)scale;
+    const float shift = (float)((top - best) * scale); /* The best may be a sparse token's y. */
+    visit_range(
+        -INFINITY, {token.y, token.id, true},
+        [&](int, const float *x) {
+            float sum = 0;
 #pragma unroll
-        for (int i = 0; i < PER_LANE; i++)
-            sum += inside >> i & 1 ? fast_exp2((float)((y[i] - best) * scale)) : 0;
-        own += sum;
-    });
+            for (int i = 0; i < PER_LANE; i++) sum += fast_exp2(fmaf(x[i] - top, narrow, shift));
+            own += sum;
+        },
+        [&](Token other) { own += fast_exp2((float)((other.y - best) * scale)); });
     return block_sum(own);
 }

@@ -1,8 +1,10 @@
-/* Setting up a row. Three warps do a part each, while the others copy its masks. Values from device
- * arrays are checked here. */
+/* Setting up a row. Three warps do a part each. Values from device arrays are checked here.
+ *
+ * Code that runs once waits for its own instructions, so all that is rare is out of line. */
 #pragma once
 
 #include "plan.cuh"
+#include "scan.cuh"
 
 constexpr int IGNORED = -2; /* a target */
 
@@ -12,24 +14,25 @@ DEVICE void require(bool valid) {
     if (!valid) give_status(REFUSED);
 }
 
-/* Copies the start of the row's slot, and returns its address. NULL if there is no such slot, or an
- * earlier sequence has it: two would record at once. */
-DEVICE char *take_slot(int64_t index) {
-    const int64_t sequence = (int)index / (job.draft_length + 1);
-    const int64_t id = column_integer(LK_COLUMN_slot, sequence);
-    bool refused = id < 0 || id >= job.slots.count;
-    char *memory = slot_at(id);
-    if (!refused) {
-        static_assert(sizeof slot / 8 <= LK_THREADS, "a thread copies one word");
-        if (thread() < (int)sizeof slot / 8)
-            ((uint64_t *)&slot)[thread()] = ((const uint64_t *)memory)[thread()];
-        else if (const size_t line = 128 * (size_t)(thread() - sizeof slot / 8);
-                 line < lk_token_offset(min((int)job.slots.capacity, 2048)))
-            prefetch(memory + line);
+/* Copies the start of the row's slot, and returns its address. It `refuses` if there is no such slot,
+ * or an earlier sequence has it: two would record at once. */
+DEVICE char *take_slot(const lk_job &given, int64_t index, bool &refuses) {
+    const int sequence = given.draft_length ? (int)index / (given.draft_length + 1) : (int)index;
+    const lk_column &column = given.columns[LK_COLUMN_slot];
+    const uint64_t bits = column_bits(LK_COLUMN_slot, sequence, given);
+    if (!column.on_host) {
+#pragma unroll 1
+        FOR_SHARE(other, 0, sequence) refuses |= bits_in(column, (const char *)column.data, other) == bits;
     }
-    if (!job.columns[LK_COLUMN_slot].on_host)
-        FOR_SHARE(other, 0, (int)sequence) refused |= column_integer(LK_COLUMN_slot, other) == id;
-    return __syncthreads_count(refused) ? nullptr : memory;
+    const int64_t id = as_integer(column, bits);
+    char *memory = (char *)(given.slots.memory + id * given.slots.stride);
+    if ((uint64_t)id >= (uint64_t)given.slots.count) return refuses = true, nullptr;
+    constexpr int WORDS = sizeof slot / 8;
+    static_assert(WORDS <= LK_THREADS / 2, "a thread copies one word");
+    if (thread() < WORDS) ((uint64_t *)&slot)[thread()] = ((const uint64_t *)memory)[thread()];
+    const size_t line = 128 * (size_t)(LK_THREADS - thread());
+    if (line < lk_token_offset(min((int)given.slots.capacity, 8192))) prefetch(memory + line);
+    return memory;
 }
 
 /* A warp's first lanes each fetch a column, so that their waits overlap. */
@@ -47,7 +50,7 @@ DEVICE void read_setting_columns(int64_t index) {
 #undef LK_READ
 }
 
-DEVICE void read_draw_columns(int64_t index) {
+NOINLINE void read_draw_columns(int64_t index) {
     const lk_column_name name = (lk_column_name)(LK_COLUMN_seed + min(lane(), 3));
     if (lane() > 3 || !has_column(name)) return;
     if (name == LK_COLUMN_draw) {
@@ -113,31 +116,40 @@ NOINLINE void read_target(int64_t index) {
     if (is_ignored) give_status(SKIPPED);
 }
 
-NOINLINE void plan_own_row() {
+NOINLINE void plan_own_row(int64_t index) {
+    const lk_settings *given = job.slots.count    ? &slot.config.settings
+                               : job.row_settings ? unpack<lk_settings>(job.row_settings) + index
+                                                  : &job.settings;
+    if (lane() < (int)sizeof *given / 8)
+        ((uint64_t *)&row.settings)[lane()] = ((const uint64_t *)given)[lane()];
+    __syncwarp();
+    if (job.has_setting_columns) read_setting_columns(index);
+    __syncwarp();
+    if (lane()) return;
     require(row.settings.vocab_size <= job.full_width);
     plan_row(job, row, own_slot());
 }
 
 DEVICE void open_settings(int64_t index) {
-    const bool is_planned = row.is_planned;
-    __syncwarp();
-    if (!is_planned) {
-        const lk_settings *given = job.slots.count    ? &slot.config.settings
-                                   : job.row_settings ? unpack<lk_settings>(job.row_settings) + index
-                                                      : &job.settings;
-        if (lane() < (int)sizeof *given / 8)
-            ((uint64_t *)&row.settings)[lane()] = ((const uint64_t *)given)[lane()];
+    if (row.takes_slots_plan) {
+        if (lane() < (int)sizeof(RowPlan) / 8) ((uint64_t *)&row)[lane()] = slot.plan[lane()];
         __syncwarp();
-        if (job.has_setting_columns) read_setting_columns(index);
-        __syncwarp();
+        if (!lane()) plan_shape(job, row, &slot);
+    } else if (!row.is_planned) {
+        plan_own_row(index);
     }
     if (lane()) return;
-    if (!is_planned) plan_own_row();
     require(!row.lacks_temperature);
     row.view = view_of(job.source, index);
     const lk_operation operation = job.operation;
     if (operation == LK_OP_NLL || operation == LK_OP_REPORT || operation == LK_OP_SUMMARISE)
         read_target(index);
+}
+
+NOINLINE void read_plausibility(int64_t index) {
+    const double best = job.plausibility_tops[index].best;
+    require(!isnan(best));
+    row.least_plausible = lk_least_with_weight(job.plausibility, best, 1);
 }
 
 DEVICE void open_memory(int64_t index, int block_rank, char *slot_memory) {
@@ -147,32 +159,47 @@ DEVICE void open_memory(int64_t index, int block_rank, char *slot_memory) {
     row.extras = (float *)(row.table + job.entries);
     row.marks = marks_of(index, block_rank);
     row.starts = (int *)(row.marks + job.entries);
-    if (!job.plausibility_tops) return;
-    const double best = job.plausibility_tops[index].best;
-    require(!isnan(best));
-    row.least_plausible = lk_least_with_weight(job.plausibility, best, 1);
+    if (job.plausibility_tops) read_plausibility(index);
 }
 
-/* All threads call it. Unless it `marks`, the row has the marks that an earlier kernel left. */
-NOINLINE void open_row(int64_t index, int block_rank, bool marks) {
-    constexpr int PARTS = 3;
-    char *slot_memory = job.slots.count ? take_slot(index) : nullptr;
-    if (job.slots.count && !(slot_memory && slot.capacity)) {
+/* The first logits then arrive while a row is set up, or while the one before it is answered. */
+DEVICE void prefetch_share(const lk_job &given, int64_t index, int block_rank, int idle, int runs) {
+    const lk_source &source = given.source;
+    /* A large batch should not read the rows that it ignores. */
+    if (source.rows.offsets || given.round || (given.operation == LK_OP_NLL && given.cluster_size == 1))
+        return;
+    const RowView view = view_from(source.rows.data + index * source.rows.stride, source.token_stride,
+                                   source.dtype, given.first_id, given.first_id + given.width);
+    const ScanWork work = share_of(view, block_rank, given.cluster_size, idle);
+#pragma unroll 1
+    for (int run = 0; run < runs; run++) prefetch_run(work, run);
+}
+
+/* All threads call it. Unless it SCANS, the row has the marks that an earlier kernel left. */
+template <bool SCANS>
+DEVICE void open_row(const Row &first, const lk_job &given, int64_t index, int block_rank, int idle) {
+    copy_argument(row, first, LK_THREADS / 2);
+    copy_argument(job, given, 0);
+    await_stream();
+    if (SCANS && block_rank >= idle && given.phase != LK_PHASE_DECIDE)
+        prefetch_share(given, index, block_rank, idle, 1);
+    const bool marks = SCANS && given.has_marks && !given.unadjusted;
+    if (marks) start_marks(given, marks_of(index, block_rank, given), index);
+    bool refuses = false;
+    char *slot_memory = given.slots.count ? take_slot(given, index, refuses) : nullptr;
+    if (__syncthreads_count(refuses) || (slot_memory && !slot.capacity)) {
         if (!thread()) row.index = index, row.status = REFUSED;
         return __syncthreads();
     }
-    marks = marks && needs_marks() && !job.unadjusted;
     if (warp() == 0) {
         open_settings(index);
     } else if (warp() == 1) {
         if (!lane()) open_draw(index);
         __syncwarp();
         if (job.has_draw_columns) read_draw_columns(index);
-    } else if (warp() == 2) {
-        if (!lane()) open_memory(index, block_rank, slot_memory);
-    } else if (marks) {
-        copy_masks(marks_of(index, block_rank), index, slot_memory, 32 * PARTS);
+    } else if (thread() == 64) {
+        open_memory(index, block_rank, slot_memory);
     }
     __syncthreads();
-    if (marks && row.status == VALID && (job.bias_count || slot_memory)) mark_tokens();
+    if (marks && row.status == VALID && row.marked) mark_tokens();
 }

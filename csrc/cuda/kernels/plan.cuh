@@ -1,5 +1,5 @@
 /* All that follows from a row's settings. Where the rows of a call share them, the host works it
- * out, since one GPU thread takes longer over that than a cluster takes to read the row. */
+ * out, as it does for each slot, since one GPU thread takes longer over that than a cluster takes to read the row. */
 #pragma once
 
 #include "values.cuh"
@@ -126,31 +126,24 @@ LK_INLINE FastPath choose_fast_path(const lk_job &given, const Row &of, const lk
     }
 }
 
-/* The row needs its settings. `own` is its slot, or NULL. */
-LK_INLINE void plan_row(const lk_job &given, Row &of, const lk_slot *own) {
-    const lk_settings &settings = of.settings;
-    of.is_planned = true;
-    of.order = own ? own->order : order_of(settings);
-    of.cap = given.adjusted ? 0 : settings.softcap;
-    of.k = own && given.operation == LK_OP_SAMPLE && own->config.logprobs < given.k
-               ? max((int)own->config.logprobs, 0)
-               : given.k;
-
+/* What also depends on the call. The row needs its settings. `own` is its slot, or NULL. */
+LK_INLINE void plan_shape(const lk_job &given, Row &of, const lk_slot *own) {
+    of.cap = given.adjusted ? 0 : of.settings.softcap;
+    of.k = own && given.operation == LK_OP_SAMPLE ? max(min((int)own->config.logprobs, given.k), 0)
+                                                  : given.k;
     lk_rows limits = {};
     limits.vocab_size = given.vocab_size;
-    int end = (int)lk_end_of_tokens(&limits, &settings, given.first_id + given.width);
-    of.begin = given.first_id;
-    of.end = end > given.first_id ? end : given.first_id;
-    of.first_block = origin_of(of.begin) / LK_BLOCK;
+    of.end = max((int)lk_end_of_tokens(&limits, &of.settings, of.begin + given.width), of.begin);
     of.blocks = blocks_of(of.begin, of.end);
-
-    of.single = given.source_count == 1 && given.source.weight == 1 && !given.wide &&
-                !given.plausibility_tops;
     of.marked = needs_marks(given, own) && !given.unadjusted;
     of.plain = of.exact_tops = of.single && of.cap == 0;
     of.bare = of.plain && !of.marked;
-    of.unit = 1;
+}
 
+LK_INLINE void plan_row(const lk_job &given, Row &of, const lk_slot *own) {
+    const lk_settings &settings = of.settings;
+    plan_shape(given, of, own);
+    of.order = own ? own->order : order_of(settings);
     const bool of_shard = given.operation == LK_OP_SUMMARISE;
     const bool samples = of_shard
                              ? given.draws && settings.top_k <= 0
@@ -181,9 +174,31 @@ inline Row plan_call(const lk_job &given) {
     Row first = {};
     first.settings = given.settings;
     first.target = -1;
-    if (!given.slots.count && !given.row_settings && !given.has_setting_columns)
-        plan_row(given, first, nullptr);
+    first.begin = given.first_id;
+    first.first_block = origin_of(first.begin) / LK_BLOCK;
+    first.unit = 1;
+    first.single = given.source_count == 1 && given.source.weight == 1 && !given.wide &&
+                   !given.plausibility_tops;
+    first.is_planned = !given.slots.count && !given.row_settings && !given.has_setting_columns;
+    if (first.is_planned) plan_row(given, first, nullptr);
+    first.takes_slots_plan = given.slots.count && first.single && !given.adjusted &&
+                             (given.operation == LK_OP_SAMPLE || given.operation == LK_OP_VERIFY) &&
+                             !given.by_ratio && !given.draw.use_uniform &&
+                             given.entries <= MAX_ROUNDS * LK_THREADS;
     return first;
+}
+
+/* Leaves in a slot the plan of its draws from a single source. */
+inline void plan_slot(lk_slot &own) {
+    lk_job given = {};
+    given.operation = LK_OP_SAMPLE;
+    given.width = 1;
+    Row first = {};
+    first.settings = own.config.settings;
+    first.single = true;
+    plan_row(given, first, &own);
+    static_assert(sizeof(RowPlan) <= sizeof own.plan, "a slot has room for its plan");
+    memcpy(own.plan, (const RowPlan *)&first, sizeof(RowPlan));
 }
 
 /* A call whose rows are alike: all that its kernel reads at first, in few cache lines. */

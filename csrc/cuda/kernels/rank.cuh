@@ -76,13 +76,45 @@ DEVICE int append(Token *tokens, int room, Token token) {
 /* Returns how many there are, even if they did not fit. */
 NOINLINE int collect(double floor, Token last, Token *tokens, int room) {
     clear_list();
-    visit_tokens(floor, last, [&](Token token) { append(tokens, room, token); });
+    visit_range(
+        floor, last,
+        [&](int first, const float *x) {
+            const int count = count_finite(x);
+            int place = count ? atomicAdd(&list_count, count) : room;
+#pragma unroll
+            for (int i = 0; i < PER_LANE; i++)
+                if (x[i] > -INFINITY && place < room) tokens[place++] = {x[i], own_id(first, i), 0};
+        },
+        [&](Token token) { append(tokens, room, token); });
     __syncthreads();
     return list_count;
 }
 
+/* How many of `count` items are before this thread's. As many lanes as there is room for share the
+ * counting for one, the item at `place_for(count)`. The first of them `is_first_for` it. */
+DEVICE int shift_for(int count) { return count <= 64 ? 3 : count <= 128 ? 2 : count <= 256; }
+DEVICE int place_for(int count) { return thread() >> shift_for(count); }
+DEVICE bool is_first_for(int count) {
+    return place_for(count) < count && thread() == place_for(count) << shift_for(count);
+}
+
+template <class IsBefore> DEVICE int count_before(int count, IsBefore is_before) {
+    const int lanes = 1 << shift_for(count);
+    int rank = 0;
+    if (place_for(count) < count) {
+#pragma unroll 8
+        for (int other = thread() & (lanes - 1); other < count; other += lanes) rank += is_before(other);
+    }
+#pragma unroll
+    for (int distance = 1; distance < 8; distance *= 2) {
+        int more = __shfl_xor_sync(ALL, rank, distance);
+        if (distance < lanes) rank += more;
+    }
+    return rank;
+}
+
 /* A bitonic network whose steps all put the earlier token first, so the count may be any. */
-NOINLINE void sort(Token *tokens, int count) {
+template <class IsBefore> DEVICE void sort_by(Token *tokens, int count, IsBefore is_before) {
     for (int size = 2; size < 2 * count; size *= 2) {
         for (int gap = size / 2; gap; gap /= 2) {
             for (int pair = thread();; pair += LK_THREADS) {
@@ -91,7 +123,7 @@ NOINLINE void sort(Token *tokens, int count) {
                 int high = 2 * gap == size ? low ^ (size - 1) : low + gap;
                 if (high >= count) continue;
                 Token a = tokens[low], b = tokens[high];
-                if (ranks_before(b, a)) tokens[low] = b, tokens[high] = a;
+                if (is_before(b, a)) tokens[low] = b, tokens[high] = a;
             }
             /* A warp has 64 tokens to itself while the gap is under that. */
             if (gap > 32 || (gap == 1 && size >= 64))
@@ -100,6 +132,18 @@ NOINLINE void sort(Token *tokens, int count) {
                 __syncwarp();
         }
     }
+    __syncthreads();
+}
+
+NOINLINE void sort(Token *tokens, int count) {
+    if (row.cap > 0 || tokens != list)
+        return sort_by(tokens, count, [](Token a, Token b) { return ranks_before(a, b); });
+    auto is_before = [](Token a, Token b) { return (a.y > b.y) | ((a.y == b.y) & (a.id < b.id)); };
+    if (count > LK_THREADS / 2) return sort_by(list, count, is_before);
+    const Token own = list[place_for(count)];
+    const int rank = count_before(count, [&](int other) { return is_before(list[other], own); });
+    __syncthreads();
+    if (is_first_for(count)) list[rank] = own;
     __syncthreads();
 }
 

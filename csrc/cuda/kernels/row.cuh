@@ -51,36 +51,47 @@ struct Adaptive {
     double best, temperature, total, aim;
 };
 
-struct Row {
+/* All that follows from a row's settings alone. */
+struct RowPlan {
+    lk_settings settings;
+    lk_order order;
+    double mass_temperature; /* 0 if the scan sums no masses */
+    double mass_scale;       /* LOG2E over that */
+    Plan plan;
+    bool uses_noise, lacks_temperature;
+};
+
+/* The tokens that biases and penalties move, by their places. Only the leader has them. */
+struct SparseList {
+    double *y; /* -inf if the token is not allowed */
+    int *ids;
+    uint32_t *counts; /* scratch, which is 0 between its uses */
+    int count;
+};
+
+struct Row : RowPlan {
     int status;
-    bool is_planned, lacks_temperature;
+    bool is_planned, takes_slots_plan;
     int64_t index;
     int begin, end; /* token ids */
     int first_block, blocks;
-    lk_settings settings;
-    lk_order order;
     double cap;
     int k; /* of the job's, those that this row lists */
-
-    Plan plan;
 
     RowView view;    /* the first source's */
     bool single;     /* it is the only one, of at most 32 bits, and has weight 1 */
     bool plain;      /* and y is x, but for the marks */
     bool bare;       /* and there are none */
     bool exact_tops; /* each is the y of a token */
-    bool marked, has_sparse, is_adapted;
+    bool marked, is_adapted;
     Marks *marks;
     int *starts; /* of each block's tokens in the sparse list */
-    double *sparse_y;
-    uint32_t *sparse_counts;
-    int sparse_count;
+    SparseList sparse;
     double least_plausible;
     double zero, unit;
     Adaptive adaptive;
 
     lk_noise noise;
-    bool uses_noise;
     double uniform;
     int target;
     /* After a rejected draft token, the draw is from max(p - q, 0): the survivors' weight, or 0. */
@@ -90,8 +101,6 @@ struct Row {
     int drafted; /* tokens of a draft, after those of the history */
     int64_t first_draft;
 
-    double mass_temperature; /* 0 if the scan sums no masses */
-    double mass_scale;       /* LOG2E over that */
     Entry *table;
     float *extras; /* for each entry: the bound on its noise, or its moment */
     float top;
@@ -116,22 +125,18 @@ DEVICE void take_job(const lk_job &given) {
     __syncthreads();
 }
 
-DEVICE void take_job(const lk_job &given, const Row &first) {
-    copy_argument(row, first, LK_THREADS / 2);
-    take_job(given);
-}
-
 DEVICE char *part_of(const lk_region &region, int64_t index) {
     return region.data ? region.data + index * region.stride : dynamic_shared() + region.stride;
 }
 
-template <class T> DEVICE const T *unpack(lk_offset offset) {
-    return (const T *)((job.uploaded ? job.uploaded : (const char *)job.staging) + offset);
+/* `given` is for what runs before `job` is there. */
+template <class T> DEVICE const T *unpack(lk_offset offset, const lk_job &given = job) {
+    return (const T *)((given.uploaded ? given.uploaded : (const char *)given.staging) + offset);
 }
 
-DEVICE char *start_of(const lk_job_array &rows, int64_t index) {
-    lk_layout layout = {rows.packed ? (char *)unpack<char>(rows.packed) : rows.data, rows.stride,
-                        rows.offsets ? unpack<int64_t>(rows.offsets) : nullptr};
+DEVICE char *start_of(const lk_job_array &rows, int64_t index, const lk_job &given = job) {
+    lk_layout layout = {rows.packed ? (char *)unpack<char>(rows.packed, given) : rows.data, rows.stride,
+                        rows.offsets ? unpack<int64_t>(rows.offsets, given) : nullptr};
     return lk_row_start(&layout, index);
 }
 
@@ -171,10 +176,10 @@ DEVICE bool is_seed(const lk_column &column, int64_t value) {
     return value >= 0 || column.code == LK_UNSIGNED;
 }
 
-DEVICE uint64_t column_bits(lk_column_name name, int64_t index) {
-    const lk_column &column = job.columns[name];
+DEVICE uint64_t column_bits(lk_column_name name, int64_t index, const lk_job &given = job) {
+    const lk_column &column = given.columns[name];
     const char *data = (const char *)column.data;
-    return bits_in(column, column.on_host ? unpack<char>((lk_offset)(uintptr_t)data) : data, index);
+    return bits_in(column, column.on_host ? unpack<char>((lk_offset)(uintptr_t)data, given) : data, index);
 }
 
 NOINLINE int64_t column_integer(lk_column_name name, int64_t index) {

@@ -44,27 +44,35 @@ NOINLINE int sample() {
     return token.id;
 }
 
+DEVICE Plan plan_of_raw_report() {
+    Plan plan = {};
+    plan.operation = LK_OP_REPORT;
+    plan.fast_path = BY_LIST;
+    plan.k = row.k;
+    plan.temperature = 1;
+    plan.cut_scale = (float)LOG2E;
+    return plan;
+}
+
 /* Turns the row into a report on the model's own distribution, whose table the scan has filled. */
-NOINLINE void reopen_raw(int token) {
+DEVICE void reopen_raw(int token) {
     __syncthreads();
     if (!thread()) {
         row.target = token;
-        row.marked = row.has_sparse = row.is_adapted = false;
+        row.marked = row.is_adapted = row.uses_noise = false;
+        row.sparse.count = 0;
         row.bare = row.plain = row.exact_tops = row.single && row.cap == 0;
         row.table = raw_table_of(row.table);
         row.settings.temperature = 1;
         row.mass_temperature = job.wide ? 0 : 1;
         row.mass_scale = job.wide ? 0 : LOG2E;
-        Plan plan = {};
-        plan.operation = LK_OP_REPORT;
-        plan.fast_path = suits_fast_paths(row) && row.k <= MAX_FAST_K ? BY_LIST : NO_FAST_PATH;
-        plan.k = row.k;
-        plan.temperature = 1;
-        plan.cut_scale = (float)LOG2E;
-        row.plan = plan;
+        row.plan = plan_of_raw_report();
+        if (!suits_fast_paths(row) || row.k > MAX_FAST_K) row.plan.fast_path = NO_FAST_PATH;
     }
     __syncthreads();
     if (row.single) return;
-    scan(share_of(row.view, 0, 1, 0), row.table);
+    ScanWork work = share_of(row.view, 0, 1, 0);
+    work.table = row.table;
+    scan_exactly(work);
     __syncthreads();
 }

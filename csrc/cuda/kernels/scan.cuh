@@ -238,7 +238,7 @@ DEVICE Sums summarise_run(const Own own[DEPTH], const Curve &curve, float &store
 
 /* A single source with marks, a softcap or moments. A second table, for a report on the model's own
  * distribution, is filled from the same loads. */
-template <bool MOMENT> NOINLINE void scan_single(ScanWork work) {
+template <bool MOMENT> DEVICE void scan_single(ScanWork work) {
     const int blocks = row.blocks;
     const Marks *marks = row.marked ? row.marks : nullptr;
     Entry *raw_table = reports_raw() ? raw_table_of(work.table) : nullptr;
@@ -279,12 +279,13 @@ NOINLINE void scan_exactly(ScanWork work) {
         double y[PER_LANE];
 #pragma unroll
         for (double &each : y) each = -INFINITY;
-        if (block >= 0) load_y(block, y);
+        if (block >= 0) load_y(block, false, y);
         summarise_exactly(block, y, work.table);
     }
 }
 
 NOINLINE void scan_bare_row(ScanWork work) { scan_bare(work); }
+NOINLINE void scan_with_moments(ScanWork work) { scan_single<true>(work); }
 
 /* This thread block's share of any row. */
 DEVICE void scan(ScanWork work, Entry *table) {
@@ -292,7 +293,7 @@ DEVICE void scan(ScanWork work, Entry *table) {
     if (!row.single)
         scan_exactly(work);
     else if (wants_moments())
-        scan_single<true>(work);
+        scan_with_moments(work);
     else if (row.bare && !reports_raw())
         scan_bare_row(work);
     else
@@ -302,16 +303,16 @@ DEVICE void scan(ScanWork work, Entry *table) {
 /* Works out the blocks whose mass is unknown. */
 NOINLINE void scan_again() {
     Entry *table = row.table;
-    visit_blocks([&](int at) { return !(table[at].mass >= 0); },
+    visit_blocks(NAN, true,
                  [&](int block, const double *y) { summarise_exactly(block, y, table); });
     __syncthreads();
 }
 
 /* Bans the tokens for which `drops(token)` holds, in the blocks that reach `floor`. */
 template <class Drops> DEVICE void drop_tokens(double floor, Drops drops) {
-    visit_blocks_from(floor, [&](int block, double *y) {
+    visit_blocks(top_reaching(floor), true, [&](int block, double *y) {
         uint32_t dropped = 0;
-#pragma unroll
+#pragma unroll 1
         for (int i = 0; i < PER_LANE; i++)
             if (y[i] > -INFINITY && drops(Token{y[i], own_id(first_own_id(block), i), 0}))
                 y[i] = -INFINITY, dropped |= 1u << i;
@@ -324,6 +325,12 @@ template <class Drops> DEVICE void drop_tokens(double floor, Drops drops) {
             row.marks[block].allowed[0] &= ~bits.x, row.marks[block].allowed[1] &= ~bits.y;
         summarise_exactly(block, y, row.table);
     });
+    __syncthreads();
+    if (!row.sparse.count) return;
+    const Marker marker;
+    FOR_SHARE(place, 0, row.sparse.count) {
+        if (!marker.allows(row.sparse.ids[place])) row.sparse.y[place] = -INFINITY;
+    }
     __syncthreads();
 }
 

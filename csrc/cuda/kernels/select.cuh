@@ -87,6 +87,10 @@ NOINLINE Token first_reaching(double floor, Token last, Lineup lineup, double ta
     constexpr int MAX_PASSES = 32;
     const LogWeight log_weight(lineup.temperature);
     const double scale = lineup.total ? ldexp(1.0, 61 - ilogb(lineup.total)) : 1;
+    auto depth_of = [&](double exponent) { return bits_of(1 + fabs(exponent - lineup.centre)); };
+    auto amount_of = [&](double exponent) {
+        return lineup.total ? (uint64_t)(quick_exp2(at_least_minus_1000(exponent * LOG2E)) * scale) : 1;
+    };
     /* Depth spreads real rows evenly: 1,024 buckets go down to 256. */
     uint64_t low = bits_of(1.0), shallowest = low, deepest = SETTLED - 1;
     int level = BY_DEPTH, shift = 45;
@@ -95,34 +99,56 @@ NOINLINE Token first_reaching(double floor, Token last, Lineup lineup, double ta
         workspace.keys[2 * thread()] = workspace.keys[2 * thread() + 1] = 0;
         clear_list();
         uint64_t least = SETTLED, most = 0;
-        /* Runs of one bucket are added at once, or ties would queue for the same word. */
-        int run_bucket = 0;
-        uint64_t run = 0;
-        bool full = false;
-        auto depth_of = [&](double y) { return bits_of(1 + fabs(log_weight(y) - lineup.centre)); };
-        auto take = [&](Token token) {
-            const double exponent = log_weight(token.y);
-            const Token lined = lineup.lined_up(token, exponent);
-            const uint64_t key = level == BY_DEPTH ? depth_of(token.y) : deeper_key(lined, level);
-            if (key == SETTLED) return;
-            least = key < least ? key : least, most = key > most ? key : most;
-            if (!full) full = append(list, LK_LIST, lined) >= LK_LIST;
-            const uint64_t steps = (key - low) >> shift;
-            if (int bucket = steps < LK_LIST ? (int)steps : LK_LIST - 1; bucket != run_bucket) {
-                if (run) add_to_bucket(run_bucket, run);
-                run_bucket = bucket, run = 0;
-            }
-            run += lineup.total ? (uint64_t)(quick_exp2(fmax(exponent * LOG2E, -1e3)) * scale) : 1;
-        };
-        visit_range(floor, last, [&](int first, const double *y, uint32_t inside) {
+        if (pass == 0) { /* It meets most of the tokens, so it only fills the buckets. */
+            auto add = [&](double exponent) {
+                const uint32_t steps = (uint32_t)(depth_of(exponent) >> 45) - (0x3ffu << 7);
+                add_to_bucket((int)min(steps, LK_LIST - 1u), amount_of(exponent));
+            };
+            visit_range(
+                floor, last,
+                [&](int, const float *x) {
 #pragma unroll
-            for (int i = 0; i < PER_LANE; i++)
-                if (pass && depth_of(y[i]) - shallowest > deepest - shallowest) inside &= ~(1u << i);
-            for_inside(first, y, inside, take);
-        });
-        if (run) add_to_bucket(run_bucket, run);
+                    for (int i = 0; i < PER_LANE; i++)
+                        if (x[i] > -INFINITY) add(log_weight.of_float(x[i]));
+                },
+                [&](Token token) { add(log_weight(token.y)); });
+            least = shallowest, most = deepest;
+        } else {
+            /* Runs of one bucket are added at once, or ties would queue for the same word. */
+            int run_bucket = 0;
+            uint64_t run = 0;
+            bool full = false;
+            auto is_in_range = [&](double exponent) {
+                return depth_of(exponent) - shallowest <= deepest - shallowest;
+            };
+            auto take = [&](Token token) {
+                const double exponent = log_weight(token.y);
+                if (!is_in_range(exponent)) return;
+                const Token lined = lineup.lined_up(token, exponent);
+                const uint64_t key = level == BY_DEPTH ? depth_of(exponent) : deeper_key(lined, level);
+                if (key == SETTLED) return;
+                least = key < least ? key : least, most = key > most ? key : most;
+                if (!full) full = append(list, LK_LIST, lined) >= LK_LIST;
+                const uint64_t steps = (key - low) >> shift;
+                if (int bucket = steps < LK_LIST ? (int)steps : LK_LIST - 1; bucket != run_bucket) {
+                    if (run) add_to_bucket(run_bucket, run);
+                    run_bucket = bucket, run = 0;
+                }
+                run += amount_of(exponent);
+            };
+            visit_range(
+                floor, last,
+                [&](int first, float *x) {
+#pragma unroll
+                    for (int i = 0; i < PER_LANE; i++)
+                        if (!is_in_range(log_weight(x[i]))) x[i] = -INFINITY;
+                    for_finite(first, x, take);
+                },
+                take);
+            if (run) add_to_bucket(run_bucket, run);
+        }
         __syncthreads();
-        if (int count = list_count; count <= LK_LIST) {
+        if (int count = list_count; pass && count <= LK_LIST) {
             sort(list, count);
             int index = cross_list(count, lineup, 0, target, strictly);
             return index < 0 ? NO_TOKEN : list[index];
@@ -131,7 +157,7 @@ NOINLINE Token first_reaching(double floor, Token last, Lineup lineup, double ta
                                (double)workspace.keys[2 * thread() + 1] / scale, 0, target, strictly);
         if (found.index < 0) break;
         target -= found.before;
-        least = block_min_key(least), most = ~block_min_key(~most);
+        if (pass) least = block_min_key(least), most = ~block_min_key(~most);
         uint64_t from = low + ((uint64_t)found.index << shift), high = from + (1ull << shift) - 1;
         high = found.index == LK_LIST - 1 || most < high ? most : high;
         low = least > from ? least : from;

@@ -28,14 +28,16 @@ NOINLINE void cut_n_sigma(Candidates &candidates) {
     const double best = row.best;
     double sum = 0, squares = 0;
     int count = 0;
-    visit_range(-INFINITY, candidates.last, [&](int, const double *y, uint32_t inside) {
-        count += __popc(inside);
+    auto add = [&](double under) { sum += under, squares = fma(under, under, squares); };
+    visit_range(
+        -INFINITY, candidates.last,
+        [&](int, const float *x) {
+            count += count_finite(x);
 #pragma unroll
-        for (int i = 0; i < PER_LANE; i++) {
-            const double under = inside >> i & 1 ? y[i] - best : 0;
-            sum += under, squares = fma(under, under, squares);
-        }
-    });
+            for (int i = 0; i < PER_LANE; i++)
+                if (x[i] > -INFINITY) add(x[i] - best);
+        },
+        [&](Token token) { count++, add(token.y - best); });
     const double all = block_sum(count);
     sum = block_sum(sum), squares = block_sum(squares);
     keep_from(candidates, lk_n_sigma_floor(best, slot.config.top_n_sigma, all, sum, squares), 1);

@@ -21,11 +21,6 @@ DEVICE double ban_in(const lk_source &source) {
 
 NOINLINE double capped(double x) { return lk_capped(x, row.cap); }
 
-/* The same within 4.2e-7: tanhf has 2 ulp, and three roundings add half of one each. */
-DEVICE float approx_capped(float x, float cap, float inverse, float ban) {
-    return x <= ban ? -INFINITY : x < INFINITY ? cap * tanhf(x * inverse) : NAN;
-}
-
 /* Outside this range, float32 could underflow on the way. */
 LK_INLINE bool is_moderate_cap(double cap) { return cap > 1e-4 && cap < 1e4; }
 
@@ -80,14 +75,35 @@ NOINLINE double adapted(double y) {
 NOINLINE double unadapted_y_at(int id) {
     const Marker marker;
     if (row.marked && !marker.allows(id)) return -INFINITY;
-    if (row.has_sparse && marker.is_sparse(id)) return row.sparse_y[marker.place_of(id)];
+    if (row.sparse.count && marker.is_sparse(id)) return row.sparse.y[marker.place_of(id)];
     return dense_y(x_at(id), id);
+}
+
+NOINLINE double transformed(double x, int id) {
+    return row.is_adapted ? adapted(dense_y(x, id)) : dense_y(x, id);
 }
 
 DEVICE double y_at(int id) {
     if (!is_in_row(id)) return -INFINITY;
     if (row.bare) return read_token(row.view, id);
     return row.is_adapted ? adapted(unadapted_y_at(id)) : unadapted_y_at(id);
+}
+
+NOINLINE double sparse_y_at(int id) { return y_at(id); }
+
+/* A dense token is before a bound if its x is greater, or is equal and its id is less. */
+struct DenseEdge {
+    float x;
+    int id;
+    __device__ __forceinline__ bool has(float other_x, int other_id) const {
+        return (other_x > x) | ((other_x == x) & (other_id < id));
+    }
+};
+
+/* For a plain row. */
+DEVICE DenseEdge plain_edge(double y, int id) {
+    const float x = lk_narrow(y);
+    return {x, x == y ? id : x > y ? INT_MAX : 0};
 }
 
 /* Tokens outside the row come out as -inf. */
@@ -113,39 +129,19 @@ DEVICE void load_x(int first, double x[PER_LANE]) {
     for (int i = 0; i < PER_LANE; i++) x[i] = merged[i].x();
 }
 
-/* This lane's y in a block of any row. */
-NOINLINE void load_y(int block, double *y) {
+/* This lane's y in a block of any row. Sparse tokens are -inf unless they are wanted and listed. */
+NOINLINE void load_y(int block, bool with_sparse, double *y) {
     const int first = first_own_id(block);
-    const Marks marks = row.marked ? row.marks[block] : Marks{{ALL, ALL}, {0, 0}};
     float hidden[PER_LANE] = {};
-    hide_marked(marks, hidden);
+    if (row.marked) hide_marked(row.marks[block], hidden);
     load_x(first, y);
+    with_sparse &= row.sparse.count > 0;
+    const bool is_transformed = job.plausibility_tops || row.cap > 0 || row.is_adapted;
 #pragma unroll
-    for (int i = 0; i < PER_LANE; i++)
-        if (hidden[i]) y[i] = -INFINITY;
-    if (job.plausibility_tops || row.cap > 0) {
-#pragma unroll 1
-        for (int i = 0; i < PER_LANE; i++)
-            if (y[i] != -INFINITY) y[i] = dense_y(y[i], own_id(first, i));
+    for (int i = 0; i < PER_LANE; i++) {
+        if (hidden[i])
+            y[i] = with_sparse && Marker().is_sparse(own_id(first, i)) ? sparse_y_at(own_id(first, i)) : -INFINITY;
+        else if (is_transformed && y[i] != -INFINITY)
+            y[i] = transformed(y[i], own_id(first, i));
     }
-    fill_in_sparse(marks, block, y);
-#pragma unroll 1
-    for (int i = 0; i < PER_LANE && row.is_adapted; i++) y[i] = adapted(y[i]);
-}
-
-/* The same, given the x of a plain row. Block -1 has no tokens. */
-DEVICE void y_from(int block, Own own, double y[PER_LANE]) {
-    if (!row.plain && block >= 0) {
-        double loaded[PER_LANE]; /* apart from y, which can then stay in registers */
-        load_y(block, loaded);
-#pragma unroll
-        for (int i = 0; i < PER_LANE; i++) y[i] = loaded[i];
-        return;
-    }
-    const bool marked = row.marked && block >= 0;
-    Marks marks = {};
-    if (marked) hide_marked(marks = row.marks[block], own.x);
-#pragma unroll
-    for (int i = 0; i < PER_LANE; i++) y[i] = own.x[i];
-    if (marked) fill_in_sparse(marks, block, y);
 }

@@ -51,13 +51,9 @@ DEVICE void store_exact(char *items, int first, const double y[PER_LANE]) {
 
 __global__ void __launch_bounds__(LK_THREADS, 2)
     write_rows(const __grid_constant__ Row planned, const __grid_constant__ lk_job given) {
-    take_job(given, planned);
-    await_stream();
-    open_row(blockIdx.x / given.cluster_size, 0, false);
-    if (!thread() && row.marked && moves_tokens()) {
-        row.has_sparse = true;
-        row.sparse_y = (double *)part_of(job.long_sparse, row.index);
-    }
+    open_row<false>(planned, given, blockIdx.x / given.cluster_size, 0, 0);
+    if (!thread() && row.marked && moves_tokens()) /* That there are some is all that it needs. */
+        row.sparse = {(double *)part_of(job.long_sparse, row.index), nullptr, nullptr, 1};
     __syncthreads();
     const lk_summary summary = job.summaries[row.index];
     const double temperature = row.settings.temperature, shift = job.shift - log(summary.total);
@@ -66,9 +62,17 @@ __global__ void __launch_bounds__(LK_THREADS, 2)
          block < blocks_of(row.begin, row.begin + job.width); block += job.cluster_size * OCTETS) {
         double y[PER_LANE];
         const int first = first_own_id(block);
-        Own own = {};
-        if (row.plain) load_own(row.view, first, own.x);
-        y_from(isnan(summary.best) ? -1 : block, own, y);
+        if (row.bare) {
+            float x[PER_LANE];
+            load_own(row.view, first, x);
+#pragma unroll
+            for (int i = 0; i < PER_LANE; i++) y[i] = x[i];
+        } else if (!isnan(summary.best)) {
+            double loaded[PER_LANE]; /* apart from y, which can then stay in registers */
+            load_y(block, true, loaded);
+#pragma unroll
+            for (int i = 0; i < PER_LANE; i++) y[i] = loaded[i];
+        }
 #pragma unroll
         for (int i = 0; i < PER_LANE; i++) {
             if (isnan(summary.best))

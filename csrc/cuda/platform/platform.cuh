@@ -37,6 +37,13 @@ DEVICE float fast_log(float x) {
 /* Keeps what is derived from a value inside its loop, where registers are too few to hoist it. */
 DEVICE void pin(uint64_t &value) { asm volatile("" : "+l"(value)); }
 
+/* ptxas shares one set of registers out among all functions that call each other directly, so deep
+ * ones spill in their loops. Below a call through a pointer, each saves its callers' once instead. */
+template <class Function> DEVICE Function *indirectly(Function *function) {
+    asm volatile("" : "+l"(function));
+    return function;
+}
+
 DEVICE float widen_half(uint32_t bits) { return __half2float(__ushort_as_half((uint16_t)bits)); }
 
 DEVICE uint16_t narrow_half(float x) { return __half_as_ushort(__float2half_rn(x)); }
@@ -53,6 +60,23 @@ DEVICE void stream_input(const void *address, uint4 &to) {
 DEVICE void stream_input(const void *address, uint2 &to) {
     asm("ld.global.nc.L2::256B.v2.u32 {%0, %1}, [%2];" : "=r"(to.x), "=r"(to.y) : "l"(address));
 }
+
+/* On a pointer that may be to either memory, the plain atomics become a loop with many branches. */
+#define LK_ATOMIC(name, operation)                                                                 \
+    DEVICE uint32_t name(uint32_t *word, uint32_t value) {                                         \
+        if (__isShared(word))                                                                      \
+            asm volatile("atom.shared." operation " %0, [%1], %0;"                                 \
+                         : "+r"(value)                                                             \
+                         : "r"((uint32_t)__cvta_generic_to_shared(word)) : "memory");              \
+        else                                                                                       \
+            asm volatile("atom.global." operation " %0, [%1], %0;"                                 \
+                         : "+r"(value) : "l"(word) : "memory");                                    \
+        return value;                                                                              \
+    }
+LK_ATOMIC(fetch_or, "or.b32")
+LK_ATOMIC(fetch_and, "and.b32")
+LK_ATOMIC(fetch_add, "add.u32")
+LK_ATOMIC(fetch_max, "max.u32")
 
 DEVICE void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

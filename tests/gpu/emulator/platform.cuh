@@ -15,6 +15,7 @@
 #include <algorithm>
 #include <functional>
 #include <mutex>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -178,6 +179,10 @@ DEVICE int __reduce_min_sync(unsigned, int value) {
     const int *values = (const int *)fibers::in_warp(value);
     return *std::min_element(values, values + 32);
 }
+DEVICE int __reduce_add_sync(unsigned, int value) {
+    const int *values = (const int *)fibers::in_warp(value);
+    return std::accumulate(values, values + 32, 0);
+}
 DEVICE int __reduce_max_sync(unsigned, int value) {
     const int *values = (const int *)fibers::in_warp(value);
     return *std::max_element(values, values + 32);
@@ -189,16 +194,15 @@ template <class T, class U> DEVICE T atomicExch(T *at, U value) {
 template <class T, class U> DEVICE T atomicAdd(T *at, U value) {
     return atomicExch(at, *at + value);
 }
-template <class T, class U> DEVICE T atomicOr(T *at, U value) {
-    return atomicExch(at, *at | value);
-}
-template <class T, class U> DEVICE T atomicAnd(T *at, U value) {
-    return atomicExch(at, *at & value);
-}
+DEVICE uint32_t fetch_add(uint32_t *at, uint32_t value) { return atomicAdd(at, value); }
+DEVICE uint32_t fetch_or(uint32_t *at, uint32_t value) { return atomicExch(at, *at | value); }
+DEVICE uint32_t fetch_and(uint32_t *at, uint32_t value) { return atomicExch(at, *at & value); }
+DEVICE uint32_t fetch_max(uint32_t *at, uint32_t value) { return atomicExch(at, max(*at, value)); }
 DEVICE int atomicMax(int *at, int value) { return atomicExch(at, max(*at, value)); }
 
 DEVICE int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 DEVICE int __ffs(int bits) { return __builtin_ffs(bits); }
+DEVICE int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 DEVICE int __clzll(long long bits) { return bits ? __builtin_clzll(bits) : 64; }
 
 DEVICE long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
@@ -225,9 +229,13 @@ DEVICE float widen_half(uint32_t bits) {
 
 DEVICE uint16_t narrow_half(float x) { return __builtin_bit_cast(uint16_t, (_Float16)x); }
 
+/* Shared memory is this library's own data. */
+extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
+
 /* A GPU faults on these. */
 template <class T> DEVICE T read_input(const void *address) {
     if ((uintptr_t)address % sizeof(T)) fputs("a misaligned load\n", stderr), abort();
+    if (address >= __bss_start && address < _end) fputs("a load of shared memory as input\n", stderr), abort();
     T value;
     memcpy(&value, address, sizeof value);
     return value;
@@ -236,6 +244,7 @@ template <class T> DEVICE T read_input(const void *address) {
 template <class T> DEVICE void stream_input(const void *address, T &to) {
     to = read_input<T>(address);
 }
+template <class Function> DEVICE Function *indirectly(Function *function) { return function; }
 DEVICE void pin(uint64_t &) {}
 DEVICE void prefetch(const void *) {}
 DEVICE char *dynamic_shared() { return fibers::dynamic.data(); }
