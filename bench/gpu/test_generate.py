@@ -57,7 +57,9 @@ def continuous_batching(model):
         config = transformers.GenerationConfig(
             do_sample=True, max_new_tokens=steps, eos_token_id=-1, **CUTS
         )
-        batching = transformers.ContinuousBatchingConfig(use_cuda_graph=True, max_memory_percent=0.3)
+        batching = transformers.ContinuousBatchingConfig(
+            use_cuda_graph=True, max_memory_percent=0.3
+        )
         found = model.generate_batch(prompts, config, batching, persistent_manager=True)
         return [each.generated_tokens for each in found.values()]
 

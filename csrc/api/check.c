@@ -328,14 +328,14 @@ static bool refuses(lk_call *call, const lk_request *request) {
                check_shard_draws(call, request->draws) ||
                check_pointer(call, out->tokens, "columns");
     case LK_OP_VERIFY:
-        return check_samplers(call) ||
-               check_pointer(call, out->tokens, "tokens") || check_drafts(call, request->drafts);
+        return check_samplers(call) || check_pointer(call, out->tokens, "tokens") ||
+               check_drafts(call, request->drafts);
     case LK_OP_SAMPLER_SAMPLE:
     case LK_OP_COUNT_SURVIVORS:
         for (int64_t row = 0; request->uniforms && row < call->rows.count; row++)
             if (check_uniform(call, row, request->uniforms[row])) return true;
-        return check_samplers(call) ||
-               check_pointer(call, out->tokens, "the output") || check_reports(call, request);
+        return check_samplers(call) || check_pointer(call, out->tokens, "the output") ||
+               check_reports(call, request);
     }
     return true;
 }

@@ -67,7 +67,9 @@ LK_INLINE double lk_eta_probability(double cutoff, double entropy) {
 }
 
 /* Against these, the drops between the head's log weights fit the exponent of a Zipf law. */
-LK_INLINE double lk_zipf_step(size_t place) { return log((double)(place + 2) / (double)(place + 1)); }
+LK_INLINE double lk_zipf_step(size_t place) {
+    return log((double)(place + 2) / (double)(place + 1));
+}
 
 /* The k that gives such a law the surprise mu, or LK_MAX_VOCABULARY. */
 LK_INLINE int32_t lk_mirostat_k(double zipf, double mu, double vocab_size) {

@@ -125,7 +125,8 @@ static void apply_bans(lk_row *row) {
     }
     uint32_t last = LK_LAST(sampler->tokens);
     size_t start = plan->config.ban_in_prompt ? 0 : sampler->prompt_length;
-    for (size_t i = lk_first_phrase(table->phrases.items, table->phrases.count, last); i < table->phrases.count; i++) {
+    for (size_t i = lk_first_phrase(table->phrases.items, table->phrases.count, last);
+         i < table->phrases.count; i++) {
         lk_phrase phrase = table->phrases.items[i];
         if (phrase.key != last) break;
         const uint32_t *ids = table->ids.items + phrase.start;

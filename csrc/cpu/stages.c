@@ -96,8 +96,7 @@ static double least_with_probability(lk_candidates *candidates, double cutoff, b
         lk_mass mass = exact ? lk_candidates_mass(candidates)
                              : lk_reported_mass(candidates->row, candidates->temperature);
         double weight =
-            mass.total *
-            (eta ? lk_eta_probability(cutoff, lk_entropy_of(mass)) : cutoff);
+            mass.total * (eta ? lk_eta_probability(cutoff, lk_entropy_of(mass)) : cutoff);
         if (exact) return least_with_weight(candidates, weight);
         /* If no token lies where the floor may be, any floor there will do. */
         lk_candidates trial = *candidates;

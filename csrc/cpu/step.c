@@ -21,7 +21,8 @@ lk_status lk_begin_step(lk_row *row, lk_step *step) {
     if (!config->mirostat) lk_candidates_list(candidates);
     step->total = lk_candidates_mass(candidates).total;
     step->measured = *candidates;
-    if (!config->mirostat) lk_apply_adaptive_p(candidates, step->total, lk_adaptive_aim(config, mu));
+    if (!config->mirostat)
+        lk_apply_adaptive_p(candidates, step->total, lk_adaptive_aim(config, mu));
     return LK_OK;
 }
 

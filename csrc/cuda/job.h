@@ -32,7 +32,7 @@ typedef struct lk_source {
 } lk_source;
 
 /* A bound in rank order, or a token. Ids from LK_MAX_VOCABULARY on stand for all with this y. */
-typedef struct lk_ranked {
+typedef struct __attribute__((aligned(16))) lk_ranked {
     double y;
     int32_t id;
     int32_t open; /* as a bound, it leaves itself out */
@@ -64,10 +64,10 @@ typedef struct lk_job {
     bool counts_rows; /* the sequence is the row's index */
     bool has_setting_columns, has_draw_columns;
     bool wide, exact_total, by_ratio, accumulates;
-    bool unadjusted;  /* rows are read without masks, biases or a history */
-    bool adjusted;    /* as lk_call has it */
-    bool has_marks;   /* some row may need them */
-    bool reports_raw; /* some slot may want a report on the model's own distribution */
+    bool unadjusted;    /* rows are read without masks, biases or a history */
+    bool adjusted;      /* as lk_call has it */
+    bool has_marks;     /* some row may need them */
+    bool reports_raw;   /* some slot may want a report on the model's own distribution */
     bool weighs, draws; /* as an lk_shard_query asks */
     lk_offset sources, row_settings, row_draws, biases, bias_starts, limits;
     int32_t bias_count, k, draft_length;
@@ -87,7 +87,7 @@ typedef struct lk_job {
     lk_region tables, marks, short_sparse, long_sparse, long_lists;
     int32_t short_room; /* for sparse tokens in shared memory */
     int32_t shared_size;
-    int32_t wave; /* the thread blocks that run at once */
+    int32_t wave;   /* the thread blocks that run at once */
     uint8_t *flags; /* what each thread block of `map_rows` saw */
 
     int64_t *tokens, *ranks, *top_ids;

@@ -15,7 +15,9 @@ typedef struct lk_phrase_spans {
 /* Stages in order, in four bits each from the lowest up. 0 ends them. */
 typedef uint64_t lk_order;
 
-LK_INLINE lk_order lk_order_before(lk_stage stage, lk_order rest) { return rest << 4 | (stage + 1); }
+LK_INLINE lk_order lk_order_before(lk_stage stage, lk_order rest) {
+    return rest << 4 | (stage + 1);
+}
 LK_INLINE lk_stage lk_first_stage(lk_order order) { return (lk_stage)((order & 15) - 1); }
 
 /* It is followed by `capacity` tokens, then by the mu after each if it has one, and then by the
@@ -27,7 +29,7 @@ typedef struct lk_slot {
     bool has_penalties, has_dry, has_mu;
     bool needs_marks;  /* it may move, ban or drop single tokens */
     bool rules_out;    /* it has bans that depend on the history */
-    uint64_t plan[20]; /* for a plain draw, as lk_cuda_plan_slot works it out */
+    uint64_t plan[21]; /* for a plain draw, as lk_cuda_plan_slot works it out */
     uint64_t text_seed;
     lk_order early_order, order; /* the penalties before the cuts, and the rest */
     lk_sampler_config config;    /* its pointers are the host's */

@@ -92,7 +92,8 @@ static lk_repeat_state next_repeat_state(const lk_sampler *sampler, uint32_t tok
                                                plan->config.no_repeat_ngram_size - 1);
     const lk_phrase_table *table = &plan->breakers;
     int32_t end = (int32_t)sampler->tokens.count;
-    for (size_t i = lk_first_phrase(table->phrases.items, table->phrases.count, token); i < table->phrases.count; i++) {
+    for (size_t i = lk_first_phrase(table->phrases.items, table->phrases.count, token);
+         i < table->phrases.count; i++) {
         lk_phrase phrase = table->phrases.items[i];
         if (phrase.key != token) break;
         if (end - (int32_t)phrase.length >= repeat.breaker_start &&

@@ -167,7 +167,10 @@ def test_constraints(model):
 def test_a_mixed_batch_that_waits_for_slots(model):
     extras = [{}, {"n": 2}, {"logprobs": 1}, {"draft": "lookup", "draft_length": 2}, {"top_p": 0.5}]
     requests = [lk.Request([*PROMPT, 50 + i], **extras[i % 5]) for i in range(9)]
-    requests += [lk.Request(PROMPT, regex="[a-h]+"), lk.Request(PROMPT, processors=[lambda *_: None])]
+    requests += [
+        lk.Request(PROMPT, regex="[a-h]+"),
+        lk.Request(PROMPT, processors=[lambda *_: None]),
+    ]
     cpus = lk.generate(load(model, OnHost, max_sequences=4), requests, **RUN)
     with pytest.warns(RuntimeWarning, match="1 of 11 prompts failed.*processors"):
         ours = lk.generate(load(model, max_sequences=4), requests, **RUN)

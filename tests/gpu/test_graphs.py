@@ -34,7 +34,9 @@ def count_passes(engine, monkeypatch):
     """The eager ones."""
     runner, passes = engine._parts.runner, []
     run = runner.run
-    monkeypatch.setattr(runner, "run", lambda *given, **more: passes.append(1) or run(*given, **more))
+    monkeypatch.setattr(
+        runner, "run", lambda *given, **more: passes.append(1) or run(*given, **more)
+    )
     return passes
 
 
@@ -128,8 +130,10 @@ def test_a_step_is_one_graph_and_an_early_stop_costs_the_others_nothing(device, 
     run = graphs.run
     monkeypatch.setattr(graphs, "run", lambda *given: replays.append(len(given)) or run(*given))
     with never_waiting(device):
-        while scheduler.has_unfinished:
+        for _ in range(8):
             scheduler.step()
+    scheduler.step()
+    assert not scheduler.has_unfinished
     assert replays == [3] + [4] * 8  # the prompts, and then draws with their passes
 
 
@@ -149,7 +153,9 @@ def test_graphs_follow_changes_to_the_model(device):
     engines, texts = pair(model), []
 
     def assert_same_texts():
-        ours, eager = (lk.generate(each, TOKENS[:4], max_tokens=6, seed=0, top_k=2) for each in engines)
+        ours, eager = (
+            lk.generate(each, TOKENS[:4], max_tokens=6, seed=0, top_k=2) for each in engines
+        )
         assert ours == eager
         assert ours.tokens not in texts
         texts.append(ours.tokens)
@@ -172,7 +178,12 @@ def test_graphs_follow_changes_to_the_model(device):
     [
         ("bloom", {}, ""),
         ("llama", {"head_dim": 6}, "6 features"),
-        ("llama4_text", MODELS["llama4_text"] | {"attn_temperature_tuning": True, "floor_scale": 64, "no_rope_layers": [1, 0]}, "length of its cache|waits"),
+        (
+            "llama4_text",
+            MODELS["llama4_text"]
+            | {"attn_temperature_tuning": True, "floor_scale": 64, "no_rope_layers": [1, 0]},
+            "length of its cache|waits",
+        ),
     ],
 )
 def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_why(device, kind, config, why):

@@ -105,7 +105,9 @@ def test_slots_equal_the_cpus_on_wide_rows(device, kind, dtype):
         settings = REQUESTS[slot % len(REQUESTS)] | (extras if slot % 5 else {})
         for batch in ours, theirs:
             batch.add(slot, prompt, seed=slot, logprobs=5, **settings)
-    for size, shape in zip([count, 1, 3, 5, 32, 2] * (8 if HAS_GPU else 1), itertools.cycle(SHAPES)):
+    for size, shape in zip(
+        [count, 1, 3, 5, 32, 2] * (8 if HAS_GPU else 1), itertools.cycle(SHAPES)
+    ):
         set_launch_shape(*shape)
         slots = rng.permutation(count)[:size]
         logits = rows[rng.integers(len(rows), size=len(slots))]

@@ -60,8 +60,15 @@ def test_each_cut_is_transformers_own(model, cuts):
 
 
 def test_stages_that_transformers_lacks(model):
-    own = {"xtc_probability": 0.5, "presence_penalty": 1.0, "dry_multiplier": 1.0, "dry_breakers": []}
-    output = generate(lk.attach(model, **own), do_sample=True, typical_p=0.5, top_k=0, seed=[3, 4], **OUTPUTS)
+    own = {
+        "xtc_probability": 0.5,
+        "presence_penalty": 1.0,
+        "dry_multiplier": 1.0,
+        "dry_breakers": [],
+    }
+    output = generate(
+        lk.attach(model, **own), do_sample=True, typical_p=0.5, top_k=0, seed=[3, 4], **OUTPUTS
+    )
     assert_drawn_as_on_the_cpu(output, output.logits, [3, 4], typical_p=0.5, **own)
 
 

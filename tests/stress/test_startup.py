@@ -23,7 +23,7 @@ def imported(python, *arguments):
 
 def test_the_package_imports_its_binding_alone(python):
     own = {name for name in imported(python) if name.split(".")[0] not in sys.stdlib_module_names}
-    binding = "arrays call chain dlpack launch ops results rows settings"
+    binding = "arrays attention call chain dlpack launch ops results rows settings slots"
     kernels = {"logitkit.kernels", "logitkit.kernels.errors"}
     kernels |= {f"logitkit.kernels._{name}" for name in binding.split()}
     assert own == {"lazy_loader", "logitkit", "logitkit.checks", *kernels}

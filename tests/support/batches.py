@@ -120,7 +120,9 @@ class Batches:
             found = batch.verify(
                 put(logits), put(slots) if step else slots, put(drafts), rule=rule
             ).tolist()
-            wanted = lk.verify([twins[slot] for slot in slots[:6]], logits[:6], drafts[:6], rule=rule)
+            wanted = lk.verify(
+                [twins[slot] for slot in slots[:6]], logits[:6], drafts[:6], rule=rule
+            )
             assert found == [text + [-1] * (4 - len(text)) for text in [*wanted, []]]
             lengths.update(map(len, wanted))
         assert {2, 3, 4} <= lengths

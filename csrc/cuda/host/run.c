@@ -224,7 +224,8 @@ static lk_status attend(lk_call *call, const lk_attention *attention) {
 }
 
 __attribute__((visibility("default"))) const lk_backend *lk_cuda_backend(void) {
-    static lk_backend backend = {0, run, lk_size_slots, lk_write_slot, lk_read_slot, lk_edit_slots, attend, set_shape};
+    static lk_backend backend = {
+        0, run, lk_size_slots, lk_write_slot, lk_read_slot, lk_edit_slots, attend, set_shape};
     backend.device_type = lk_cuda_device_type;
     return &backend;
 }

@@ -19,14 +19,16 @@ static void download(lk_task *task, void *to, const char *from, size_t size) {
 }
 
 static bool rules_out(const lk_plan *plan) {
-    return plan->banned.phrases.count || plan->config.no_repeat_ngram_size || plan->config.min_tokens;
+    return plan->banned.phrases.count || plan->config.no_repeat_ngram_size ||
+           plan->config.min_tokens;
 }
 
 bool lk_needs_marks(const lk_sampler *sampler) {
     const lk_plan *plan = sampler->plan;
     const lk_sampler_config *config = &plan->config;
     return config->mask.kind || plan->biases.count || rules_out(plan) || plan->has_penalties ||
-           plan->has_dry || config->adaptive_target >= 0 || config->typical_p < 1 || config->xtc_probability > 0;
+           plan->has_dry || config->adaptive_target >= 0 || config->typical_p < 1 ||
+           config->xtc_probability > 0;
 }
 
 static lk_order order_of(const lk_plan *plan, int first, int end) {
@@ -46,22 +48,26 @@ static size_t mask_words(const lk_mask *mask) {
 
 /* X(the span, the plan's array): those that a limit bounds, and those that the vocabulary does. */
 #define LK_LISTS(X)                                                                                \
-    X(biases, biases) X(end_tokens, end_tokens) X(banned.phrases, banned.phrases)                  \
-    X(banned.ids, banned.ids) X(breakers.phrases, breakers.phrases) X(breakers.ids, breakers.ids)
-#define LK_SETS(X) X(penalty_exempt, penalty_exempt) X(xtc_exempt, xtc_exempt) X(dry_exempt, dry_exempt)
+    X(biases, biases)                                                                              \
+    X(end_tokens, end_tokens) X(banned.phrases, banned.phrases) X(banned.ids, banned.ids)          \
+        X(breakers.phrases, breakers.phrases) X(breakers.ids, breakers.ids)
+#define LK_SETS(X)                                                                                 \
+    X(penalty_exempt, penalty_exempt) X(xtc_exempt, xtc_exempt) X(dry_exempt, dry_exempt)
 #define LK_BYTES(span, array) +(plan->array.count * sizeof *plan->array.items + 7) / 8 * 8
 
 void lk_size_slots(lk_slots *slots, const lk_sampler *sampler, int64_t width) {
     const lk_plan *plan = sampler ? sampler->plan : NULL;
-    size_t lists = plan ? 4 * mask_words(&plan->config.mask) + 4 LK_LISTS(LK_BYTES) LK_SETS(LK_BYTES)
-                        : 4 * 8 * (size_t)lk_covering(width, 64) + LK_SLOT_LIST_BYTES;
+    size_t lists = plan
+                       ? 4 * mask_words(&plan->config.mask) + 4 LK_LISTS(LK_BYTES) LK_SETS(LK_BYTES)
+                       : 4 * 8 * (size_t)lk_covering(width, 64) + LK_SLOT_LIST_BYTES;
     int64_t moved = slots->capacity + LK_SLOT_BIASES;
     int64_t scratch = plan ? 0 : LK_SPARSE_SIZE * (moved < width ? moved : width);
     slots->size = lk_covering((int64_t)(lists_start(plan, slots->capacity) + lists), 128) * 128;
     slots->stride = slots->size + lk_covering(scratch, 128) * 128;
 }
 
-static lk_span pack_list(lk_task *task, size_t start, const void *items, size_t count, size_t size) {
+static lk_span pack_list(lk_task *task, size_t start, const void *items, size_t count,
+                         size_t size) {
     lk_offset offset = lk_pack(task, &task->staging, items, count * size);
     return (lk_span){(uint32_t)start + offset, (uint32_t)count};
 }
@@ -79,9 +85,11 @@ static lk_status check_lists(lk_task *task, const lk_plan *plan) {
     const lk_slots *slots = &task->context->slots;
     if (slots->stride == slots->size) return LK_OK; /* it was made for this sampler */
     size_t finite = 0;
-    for (size_t i = 0; i < plan->biases.count; i++) finite += isfinite(plan->biases.items[i].offset);
+    for (size_t i = 0; i < plan->biases.count; i++)
+        finite += isfinite(plan->biases.items[i].offset);
     if (finite > LK_SLOT_BIASES)
-        return lk_refuse(task->call, -1, "a slot on a GPU holds at most %d finite logit_bias values",
+        return lk_refuse(task->call, -1,
+                         "a slot on a GPU holds at most %d finite logit_bias values",
                          LK_SLOT_BIASES);
     if (0 LK_LISTS(LK_BYTES) > LK_SLOT_LIST_BYTES)
         return lk_refuse(task->call, -1,
@@ -114,12 +122,14 @@ static void write_settings(lk_task *task, char *address, const lk_sampler *sampl
     lk_cuda_plan_slot(&head);
     task->status = check_lists(task, plan);
 #define LK_PACK(span, array)                                                                       \
-    head.span = pack_list(task, start, plan->array.items, plan->array.count, sizeof *plan->array.items);
+    head.span =                                                                                    \
+        pack_list(task, start, plan->array.items, plan->array.count, sizeof *plan->array.items);
     LK_LISTS(LK_PACK)
     LK_SETS(LK_PACK)
     head.mask = pack_mask(task, start, &plan->config.mask);
     if (!task->status && (int64_t)(start + task->staging.count) > slots->size)
-        task->status = lk_refuse(task->call, -1, "the sampler names ids that the slot has no room for");
+        task->status =
+            lk_refuse(task->call, -1, "the sampler names ids that the slot has no room for");
     upload(task, address + start, task->staging.items, task->staging.count);
     upload(task, address, &head, sizeof head);
 }
@@ -129,14 +139,17 @@ lk_status lk_write_slot(lk_call *call, int64_t slot, const lk_sampler *sampler, 
     char *address = address_of(&task, slot);
     const int64_t capacity = task.context->slots.capacity;
     if (lk_cuda_is_capturing(task.queue))
-        return lk_refuse(call, -1, "a Sampler cannot be captured in a CUDA graph, nor can add or remove: " "capture a BatchSampler's draws");
+        return lk_refuse(call, -1,
+                         "a Sampler cannot be captured in a CUDA graph, nor can add or remove: "
+                         "capture a BatchSampler's draws");
     if (!sampler) {
         upload(&task, address + offsetof(lk_slot, capacity), &(int32_t){0}, 4);
         return task.status;
     }
     const int64_t length = (int64_t)sampler->tokens.count, prompt = (int64_t)sampler->prompt_length;
     if (length > capacity)
-        return lk_refuse(call, -1, "a slot holds %" PRId64 " tokens, got %" PRId64, capacity, length);
+        return lk_refuse(call, -1, "a slot holds %" PRId64 " tokens, got %" PRId64, capacity,
+                         length);
     if (from < 0)
         write_settings(&task, address, sampler);
     else
@@ -168,9 +181,11 @@ lk_status lk_read_slot(lk_call *call, int64_t slot, lk_sampler *sampler, int64_t
     uint32_t *tokens = (uint32_t *)(mus + count);
     download(&task, tokens, address + lk_token_offset(from), 4 * count);
     if (head.has_mu) download(&task, mus, address + lk_mu_offset(head.capacity, from), 8 * count);
-    if (!task.status) task.status = lk_sampler_rewind(sampler, sampler->tokens.count - (size_t)from);
+    if (!task.status)
+        task.status = lk_sampler_rewind(sampler, sampler->tokens.count - (size_t)from);
     if (!task.status) task.status = lk_sampler_reserve(sampler, count);
-    for (size_t i = 0; !task.status && i < count; i++) lk_sampler_record(sampler, tokens[i], mus[i]);
+    for (size_t i = 0; !task.status && i < count; i++)
+        lk_sampler_record(sampler, tokens[i], mus[i]);
     return lk_finish_task(&task);
 }
 

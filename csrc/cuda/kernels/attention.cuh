@@ -37,7 +37,8 @@ template <lk_dtype DTYPE> struct Features {
 
 /* A lane has PARTS groups of four features, eight groups apart. */
 template <lk_dtype DTYPE, int PARTS>
-__global__ void __launch_bounds__(ATTENTION_THREADS) attend(const __grid_constant__ lk_attention a) {
+__global__ void __launch_bounds__(ATTENTION_THREADS)
+    attend(const __grid_constant__ lk_attention a) {
     using Four = Features<DTYPE>;
     using Bits = typename Four::Bits;
     constexpr int AT_ONCE = 8 / PARTS;
@@ -57,7 +58,8 @@ __global__ void __launch_bounds__(ATTENTION_THREADS) attend(const __grid_constan
     int32_t *cells = a.cell_table + sequence * a.table_stride;
     if (head % a.heads_per_key == 0 && thread() < groups) {
         const int64_t cell = a.cells[token];
-        Four::at(a.key_pool, key_head, cell)[thread()] = Four::at(a.keys, token, key_head)[thread()];
+        Four::at(a.key_pool, key_head, cell)[thread()] =
+            Four::at(a.keys, token, key_head)[thread()];
         Four::at(a.value_pool, key_head, cell)[thread()] =
             Four::at(a.values, token, key_head)[thread()];
         if (!head && !thread()) cells[position] = (int32_t)cell;
@@ -123,14 +125,16 @@ __global__ void __launch_bounds__(ATTENTION_THREADS) attend(const __grid_constan
     __syncthreads();
     const float2 state = states[lane()];
     const float sink = a.sinks ? a.sinks[head] : -INFINITY;
-    const float top = fmaxf(warp_reduce<32>(state.x, [](float x, float y) { return fmaxf(x, y); }), sink);
+    const float top =
+        fmaxf(warp_reduce<32>(state.x, [](float x, float y) { return fmaxf(x, y); }), sink);
     auto weight_at = [&](float logit) { return fast_exp2((logit - top) * (float)LK_LOG2E); };
     total = warp_reduce<32>(state.y * weight_at(state.x), [](float x, float y) { return x + y; });
     const float share = weight_at(most) / (total + weight_at(sink));
 #pragma unroll
     for (int part = 0; part < PARTS; part++) {
 #pragma unroll
-        for (int j = 0; j < 4; j++) sums[octet][32 * part + 4 * (lane() & 7) + j] = sum[part][j] * share;
+        for (int j = 0; j < 4; j++)
+            sums[octet][32 * part + 4 * (lane() & 7) + j] = sum[part][j] * share;
     }
     __syncthreads();
     if (thread() >= a.features) return;
@@ -141,7 +145,9 @@ __global__ void __launch_bounds__(ATTENTION_THREADS) attend(const __grid_constan
 }
 
 template <lk_dtype DTYPE> inline auto attention_kernel(int features) {
-    return features <= 64 ? attend<DTYPE, 2> : features <= 128 ? attend<DTYPE, 4> : attend<DTYPE, 8>;
+    return features <= 64    ? attend<DTYPE, 2>
+           : features <= 128 ? attend<DTYPE, 4>
+                             : attend<DTYPE, 8>;
 }
 
 inline auto attention_kernel(const lk_attention &given) {

@@ -55,6 +55,7 @@ NOINLINE Mass candidates_mass(const Candidates &candidates) {
 }
 
 DEVICE double candidates_count(const Candidates &candidates) {
+    if (has_sums(candidates.last, candidates.temperature)) return row.sums.count;
     return candidates.listed ? candidates.listed : count_tokens(-INFINITY, candidates.last);
 }
 
@@ -66,8 +67,9 @@ DEVICE double negligible_weight(double total, double target) {
 /* The first token up to `last` whose running weight reaches a share of theirs. */
 NOINLINE Token token_at_share(Token last, double temperature, double share, bool strictly) {
     const double total = exact_mass(last, temperature).total, target = share * total;
-    return first_reaching(lk_least_with_weight(negligible_weight(total, target), row.best, temperature),
-                          last, BY_WEIGHT(temperature, total), target, strictly);
+    return first_reaching(
+        lk_least_with_weight(negligible_weight(total, target), row.best, temperature), last,
+        BY_WEIGHT(temperature, total), target, strictly);
 }
 
 /* Makes the top-p cut that was left for the draw. */
@@ -109,7 +111,8 @@ DEVICE Token token_at_rank(Candidates candidates, int64_t k) {
 NOINLINE void cut_top_p(Candidates &candidates, double share, int64_t min_keep) {
     const Token spared = min_keep > 1 ? token_at_rank(candidates, min_keep) : NO_BOUND;
     if (candidates.listed) {
-        int index = cross_list(candidates.listed, BY_WEIGHT(candidates.temperature, 1), share, 0, false);
+        int index =
+            cross_list(candidates.listed, BY_WEIGHT(candidates.temperature, 1), share, 0, false);
         keep_listed(candidates, max(index + 1, min(candidates.listed, (int)min_keep)));
     } else if (is_whole(candidates) && table_has_mass(candidates.temperature)) {
         candidates.top_p = share;
@@ -122,7 +125,8 @@ NOINLINE void cut_top_p(Candidates &candidates, double share, int64_t min_keep) 
 
 NOINLINE void keep_from(Candidates &candidates, double floor, int64_t min_keep) {
     Token bound = {floor, ANY_ID, 0};
-    if (min_keep > 1 || floor > row.best) bound = later_of(token_at_rank(candidates, min_keep), bound);
+    if (min_keep > 1 || floor > row.best)
+        bound = later_of(token_at_rank(candidates, min_keep), bound);
     keep_within(candidates, bound);
 }
 

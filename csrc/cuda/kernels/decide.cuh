@@ -15,7 +15,9 @@ enum { REFUSAL = -3 };
 DEVICE bool finish_table() {
     if (row.sparse.count) join_sparse();
     if (row.mass_temperature && (row.cap > 0 || row.sparse.count)) scan_again();
-    return find_best();
+    if (!find_best()) return false;
+    if (row.sums_temperature) finish_sums();
+    return true;
 }
 
 /* Of the fast paths, only one needs the bounds on the noise. */
@@ -61,7 +63,7 @@ NOINLINE void report_raw_slowly(int token) {
 }
 
 /* Without a softcap, the raw row is a bare one. */
-DEVICE void report_raw(int token) {
+NOINLINE void report_raw(int token) {
     if (row.cap == 0 && suits_fast_paths(row) && row.k <= MAX_FAST_K) {
         const RowInputs inputs = {row.view, raw_table_of(row.table), nullptr, row.index, {}, token};
         const float x = read_token(inputs.view, token);
@@ -72,7 +74,8 @@ DEVICE void report_raw(int token) {
 }
 
 template <bool TRIES_FAST_PATH> DEVICE void finish_row() {
-    if (row.status == SKIPPED && !thread() && job.operation == LK_OP_NLL) job.numbers[row.index] = 0;
+    if (row.status == SKIPPED && !thread() && job.operation == LK_OP_NLL)
+        job.numbers[row.index] = 0;
     if (row.status == REFUSED) mark_refused();
     if (row.status != VALID) return;
     int found = UNSETTLED;
@@ -101,18 +104,22 @@ __global__ void __launch_bounds__(LK_THREADS, 1)
     const int64_t index = row_of(given.cluster_size);
     if (clustered) cluster_arrive_relaxed();
     open_row<true>(first, given, index, block_rank, idle);
+    const bool is_valid = row.status == VALID, scans = given.phase != LK_PHASE_DECIDE;
+    const bool answers = !block_rank && given.phase != LK_PHASE_SCAN;
+    if (is_valid && answers) { /* None of this needs the table, and the logits arrive meanwhile. */
+        if (scans && !idle) prefetch_share(given, index, 0, 0, 3);
+        if (row.uses_noise && !lacks_ceilings())
+            draw_ceilings(row.noise, row.begin, row.blocks, row.extras);
+        if (row.marked && moves_tokens()) list_sparse();
+    }
     if (clustered) cluster_wait(); /* the leader's memory exists once it has started */
-    const bool is_valid = row.status == VALID;
-    if (is_valid && given.phase != LK_PHASE_DECIDE && block_rank >= idle)
+    if (is_valid && scans && block_rank >= idle)
         scan(share_of(row.view, block_rank, given.cluster_size, idle),
              clustered && !given.tables.data ? (Entry *)in_leader(dynamic_shared()) : row.table);
     if (clustered && block_rank) cluster_arrive();
-    if (block_rank || given.phase == LK_PHASE_SCAN) return;
-    if (given.cluster_size == 1 && given.phase == LK_PHASE_BOTH && index + given.wave < given.count)
-        prefetch_share(given, index + given.wave, 0, 0, 2);
-    if (is_valid && row.uses_noise && !lacks_ceilings())
-        draw_ceilings(row.noise, row.begin, row.blocks, row.extras);
-    if (is_valid && row.marked && moves_tokens()) list_sparse();
+    if (!answers) return;
+    if (!clustered && scans && index + given.wave < given.count)
+        prefetch_share(given, index + given.wave, 0, 0, 3);
     if (clustered) cluster_arrive_relaxed(), cluster_wait();
     __syncthreads();
     if constexpr (OF_SHARD)
@@ -133,7 +140,8 @@ DEVICE int64_t read_column(const lk_column &column, int64_t index, int64_t other
 }
 
 /* False if a value from the device is bad, or the row is to be skipped. */
-DEVICE bool read_inputs(const Planned &call, const lk_job &given, RowInputs &inputs, float &target_x) {
+DEVICE bool read_inputs(const Planned &call, const lk_job &given, RowInputs &inputs,
+                        float &target_x) {
     if (call.counts_rows) inputs.noise.sequence = (uint32_t)inputs.index;
     if (call.target.bits) {
         const int64_t target = read_column(call.target, inputs.index, 0);
@@ -153,7 +161,8 @@ static __shared__ uint64_t arrivals;
 
 /* The same for rows that the host has planned, which starts to read at once. */
 __global__ void __launch_bounds__(LK_THREADS, 1)
-    decide_planned(const __grid_constant__ Planned call, const __grid_constant__ Row first, const __grid_constant__ lk_job given) {
+    decide_planned(const __grid_constant__ Planned call, const __grid_constant__ Row first,
+                   const __grid_constant__ lk_job given) {
     const int block_rank = block_rank_in(call.cluster_size),
               blocks = blocks_of(call.begin, call.end);
     const int64_t index = row_of(call.cluster_size);

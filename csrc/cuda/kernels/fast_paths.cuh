@@ -10,9 +10,9 @@
 template <int ROUNDS, RowKind KIND> struct FastPaths : FastRow<ROUNDS, KIND> {
     using Base = FastRow<ROUNDS, KIND>;
     using Base::ADJUSTED, Base::HAS_CAP;
-    using Base::plan, Base::inputs, Base::blocks, Base::best, Base::cap, Base::sparse_count;
     using Base::blur, Base::y_of, Base::depth_of, Base::weight_at, Base::is_rounded, Base::total;
     using Base::entry, Base::rounds_from, Base::visit, Base::visit_sparse, Base::sum_before;
+    using Base::plan, Base::inputs, Base::blocks, Base::best, Base::cap, Base::sparse_count;
 
     const lk_job &given;
     const double target_y;
@@ -43,8 +43,8 @@ template <int ROUNDS, RowKind KIND> struct FastPaths : FastRow<ROUNDS, KIND> {
         return id == INT_MAX ? UNSETTLED : id;
     }
 
-    /* The weight of which top-p takes its share, unless top-k has come first. If it is not positive,
-     * it is not known. Only a slot can have min-p first. */
+    /* The weight of which top-p takes its share, unless top-k has come first. If it is not
+     * positive, it is not known. Only a slot can have min-p first. */
     METHOD float whole_for_top_p() const {
         if (!ADJUSTED || !plan.min_p_leads_p) return total();
         uint32_t wanted = 0;
@@ -69,21 +69,27 @@ template <int ROUNDS, RowKind KIND> struct FastPaths : FastRow<ROUNDS, KIND> {
 
     /* Scores this thread's sparse tokens, from the greatest bound down, while they reach `lead`.
      * `done` is the last bound that was scored, with a place in its low bits. */
-    METHOD void score_sparse(Scored &own, int &done, float lead, int most, const Bound &excluded) const {
-        const int rounds = (sparse_count - 1) / LK_THREADS, low_bits = (2 << (31 - __clz(rounds | 1))) - 1;
+    METHOD void score_sparse(Scored &own, int &done, float lead, int most,
+                             const Bound &excluded) const {
+        const int rounds = (sparse_count - 1) / LK_THREADS,
+                  low_bits = (2 << (31 - __clz(rounds | 1))) - 1;
 #pragma unroll 1
         for (; most; most--) {
             int next = 0;
             visit_sparse([&](int place, double y) {
                 const float depth = depth_of(y);
-                const float ceiling = inputs.extras[entry_of(this->block_at(row.sparse.ids[place]))];
+                const float ceiling =
+                    inputs.extras[entry_of(this->block_at(row.sparse.ids[place]))];
                 int bound = __float_as_int(fmaf(depth, plan.inverse_temperature, ceiling + LIFT));
                 bound = ((bound | low_bits) + 1) | place / LK_THREADS;
-                if (bound < done && bound > next && may_be_heavy(depth) && this->has_sparse(excluded, place, y))
+                if (bound < done && bound > next && may_be_heavy(depth) &&
+                    this->has_sparse(excluded, place, y))
                     next = bound;
             });
-            if (__int_as_float(next) < fmaxf(lead, __int_as_float(own.score)) - score_margin()) return;
-            const int place = thread() + ((done = next) & low_bits) * LK_THREADS, id = row.sparse.ids[place];
+            if (__int_as_float(next) < fmaxf(lead, __int_as_float(own.score)) - score_margin())
+                return;
+            const int place = thread() + ((done = next) & low_bits) * LK_THREADS,
+                      id = row.sparse.ids[place];
             own.offer(fmaf(depth_of(row.sparse.y[place]), plan.inverse_temperature,
                            approx_noise_of(inputs.noise, id) + LIFT),
                       id | SPARSE, __int_as_float(place));
@@ -129,11 +135,13 @@ template <int ROUNDS, RowKind KIND> struct FastPaths : FastRow<ROUNDS, KIND> {
                 for (int i = 0; i < 2; i++) {
                     const float depth = y_of(x[i]) - best;
                     bool runs = excluded.edge.has(x[i], id + i) & may_be_heavy(depth);
-                    float score = fmaf(depth, plan.inverse_temperature, (i ? noise.y : noise.x) + LIFT);
+                    float score =
+                        fmaf(depth, plan.inverse_temperature, (i ? noise.y : noise.x) + LIFT);
                     own.offer(runs ? score : 0, id + i, x[i]);
                 }
             }
-            if (sparse_count && (first || !opens)) score_sparse(own, done, lead, first ? 1 : -1, excluded);
+            if (sparse_count && (first || !opens))
+                score_sparse(own, done, lead, first ? 1 : -1, excluded);
             if (!opens && !first) return block_winner(own, score_margin());
             int most = __reduce_max_sync(ALL, own.score), *shared = &shared_scratch.leads[attempt];
             if (!lane()) most = max(most, atomicMax(shared, most));
@@ -188,18 +196,18 @@ template <int ROUNDS, RowKind KIND> struct FastPaths : FastRow<ROUNDS, KIND> {
         }
     }
 
-    METHOD int draw_by_gumbel() const {
+    METHOD int draw_by_gumbel(Bound excluded) const {
         const float whole = plan.top_p < 1 ? whole_for_top_p() : 1;
         if (!(whole > 0)) return UNSETTLED;
-        Bound excluded = this->no_bound();
 #pragma unroll 1
         for (int attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {
             const Scored found = gumbel_max(attempt, excluded);
             if (found.id < 0) break;
             const int id = found.id & ~SPARSE;
-            const Bound winner = ADJUSTED && found.id & SPARSE
-                                     ? this->sparse_bound({row.sparse.y[__float_as_int(found.x)], id, 0})
-                                     : this->dense_bound(found.x, id);
+            const Bound winner =
+                ADJUSTED && found.id & SPARSE
+                    ? this->sparse_bound({row.sparse.y[__float_as_int(found.x)], id, 0})
+                    : this->dense_bound(found.x, id);
             if (!is_heavy(winner.depth) || isnan(winner.edge.x)) break;
             Verdict verdict = plan.top_p < 1 ? test_top_p(winner, whole) : INSIDE;
             if (verdict != OUTSIDE) return verdict == INSIDE ? id : UNSETTLED;
@@ -235,25 +243,28 @@ template <int ROUNDS, RowKind KIND> struct FastPaths : FastRow<ROUNDS, KIND> {
     /* Collects the tokens from the floor up, and counts those before the target of a report. */
     METHOD void collect_best(float floor, bool counts, const Bound &target) const {
         int before = 0;
-        visit(rounds_from(counts ? fminf(floor, target.near) : floor), [&](int first, const float *x) {
-            if (counts) before += sum_before(target.edge, first, x, [](float) { return 1; });
-            uint32_t wanted = 0;
+        visit(rounds_from(counts ? fminf(floor, target.near) : floor),
+              [&](int first, const float *x) {
+                  if (counts) before += sum_before(target.edge, first, x, [](float) { return 1; });
+                  uint32_t wanted = 0;
 #pragma unroll
-            for (int i = 0; i < PER_LANE; i++) wanted |= (uint32_t)(y_of(x[i]) >= floor) << i;
-            if (!wanted) return;
-            int place = atomicAdd(&list_count, __popc(wanted));
-            if (place + __popc(wanted) > LK_THREADS) return;
+                  for (int i = 0; i < PER_LANE; i++) wanted |= (uint32_t)(y_of(x[i]) >= floor) << i;
+                  if (!wanted) return;
+                  int place = atomicAdd(&list_count, __popc(wanted));
+                  if (place + __popc(wanted) > LK_THREADS) return;
 #pragma unroll
-            for (int i = 0; i < PER_LANE; i++)
-                if (wanted >> i & 1)
-                    workspace.keys[place++] = (uint64_t)(uint32_t)(lk_key_order(x[i]) ^ INT_MIN) << 32 |
-                                              (uint32_t)~own_id(first, i);
-        });
+                  for (int i = 0; i < PER_LANE; i++)
+                      if (wanted >> i & 1)
+                          workspace.keys[place++] =
+                              (uint64_t)(uint32_t)(lk_key_order(x[i]) ^ INT_MIN) << 32 |
+                              (uint32_t)~own_id(first, i);
+              });
         visit_sparse([&](int place, double y) {
             if (counts) before += this->has_sparse(target, place, y);
             if (!(y >= floor)) return;
             if (const int at = atomicAdd(&list_count, 1); at < LK_THREADS)
-                workspace.keys[at] = (uint64_t)place << 32 | (uint32_t) ~(row.sparse.ids[place] | SPARSE);
+                workspace.keys[at] =
+                    (uint64_t)place << 32 | (uint32_t)~(row.sparse.ids[place] | SPARSE);
         });
         if (counts && (before = __reduce_add_sync(ALL, before)) && !lane())
             atomicAdd(&shared_scratch.before_target, before);
@@ -269,19 +280,23 @@ template <int ROUNDS, RowKind KIND> struct FastPaths : FastRow<ROUNDS, KIND> {
         double y = 0;
         if (is_rounded()) {
             if (place < count)
-                y = !(key & SPARSE) ? row.sparse.y[key >> 32] : HAS_CAP ? capped(x_of(key)) : x_of(key);
+                y = !(key & SPARSE) ? row.sparse.y[key >> 32]
+                    : HAS_CAP       ? capped(x_of(key))
+                                    : x_of(key);
             key = (~descending(y) & ~(uint64_t)0xffffff) | (key & 0xffffff);
             __syncwarp();
             if (is_first_for(count)) workspace.keys[place] = key;
             __syncthreads();
         }
-        const int rank = count_before(count, [&](int other) { return workspace.keys[other] > key; });
+        const int rank =
+            count_before(count, [&](int other) { return workspace.keys[other] > key; });
         if (is_first_for(count)) sorted()[rank] = key;
         if (is_first_for(count) && is_rounded()) list[rank].y = y;
         __syncthreads();
         if (!is_rounded()) return min(count, plan.k);
         bool is_unsure = false;
-        if (thread() + 1 < count) { /* Where tanh is flat, or a bias vast, equal y may differ in x. */
+        if (thread() + 1 <
+            count) { /* Where tanh is flat, or a bias vast, equal y may differ in x. */
             const double own = list[thread()].y, next = list[thread() + 1].y;
             is_unsure = own < next || (HAS_CAP && own == next && fabs(own) > 0.999999 * cap);
         }
@@ -298,8 +313,8 @@ template <int ROUNDS, RowKind KIND> struct FastPaths : FastRow<ROUNDS, KIND> {
         float noise = listed && draws ? approx_noise_of(inputs.noise, id) : 0;
         bool sure = listed && is_heavy(depth), maybe = listed && may_be_heavy(depth);
         if (plan.top_p < 1) {
-            float through =
-                inclusive_scan(ADJUSTED && plan.min_p_leads_p ? heavy_weight(depth) : weight_at(depth));
+            float through = inclusive_scan(ADJUSTED && plan.min_p_leads_p ? heavy_weight(depth)
+                                                                          : weight_at(depth));
             float before = __shfl_up_sync(ALL, through, 1);
             if (lane() == 31) shared_scratch.sums[0][warp()].x = through;
             __syncthreads();
@@ -319,11 +334,13 @@ template <int ROUNDS, RowKind KIND> struct FastPaths : FastRow<ROUNDS, KIND> {
             int kept = __syncthreads_count(maybe);
             if (!kept || kept != __syncthreads_count(sure)) return UNSETTLED;
             if (plan.k_is_guessed && kept == plan.k) return UNSETTLED;
-            if (thread() == kept - 1) given.summaries[inputs.index] = {best, 1, {y_at_rank(thread()), id, 0}};
+            if (thread() == kept - 1)
+                given.summaries[inputs.index] = {best, 1, {y_at_rank(thread()), id, 0}};
             return WRITTEN;
         }
         Scored own;
-        own.offer(maybe ? fmaf(depth, plan.inverse_temperature, noise + LIFT) : 0, sure ? id : UNSETTLED, 0);
+        own.offer(maybe ? fmaf(depth, plan.inverse_temperature, noise + LIFT) : 0,
+                  sure ? id : UNSETTLED, 0);
         const int winner = block_winner(own, SCORE_MARGIN).id;
         return winner < 0 ? UNSETTLED : winner;
     }
@@ -339,7 +356,8 @@ template <int ROUNDS, RowKind KIND> struct FastPaths : FastRow<ROUNDS, KIND> {
             value = fmin(lk_log_weight(value, best, plan.temperature) - logf(whole), 0.0);
         if (is_target) {
             given.numbers[inputs.index] = value;
-            given.ranks[inputs.index] = target_y > -INFINITY ? shared_scratch.before_target + 1 : -1;
+            given.ranks[inputs.index] =
+                target_y > -INFINITY ? shared_scratch.before_target + 1 : -1;
         }
 #pragma unroll 1
         FOR_SHARE(i, 0, given.k) {
@@ -358,7 +376,8 @@ template <int ROUNDS, RowKind KIND> struct FastPaths : FastRow<ROUNDS, KIND> {
         if (plan.operation == LK_OP_LOG_SOFTMAX)
             given.summaries[inputs.index] = {best, whole, WHOLE_ROW};
         else
-            ((double *)plan.results)[inputs.index] = plan.operation == LK_OP_NLL ? fmax(value, 0.0) : value;
+            ((double *)plan.results)[inputs.index] =
+                plan.operation == LK_OP_NLL ? fmax(value, 0.0) : value;
         return WRITTEN;
     }
 
@@ -368,7 +387,8 @@ template <int ROUNDS, RowKind KIND> struct FastPaths : FastRow<ROUNDS, KIND> {
         if (counts) {
             target = sparse_count && Marker().is_sparse(inputs.target)
                          ? this->sparse_bound({target_y, inputs.target, 0})
-                         : this->dense_bound(HAS_CAP ? read_token(inputs.view, inputs.target) : (float)target_y,
+                         : this->dense_bound(HAS_CAP ? read_token(inputs.view, inputs.target)
+                                                     : (float)target_y,
                                              inputs.target);
             if (isnan(target.edge.x)) return UNSETTLED;
         }
@@ -381,16 +401,21 @@ template <int ROUNDS, RowKind KIND> struct FastPaths : FastRow<ROUNDS, KIND> {
         return cuts ? cut_list(count) : write_list(count);
     }
 
+    /* Sets the slack, after `find_best`. False for a bad row, or if rounding would blur too much.
+     */
+    METHOD bool suits_float32() {
+        if (!is_rounded()) return best > -INFINITY;
+        const float inverse = fmaxf(plan.inverse_temperature, plan.cut_scale * (float)(1 / LOG2E));
+        if (HAS_CAP) slack = blur(best) * inverse;
+        return blur(best) * inverse < 1e-2f && fabsf(best) < 1e30f;
+    }
+
     /* It has the code for BY_GUMBEL, for the other paths, or for both. */
     template <bool GUMBEL, bool OTHERS> METHOD int answer() {
         const float own = this->find_best();
-        if (!(best > -INFINITY)) return UNSETTLED;
-        if (is_rounded()) {
-            const float inverse = fmaxf(plan.inverse_temperature, plan.cut_scale * (float)(1 / LOG2E));
-            if (!(blur(best) * inverse < 1e-2f && fabsf(best) < 1e30f)) return UNSETTLED;
-            if (HAS_CAP) slack = blur(best) * inverse;
-        }
-        if (GUMBEL && (!OTHERS || plan.fast_path == BY_GUMBEL)) return draw_by_gumbel();
+        if (!suits_float32()) return UNSETTLED;
+        if (GUMBEL && (!OTHERS || plan.fast_path == BY_GUMBEL))
+            return draw_by_gumbel(this->no_bound());
         if (plan.fast_path == TO_BEST && !is_rounded()) return first_token();
         return plan.fast_path == BY_SUM ? write_sum() : answer_by_list(own);
     }
@@ -400,21 +425,28 @@ template <int ROUNDS, RowKind KIND> struct FastPaths : FastRow<ROUNDS, KIND> {
 
 /* Each thread must see its entries of the table, and all the sparse list. */
 template <bool GUMBEL>
-DEVICE int answer_bare(const Plan &plan, const lk_job &given, const RowInputs &inputs, float target_x) {
+DEVICE int answer_bare(const Plan &plan, const lk_job &given, const RowInputs &inputs,
+                       float target_x) {
     const int blocks = blocks_of(inputs.view.begin, inputs.view.end);
     if (blocks <= MAX_ROUNDS / 2 * LK_THREADS)
-        return FastPaths<MAX_ROUNDS / 2, BARE>{{plan, inputs, blocks}, given, target_x}.template answer<GUMBEL, true>();
-    return FastPaths<MAX_ROUNDS, BARE>{{plan, inputs, blocks}, given, target_x}.template answer<GUMBEL, true>();
+        return FastPaths<MAX_ROUNDS / 2, BARE>{{plan, inputs, blocks}, given, target_x}
+            .template answer<GUMBEL, true>();
+    return FastPaths<MAX_ROUNDS, BARE>{{plan, inputs, blocks}, given, target_x}
+        .template answer<GUMBEL, true>();
 }
 
-template <int ROUNDS, RowKind KIND, bool GUMBEL> DEVICE int answer_as(double target_y) {
-    return FastPaths<ROUNDS, KIND>{{row.plan, row, row.blocks}, job, target_y}.template answer<GUMBEL, !GUMBEL>();
+/* In one function, these would spill registers. */
+template <int ROUNDS, RowKind KIND, bool GUMBEL> NOINLINE int answer_as(double target_y) {
+    return FastPaths<ROUNDS, KIND>{{row.plan, row, row.blocks}, job, target_y}
+        .template answer<GUMBEL, !GUMBEL>();
 }
 
 template <int ROUNDS> DEVICE int answer_in_rounds(double target_y) {
     if (row.plan.fast_path == BY_GUMBEL)
-        return row.cap > 0 ? answer_as<ROUNDS, CAPPED, true>(0) : answer_as<ROUNDS, UNCAPPED, true>(0);
-    return row.cap > 0 ? answer_as<ROUNDS, CAPPED, false>(target_y) : answer_as<ROUNDS, UNCAPPED, false>(target_y);
+        return row.cap > 0 ? answer_as<ROUNDS, CAPPED, true>(0)
+                           : answer_as<ROUNDS, UNCAPPED, true>(0);
+    return row.cap > 0 ? answer_as<ROUNDS, CAPPED, false>(target_y)
+                       : answer_as<ROUNDS, UNCAPPED, false>(target_y);
 }
 
 /* For `row`. */
@@ -423,4 +455,19 @@ DEVICE int answer_quickly() {
     const double target_y = has_target ? y_at(row.target) : 0;
     return row.blocks <= MAX_ROUNDS / 2 * LK_THREADS ? answer_in_rounds<MAX_ROUNDS / 2>(target_y)
                                                      : answer_in_rounds<MAX_ROUNDS>(target_y);
+}
+
+/* For the exact code: the winner among a plain row's tokens up to `last`. */
+NOINLINE int draw_quickly(Token last, double temperature) {
+    Plan plan = {};
+    plan.inverse_temperature = (float)(1 / temperature);
+    plan.top_p = 1;
+    plan.depth = -INFINITY;
+    FastPaths<MAX_ROUNDS, UNCAPPED> paths = {{plan, row, row.blocks}, job, 0};
+    __syncthreads();
+    paths.find_best();
+    if (!paths.suits_float32()) return UNSETTLED;
+    const int end = last.id == ANY_ID ? INT_MAX : last.id + !last.open;
+    return paths.draw_by_gumbel(last.y == -INFINITY ? paths.no_bound()
+                                                    : paths.sparse_bound({last.y, end, 0}));
 }

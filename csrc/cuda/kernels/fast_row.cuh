@@ -61,8 +61,7 @@ DEVICE Scored block_winner(Scored own, float margin) {
     own = {};
     if (lane() < WARPS) memcpy((void *)&own, &shared_scratch.runners[lane()], sizeof own);
     own = warp_winner(own);
-    if (!(__int_as_float(own.score) - __int_as_float(own.second) > margin))
-        own.id = UNSETTLED;
+    if (!(__int_as_float(own.score) - __int_as_float(own.second) > margin)) own.id = UNSETTLED;
     return own;
 }
 
@@ -82,7 +81,9 @@ NOINLINE DenseEdge capped_edge(Token token) {
     if (fabs(share) > 0.999999) return {NAN, 0};
     const float x = (float)(row.cap * atanh(share));
     const double y = capped(x), own_x = x_at(token.id);
-    return {x, y != token.y ? (y > token.y ? INT_MAX : 0) : x != own_x ? (x > own_x ? INT_MAX : 0) : token.id};
+    return {x, y != token.y ? (y > token.y ? INT_MAX : 0)
+               : x != own_x ? (x > own_x ? INT_MAX : 0)
+                            : token.id};
 }
 
 /* A token, as a bound on those that rank before it. */
@@ -118,7 +119,8 @@ template <int ROUNDS, RowKind KIND> struct FastRow {
     /* Under a softcap it is within 4.5e-7 of the cap. */
     METHOD float y_of(float x) const {
         if (!HAS_CAP) return x;
-        return x <= ban ? -INFINITY : fmaf(-2 * cap, fast_reciprocal(1 + fast_exp2(x * slope)), cap);
+        return x <= ban ? -INFINITY
+                        : fmaf(-2 * cap, fast_reciprocal(1 + fast_exp2(x * slope)), cap);
     }
 
     METHOD float depth_of(double y) const { return (float)(y - best); }
@@ -161,7 +163,8 @@ template <int ROUNDS, RowKind KIND> struct FastRow {
         const Marks own = marks[block_at(id)];
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            const uint32_t dense = ids[i] & 32 ? own.allowed[1] & ~own.sparse[1] : own.allowed[0] & ~own.sparse[0];
+            const uint32_t dense =
+                ids[i] & 32 ? own.allowed[1] & ~own.sparse[1] : own.allowed[0] & ~own.sparse[0];
             if (!(dense >> (ids[i] & 31) & 1)) x[i] = -INFINITY;
         }
     }

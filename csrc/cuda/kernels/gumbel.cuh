@@ -2,8 +2,8 @@
  * tokens that come within SCORE_MARGIN of the winner are scored again, in float64. */
 #pragma once
 
-#include "cuts.cuh"
-#include "noise.cuh"
+#include "fast_paths.cuh"
+#include "plan.cuh"
 
 static __shared__ int leading_score;
 
@@ -73,7 +73,7 @@ DEVICE void read_pair(Token tokens[2]) {
     const Marker marker;
 #pragma unroll
     for (int i = 0; i < 2; i++)
-        tokens[i].y = row.marked && !marker.allows(ids[i])                      ? -INFINITY
+        tokens[i].y = row.marked && !marker.allows(ids[i])                     ? -INFINITY
                       : row.plain && !(row.marked && marker.is_sparse(ids[i])) ? x[i]
                                                                                : y_at(ids[i]);
 }
@@ -132,6 +132,10 @@ DEVICE Token gumbel_max(const Candidates &candidates) {
         return candidates.listed == 1
                    ? list[0]
                    : gumbel_max_of_list(candidates.listed, candidates.temperature);
+    if (row.plain && suits_fast_paths(row) && !row.residual_total &&
+        is_moderate(candidates.temperature))
+        if (const int id = draw_quickly(candidates.last, candidates.temperature); id >= 0)
+            return {y_at(id), id, 0};
     return gumbel_max_of_blocks(candidates.last, candidates.temperature);
 }
 
@@ -160,6 +164,7 @@ DEVICE Token draw(Candidates &candidates) {
         return candidates.top_p < 1 ? gumbel_max_within_top_p(candidates) : gumbel_max(candidates);
     if (!candidates.listed)
         return token_at_share(candidates.last, candidates.temperature, row.uniform, true);
-    int index = cross_list(candidates.listed, BY_WEIGHT(candidates.temperature, 1), row.uniform, 0, true);
+    int index =
+        cross_list(candidates.listed, BY_WEIGHT(candidates.temperature, 1), row.uniform, 0, true);
     return index < 0 ? NO_TOKEN : list[index];
 }

@@ -10,19 +10,21 @@ NOINLINE int drafted_at(int place) {
 }
 
 DEVICE int history_at(int place) {
-    return place < slot.length ? *(const int *)(row.slot + lk_token_offset(place)) : drafted_at(place);
+    return place < slot.length ? *(const int *)(row.slot + lk_token_offset(place))
+                               : drafted_at(place);
 }
 
 /* `act(place, id)` for this thread's share of the history from `start` on. */
 template <class Act> DEVICE void for_history(int start, Act act) {
-    constexpr int AT_ONCE = 2;
+    constexpr int AT_ONCE = 4;
     const int *tokens = (const int *)(row.slot + lk_token_offset(0));
     const int recorded = slot.length, length = history_length();
 #pragma unroll 1
     for (int first = start + thread(); first < length; first += AT_ONCE * LK_THREADS) {
         int ids[AT_ONCE];
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++) ids[i] = first + i * LK_THREADS < recorded ? tokens[first + i * LK_THREADS] : 0;
+        for (int i = 0; i < AT_ONCE; i++)
+            ids[i] = first + i * LK_THREADS < recorded ? tokens[first + i * LK_THREADS] : 0;
 #pragma unroll
         for (int i = 0, place = first; i < AT_ONCE; i++, place += LK_THREADS)
             if (place < length) act(place, place < recorded ? ids[i] : drafted_at(place));
@@ -93,7 +95,8 @@ NOINLINE int dry_longest() {
     uint64_t latest = 0; /* its start, and then its end */
     FOR_SHARE(place, from, count ? length : 0) {
         const uint32_t id = (uint32_t)history_at(place);
-        for (size_t i = lk_first_phrase(phrases, count, id); i < count && phrases[i].key == id; i++) {
+        for (size_t i = lk_first_phrase(phrases, count, id); i < count && phrases[i].key == id;
+             i++) {
             const int size = (int)phrases[i].length;
             const uint64_t found = (uint64_t)(place + 1 - size) << 32 | (uint32_t)(place + 1);
             if (ends_with(place + 1, in_slot<int>(slot.breakers.ids) + phrases[i].start, size))
@@ -111,7 +114,8 @@ template <class Act> DEVICE void for_ruled_out(Act act) {
     const int length = history_length(), lead = (int)config.no_repeat_ngram_size - 1;
     if (length - slot.prompt_length < config.min_tokens)
         FOR_SHARE(i, 0, (int)slot.end_tokens.count) act(in_slot<int>(slot.end_tokens)[i]);
-    if (lead == 0) FOR_SHARE(place, 0, length) act(history_at(place));
+    if (lead == 0)
+        FOR_SHARE(place, 0, length) act(history_at(place));
     if (lead > 0)
         for_repeats(lead - 1, [&](int place) {
             if (repeat_length(place, lead) == lead) act(history_at(place + 1));

@@ -34,7 +34,8 @@ DEVICE void load_adjusted_quickly(const Planned &call, const lk_job &given, int6
     for (int m = 0; m < given.source_count; m++) {
         const lk_source &source = m ? sources[m] : given.source;
         const RowView view = view_at(source);
-        if (!(lane() & 3) && m + 1 < given.source_count) prefetch_own(view_at(sources[m + 1]), line);
+        if (!(lane() & 3) && m + 1 < given.source_count)
+            prefetch_own(view_at(sources[m + 1]), line);
         if (!(lane() & 3) && ahead < call.end) prefetch_own(view, ahead);
         load_own(view, first, y);
         if (given.source_count == 1 && source.weight == 1) break;
@@ -47,8 +48,10 @@ DEVICE void load_adjusted_quickly(const Planned &call, const lk_job &given, int6
     if (cap == 0) return;
     const float narrow = (float)cap, ban = (float)lk_lowest_finite(call.dtype);
 #pragma unroll
-    for (int i = 0; i < PER_LANE; i++) 
-        y[i] = y[i] <= ban ? -INFINITY : y[i] < INFINITY ? narrow * tanhf(y[i] * call.plan.cut_scale) : NAN;
+    for (int i = 0; i < PER_LANE; i++)
+        y[i] = y[i] <= ban       ? -INFINITY
+               : y[i] < INFINITY ? narrow * tanhf(y[i] * call.plan.cut_scale)
+                                 : NAN;
 }
 
 __global__ void __launch_bounds__(LK_THREADS, 2)
@@ -91,7 +94,8 @@ __global__ void __launch_bounds__(LK_THREADS, 2)
 __global__ void __launch_bounds__(LK_THREADS) refuse_rows(const __grid_constant__ lk_job given) {
     await_stream();
     int seen = 0;
-    FOR_SHARE(part, 0, given.cluster_size) seen |= given.flags[blockIdx.x * given.cluster_size + part];
+    FOR_SHARE(part, 0, given.cluster_size)
+        seen |= given.flags[blockIdx.x * given.cluster_size + part];
     if (__syncthreads_count(seen & SAW_FINITE) && !__syncthreads_count(seen & SAW_BAD)) return;
     float *items = (float *)(given.out.data + blockIdx.x * given.out.stride);
     FOR_SHARE(i, 0, given.width) items[i] = NAN;

@@ -41,8 +41,8 @@ NOINLINE uint32_t packed_flags(const char *flags, int first, int length) {
     return bits;
 }
 
-/* Starts the marks from the call's bitmask, or with all tokens allowed. A thread has a block of each
- * round, and loads several before it stores the first. */
+/* Starts the marks from the call's bitmask, or with all tokens allowed. A thread has a block of
+ * each round, and loads several before it stores the first. */
 DEVICE void start_marks(const lk_job &given, Marks *marks, int64_t index) {
     constexpr int AT_ONCE = 5;
     const bool is_bits = given.mask_kind == LK_MASK_BITS;
@@ -69,7 +69,9 @@ NOINLINE void apply_other_masks() {
     const int own_length = slot_adjusts() ? (int)slot.mask.count : 0;
     FOR_SHARE(i, 0, 2 * row.blocks) {
         const int word = 2 * row.first_block + i;
-        uint32_t allowed = !own_length ? ALL : word < own_length ? in_slot<uint32_t>(slot.mask)[word] : 0;
+        uint32_t allowed = !own_length         ? ALL
+                           : word < own_length ? in_slot<uint32_t>(slot.mask)[word]
+                                               : 0;
         if (flags) allowed &= packed_flags(flags, 32 * word, job.mask_length);
         fetch_and(&row.marks[i / 2].allowed[i % 2], allowed);
     }
@@ -125,7 +127,8 @@ struct Marker {
 
 /* A token may be sparse and keep its y, so DRY marks all that it might penalise. */
 template <class Act> DEVICE void for_repeaters(Act act) {
-    for_repeats(window_start(slot.config.dry_window), [&](int place) { act(history_at(place + 1)); });
+    for_repeats(window_start(slot.config.dry_window),
+                [&](int place) { act(history_at(place + 1)); });
 }
 
 NOINLINE void mark_repeaters() {
@@ -142,7 +145,8 @@ NOINLINE void mark_ruled_out() {
 DEVICE void mark_tokens() {
     const Marker marker;
     const bool has_slot = row.slot, adjusts = slot_adjusts();
-    if (has_slot && slot.has_penalties) for_penalised([&](int id, bool) { marker.make_sparse(id); });
+    if (has_slot && slot.has_penalties)
+        for_penalised([&](int id, bool) { marker.make_sparse(id); });
 #pragma unroll 1
     for (int which = !job.bias_count; which < 2; which++) {
         const Biases biases = bias_list(which);
@@ -168,4 +172,3 @@ DEVICE void hide_marked(const Marks &marks, float x[PER_LANE]) {
             if (!(dense >> i & 1)) x[4 * half + i] = -INFINITY;
     }
 }
-

@@ -23,17 +23,6 @@ struct LogWeight {
     __device__ __forceinline__ double of_float(float x) const { return (x - best) * factor; }
 };
 
-/* 2^x for x in [-1000, 0], within 5e-14 and in half the time of exp. 2^0 is 1. */
-DEVICE double quick_exp2(double x) {
-    const double shifted = x + 0x1.8p52, f = x - (shifted - 0x1.8p52); /* its low bits are x's */
-    double series = fma(f, fma(f, 1.0201379249191951e-07, 1.3255218469118063e-06), 1.5252695098318032e-05);
-    series = fma(f, fma(f, series, 0.00015403455878997132), 0.0013333558166946139);
-    series = fma(f, fma(f, series, 0.009618129159372189), 0.05550410866481588);
-    series = fma(f, fma(f, fma(f, series, 0.24022650695813066), 0.693147180559945), 1.0);
-    return __longlong_as_double(
-        __double_as_longlong(series) + (long long)((uint64_t)__double_as_longlong(shifted) << 52));
-}
-
 struct Mass {
     double total, moment; /* of w, and of w ln w */
     __device__ __forceinline__ double entropy() const {
@@ -46,36 +35,35 @@ DEVICE double least_weighed(double temperature) {
     return lk_least_with_weight(exp(-LK_NOISE_REACH), row.best, temperature);
 }
 
-/* For x <= 0. It compares as integers, which leaves the float64 units free. */
-DEVICE double at_least_minus_1000(double x) {
-    const uint64_t bits = (uint64_t)__double_as_longlong(x);
-    return __longlong_as_double(
-        (long long)((uint64_t)min((uint32_t)(bits >> 32), 0xc08f4000u) << 32 | (uint32_t)bits));
-}
-
-NOINLINE Mass exact_mass(Token last, double temperature) {
-    Mass own = {0, 0};
+NOINLINE Mass sum_weights(Token last, double temperature) {
+    double total = 0, moment = 0;
     const LogWeight log2_weight(temperature, LOG2E);
-    auto add = [&](double exponent) {
-        exponent = at_least_minus_1000(exponent);
-        const double weight = quick_exp2(exponent);
-        own.total += weight;
-        own.moment = fma(weight, exponent, own.moment);
-    };
     visit_range(
         least_weighed(temperature), last,
         [&](int, const float *x) {
-#pragma unroll
-            for (int i = 0; i < PER_LANE; i++) add(log2_weight.of_float(x[i]));
+            add_weights(x, log2_weight.best, log2_weight.factor, total, moment);
         },
-        [&](Token token) { add(log2_weight(token.y)); });
-    return {block_sum(own.total), block_sum(own.moment) / LOG2E};
+        [&](Token token) {
+            const double exponent = log2_weight(token.y), weight = quick_exp2(exponent);
+            total += weight, moment = fma(weight, exponent, moment);
+        });
+    return {block_sum(total), block_sum(moment) / LOG2E};
+}
+
+DEVICE bool has_sums(Token last, double temperature) {
+    return last.y == -INFINITY && row.sums_temperature == temperature;
+}
+
+DEVICE Mass exact_mass(Token last, double temperature) {
+    if (has_sums(last, temperature)) return {row.sums.first, row.sums.second / LOG2E};
+    return sum_weights(last, temperature);
 }
 
 /* Of the tokens from `floor` up to the bound. */
 NOINLINE double count_tokens(double floor, Token last) {
     int own = 0;
-    visit_range(floor, last, [&](int, const float *x) { own += count_finite(x); }, [&](Token) { own++; });
+    visit_range(
+        floor, last, [&](int, const float *x) { own += count_finite(x); }, [&](Token) { own++; });
     return block_sum(own);
 }
 

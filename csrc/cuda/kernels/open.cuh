@@ -14,15 +14,16 @@ DEVICE void require(bool valid) {
     if (!valid) give_status(REFUSED);
 }
 
-/* Copies the start of the row's slot, and returns its address. It `refuses` if there is no such slot,
- * or an earlier sequence has it: two would record at once. */
+/* Copies the start of the row's slot, and returns its address. It `refuses` if there is no such
+ * slot, or an earlier sequence has it: two would record at once. */
 DEVICE char *take_slot(const lk_job &given, int64_t index, bool &refuses) {
     const int sequence = given.draft_length ? (int)index / (given.draft_length + 1) : (int)index;
     const lk_column &column = given.columns[LK_COLUMN_slot];
     const uint64_t bits = column_bits(LK_COLUMN_slot, sequence, given);
     if (!column.on_host) {
 #pragma unroll 1
-        FOR_SHARE(other, 0, sequence) refuses |= bits_in(column, (const char *)column.data, other) == bits;
+        FOR_SHARE(other, 0, sequence)
+            refuses |= bits_in(column, (const char *)column.data, other) == bits;
     }
     const int64_t id = as_integer(column, bits);
     char *memory = (char *)(given.slots.memory + id * given.slots.stride);
@@ -140,6 +141,7 @@ DEVICE void open_settings(int64_t index) {
     }
     if (lane()) return;
     require(!row.lacks_temperature);
+    if (job.tables.data) row.sums_temperature = 0; /* They travel in shared memory. */
     row.view = view_of(job.source, index);
     const lk_operation operation = job.operation;
     if (operation == LK_OP_NLL || operation == LK_OP_REPORT || operation == LK_OP_SUMMARISE)
@@ -166,10 +168,12 @@ DEVICE void open_memory(int64_t index, int block_rank, char *slot_memory) {
 DEVICE void prefetch_share(const lk_job &given, int64_t index, int block_rank, int idle, int runs) {
     const lk_source &source = given.source;
     /* A large batch should not read the rows that it ignores. */
-    if (source.rows.offsets || given.round || (given.operation == LK_OP_NLL && given.cluster_size == 1))
+    if (source.rows.offsets || given.round ||
+        (given.operation == LK_OP_NLL && given.cluster_size == 1))
         return;
-    const RowView view = view_from(source.rows.data + index * source.rows.stride, source.token_stride,
-                                   source.dtype, given.first_id, given.first_id + given.width);
+    const RowView view =
+        view_from(source.rows.data + index * source.rows.stride, source.token_stride, source.dtype,
+                  given.first_id, given.first_id + given.width);
     const ScanWork work = share_of(view, block_rank, given.cluster_size, idle);
 #pragma unroll 1
     for (int run = 0; run < runs; run++) prefetch_run(work, run);
@@ -177,7 +181,8 @@ DEVICE void prefetch_share(const lk_job &given, int64_t index, int block_rank, i
 
 /* All threads call it. Unless it SCANS, the row has the marks that an earlier kernel left. */
 template <bool SCANS>
-DEVICE void open_row(const Row &first, const lk_job &given, int64_t index, int block_rank, int idle) {
+DEVICE void open_row(const Row &first, const lk_job &given, int64_t index, int block_rank,
+                     int idle) {
     copy_argument(row, first, LK_THREADS / 2);
     copy_argument(job, given, 0);
     await_stream();

@@ -1,5 +1,6 @@
 /* All that follows from a row's settings. Where the rows of a call share them, the host works it
- * out, as it does for each slot, since one GPU thread takes longer over that than a cluster takes to read the row. */
+ * out, as it does for each slot, since one GPU thread takes longer over that than a cluster takes
+ * to read the row. */
 #pragma once
 
 #include "values.cuh"
@@ -50,8 +51,20 @@ LK_INLINE double temperature_of_sum(const lk_job &given, const Row &of, const lk
         else
             return 0;
     }
-    return is_whole && own && (own->config.final_logprobs || own->config.mirostat == 2) ? temperature
-                                                                                        : 0;
+    return is_whole && own && own->config.final_logprobs ? temperature : 0;
+}
+
+LK_INLINE double temperature_of_exact_sums(const Row &of, const lk_slot &own) {
+    double temperature = 1;
+    for (lk_order order = of.order; order; order >>= 4) {
+        const lk_stage stage = lk_first_stage(order);
+        if (stage == LK_STAGE_top_n_sigma) return SUMS_OF_Y;
+        if (stage != LK_STAGE_temperature)
+            return stage == LK_STAGE_typical_p || stage == LK_STAGE_eta_cutoff ? temperature : 0;
+        if (own.config.dynatemp_range > 0) return 1;
+        temperature = is_moderate(of.settings.temperature) ? of.settings.temperature : 0;
+    }
+    return own.has_mu && own.config.mirostat != 1 ? temperature : 0;
 }
 
 /* For temperature, top-k, top-p and min-p, in any order. */
@@ -82,7 +95,8 @@ LK_INLINE FastPath fast_path_for_cuts(const lk_job &given, const Row &of, const 
             return NO_FAST_PATH;
         } else if (stage == LK_STAGE_top_p) {
             plan.cut_scale = (float)(is_scaled ? LOG2E * inverse : LOG2E);
-            plan.top_p = fminf((float)settings.top_p, 0x1.fffffep-1f); /* Rounding must leave it on. */
+            plan.top_p =
+                fminf((float)settings.top_p, 0x1.fffffep-1f); /* Rounding must leave it on. */
         } else if (stage == LK_STAGE_min_p) {
             /* logf has 1 ulp, and log1pf keeps the precision of a share near 1. */
             const float share = (float)settings.min_p, rest = (float)(settings.min_p - 1);
@@ -120,7 +134,8 @@ LK_INLINE FastPath choose_fast_path(const lk_job &given, const Row &of, const lk
     case LK_OP_LOGSUMEXP:
     case LK_OP_NLL: return of.mass_temperature ? BY_SUM : NO_FAST_PATH;
     case LK_OP_REPORT:
-    case LK_OP_TOP_LOGPROBS: return of.mass_temperature && of.k <= MAX_FAST_K ? BY_LIST : NO_FAST_PATH;
+    case LK_OP_TOP_LOGPROBS:
+        return of.mass_temperature && of.k <= MAX_FAST_K ? BY_LIST : NO_FAST_PATH;
     case LK_OP_TOP_K: return of.k <= MAX_FAST_K ? BY_LIST : NO_FAST_PATH;
     default: return NO_FAST_PATH;
     }
@@ -158,6 +173,8 @@ LK_INLINE void plan_row(const lk_job &given, Row &of, const lk_slot *own) {
     bool summable = is_moderate(temperature) && !given.wide && !given.exact_total;
     of.mass_temperature = summable ? temperature : 0;
     of.mass_scale = summable ? LOG2E / temperature : 0;
+
+    of.sums_temperature = own && samples && of.plain ? temperature_of_exact_sums(of, *own) : 0;
 
     Plan plan = {};
     plan.operation = given.operation;

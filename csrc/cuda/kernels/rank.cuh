@@ -103,7 +103,8 @@ template <class IsBefore> DEVICE int count_before(int count, IsBefore is_before)
     int rank = 0;
     if (place_for(count) < count) {
 #pragma unroll 8
-        for (int other = thread() & (lanes - 1); other < count; other += lanes) rank += is_before(other);
+        for (int other = thread() & (lanes - 1); other < count; other += lanes)
+            rank += is_before(other);
     }
 #pragma unroll
     for (int distance = 1; distance < 8; distance *= 2) {

@@ -27,6 +27,9 @@ constexpr int MAX_FAST_K = 256;
 /* A thread keeps this many entries in its registers. */
 constexpr int MAX_ROUNDS = 10;
 
+/* In a cluster this large, the leader leaves the reading to the others and prepares the rest. */
+constexpr int MIN_CLUSTER_WITH_IDLE_LEADER = 8;
+
 /* The settings as the fast paths take them. */
 struct Plan {
     float mass_scale;
@@ -51,12 +54,22 @@ struct Adaptive {
     double best, temperature, total, aim;
 };
 
+constexpr double SUMS_OF_Y = -1;
+
+/* Sums over tokens, taken from `top`: of w and w ln w, or of (y - top) and its square. */
+struct RowSums {
+    double top, count, first, second;
+};
+
 /* All that follows from a row's settings alone. */
 struct RowPlan {
     lk_settings settings;
     lk_order order;
     double mass_temperature; /* 0 if the scan sums no masses */
     double mass_scale;       /* LOG2E over that */
+    /* If the first stage needs float64 sums over the whole row, the scan makes them: of the weights
+     * at this temperature, or with SUMS_OF_Y of the y. Else 0. */
+    double sums_temperature;
     Plan plan;
     bool uses_noise, lacks_temperature;
 };
@@ -106,6 +119,7 @@ struct Row : RowPlan {
     float top;
     int top_block;
     double best;
+    RowSums sums;
     double limit_x; /* of a shard's limit, which may be a token of another shard */
 };
 
@@ -135,8 +149,8 @@ template <class T> DEVICE const T *unpack(lk_offset offset, const lk_job &given 
 }
 
 DEVICE char *start_of(const lk_job_array &rows, int64_t index, const lk_job &given = job) {
-    lk_layout layout = {rows.packed ? (char *)unpack<char>(rows.packed, given) : rows.data, rows.stride,
-                        rows.offsets ? unpack<int64_t>(rows.offsets, given) : nullptr};
+    lk_layout layout = {rows.packed ? (char *)unpack<char>(rows.packed, given) : rows.data,
+                        rows.stride, rows.offsets ? unpack<int64_t>(rows.offsets, given) : nullptr};
     return lk_row_start(&layout, index);
 }
 
@@ -179,7 +193,8 @@ DEVICE bool is_seed(const lk_column &column, int64_t value) {
 DEVICE uint64_t column_bits(lk_column_name name, int64_t index, const lk_job &given = job) {
     const lk_column &column = given.columns[name];
     const char *data = (const char *)column.data;
-    return bits_in(column, column.on_host ? unpack<char>((lk_offset)(uintptr_t)data, given) : data, index);
+    return bits_in(column, column.on_host ? unpack<char>((lk_offset)(uintptr_t)data, given) : data,
+                   index);
 }
 
 NOINLINE int64_t column_integer(lk_column_name name, int64_t index) {
@@ -200,4 +215,6 @@ NOINLINE double column_real(lk_column_name name, int64_t index) {
 
 DEVICE char *slot_at(int64_t id) { return (char *)(job.slots.memory + id * job.slots.stride); }
 
-template <class T> DEVICE const T *in_slot(lk_span span) { return (const T *)(row.slot + span.start); }
+template <class T> DEVICE const T *in_slot(lk_span span) {
+    return (const T *)(row.slot + span.start);
+}

@@ -39,7 +39,8 @@ NOINLINE int sample() {
     const Token token = tests_ratio ? by_ratio(candidates) : draw(candidates);
     if (token.id < 0) return -1;
     if (has_mu && !thread())
-        mu_after(history_length()) = lk_next_mu(&slot.config, mu, measured(unadapted_y_at(token.id)));
+        mu_after(history_length()) =
+            lk_next_mu(&slot.config, mu, measured(unadapted_y_at(token.id)));
     if (reports_final()) write_report(candidates, token);
     return token.id;
 }
@@ -61,6 +62,7 @@ DEVICE void reopen_raw(int token) {
         row.target = token;
         row.marked = row.is_adapted = row.uses_noise = false;
         row.sparse.count = 0;
+        row.sums_temperature = 0;
         row.bare = row.plain = row.exact_tops = row.single && row.cap == 0;
         row.table = raw_table_of(row.table);
         row.settings.temperature = 1;

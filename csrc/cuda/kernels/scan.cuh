@@ -79,9 +79,6 @@ struct ScanWork {
     }
 };
 
-/* In a cluster this large, the leader leaves the reading to the others and prepares the rest. */
-constexpr int MIN_CLUSTER_WITH_IDLE_LEADER = 8;
-
 /* For a thread block that reads. */
 DEVICE ScanWork share_of(const RowView &view, int block_rank, int cluster_size, int idle) {
     const int readers = cluster_size - idle;
@@ -237,8 +234,8 @@ DEVICE Sums summarise_run(const Own own[DEPTH], const Curve &curve, float &store
 }
 
 /* A single source with marks, a softcap or moments. A second table, for a report on the model's own
- * distribution, is filled from the same loads. */
-template <bool MOMENT> DEVICE void scan_single(ScanWork work) {
+ * distribution, is filled from the same loads. `also` gets each run's dense tokens. */
+template <bool MOMENT, class Also> DEVICE void scan_single(ScanWork work, Also also) {
     const int blocks = row.blocks;
     const Marks *marks = row.marked ? row.marks : nullptr;
     Entry *raw_table = reports_raw() ? raw_table_of(work.table) : nullptr;
@@ -270,6 +267,7 @@ template <bool MOMENT> DEVICE void scan_single(ScanWork work) {
             }
             if (!is_raw) break;
         }
+        also(own);
     }
 }
 
@@ -285,7 +283,35 @@ NOINLINE void scan_exactly(ScanWork work) {
 }
 
 NOINLINE void scan_bare_row(ScanWork work) { scan_bare(work); }
-NOINLINE void scan_with_moments(ScanWork work) { scan_single<true>(work); }
+NOINLINE void scan_with_moments(ScanWork work) {
+    scan_single<true>(work, [](const Own *) {});
+}
+
+/* Each thread takes its sums from the greatest x that it has seen so far. */
+NOINLINE void scan_with_sums(ScanWork work) {
+    const double scale = scale_of_sums();
+    RowSums sums = {-FLT_MAX, 0, 0, 0};
+    float top = -FLT_MAX;
+    scan_single<false>(work, [&](const Own *own) {
+        int count = 0;
+#pragma unroll
+        for (int i = 0; i < DEPTH; i++) {
+            count += count_finite(own[i].x);
+#pragma unroll
+            for (float x : own[i].x) top = fmaxf(top, x);
+        }
+        sums = raised(sums, top, scale);
+        sums.count += count;
+#pragma unroll
+        for (int i = 0; i < DEPTH; i++)
+            scale ? add_weights(own[i].x, top, scale, sums.first, sums.second)
+                  : add_depths(own[i].x, top, sums.first, sums.second);
+    });
+    sums = block_total(raised(sums, lk_key_from_order(-block_min(-lk_key_order(top))), scale));
+    RowSums *all =
+        job.cluster_size > 1 ? (RowSums *)in_leader((char *)sums_by_reader) : sums_by_reader;
+    if (!thread()) all[work.first] = sums; /* The first warp's first run is the reader's number. */
+}
 
 /* This thread block's share of any row. */
 DEVICE void scan(ScanWork work, Entry *table) {
@@ -294,10 +320,12 @@ DEVICE void scan(ScanWork work, Entry *table) {
         scan_exactly(work);
     else if (wants_moments())
         scan_with_moments(work);
+    else if (row.sums_temperature)
+        scan_with_sums(work);
     else if (row.bare && !reports_raw())
         scan_bare_row(work);
     else
-        scan_single<false>(work);
+        scan_single<false>(work, [](const Own *) {});
 }
 
 /* Works out the blocks whose mass is unknown. */

@@ -76,7 +76,8 @@ DEVICE void set_key_range(int level, uint64_t low, uint64_t high) {
 DEVICE void add_to_bucket(int bucket, uint64_t amount) {
     uint32_t *halves = (uint32_t *)&workspace.keys[bucket];
     const uint32_t low = (uint32_t)amount, before = atomicAdd(halves, low);
-    if (uint32_t high = (uint32_t)(amount >> 32) + (before + low < low)) atomicAdd(halves + 1, high);
+    if (uint32_t high = (uint32_t)(amount >> 32) + (before + low < low))
+        atomicAdd(halves + 1, high);
 }
 
 /* The first token from `floor` up to `last` whose running measure reaches the target, or else the
@@ -89,7 +90,7 @@ NOINLINE Token first_reaching(double floor, Token last, Lineup lineup, double ta
     const double scale = lineup.total ? ldexp(1.0, 61 - ilogb(lineup.total)) : 1;
     auto depth_of = [&](double exponent) { return bits_of(1 + fabs(exponent - lineup.centre)); };
     auto amount_of = [&](double exponent) {
-        return lineup.total ? (uint64_t)(quick_exp2(at_least_minus_1000(exponent * LOG2E)) * scale) : 1;
+        return lineup.total ? (uint64_t)(quick_exp2(exponent * LOG2E) * scale) : 1;
     };
     /* Depth spreads real rows evenly: 1,024 buckets go down to 256. */
     uint64_t low = bits_of(1.0), shallowest = low, deepest = SETTLED - 1;
@@ -125,7 +126,8 @@ NOINLINE Token first_reaching(double floor, Token last, Lineup lineup, double ta
                 const double exponent = log_weight(token.y);
                 if (!is_in_range(exponent)) return;
                 const Token lined = lineup.lined_up(token, exponent);
-                const uint64_t key = level == BY_DEPTH ? depth_of(exponent) : deeper_key(lined, level);
+                const uint64_t key =
+                    level == BY_DEPTH ? depth_of(exponent) : deeper_key(lined, level);
                 if (key == SETTLED) return;
                 least = key < least ? key : least, most = key > most ? key : most;
                 if (!full) full = append(list, LK_LIST, lined) >= LK_LIST;
@@ -153,8 +155,9 @@ NOINLINE Token first_reaching(double floor, Token last, Lineup lineup, double ta
             int index = cross_list(count, lineup, 0, target, strictly);
             return index < 0 ? NO_TOKEN : list[index];
         }
-        Crossing found = cross((double)workspace.keys[2 * thread()] / scale,
-                               (double)workspace.keys[2 * thread() + 1] / scale, 0, target, strictly);
+        Crossing found =
+            cross((double)workspace.keys[2 * thread()] / scale,
+                  (double)workspace.keys[2 * thread() + 1] / scale, 0, target, strictly);
         if (found.index < 0) break;
         target -= found.before;
         if (pass) least = block_min_key(least), most = ~block_min_key(~most);

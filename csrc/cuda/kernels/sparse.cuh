@@ -26,8 +26,8 @@ DEVICE SparseList lay_out_sparse() {
         starts[block] = place;
         place += sparse_count_of(marks[block]);
     }
-    double *y = (double *)part_of(count <= job.short_room ? job.short_sparse : job.long_sparse,
-                                  row.index);
+    double *y =
+        (double *)part_of(count <= job.short_room ? job.short_sparse : job.long_sparse, row.index);
     const SparseList sparse = {y, (int *)(y + count), (uint32_t *)(y + count) + count, count};
 #pragma unroll 1
     FOR_SHARE(i, 0, count) y[i] = 0, sparse.counts[i] = 0;
@@ -44,7 +44,8 @@ DEVICE uint32_t count_seen(uint32_t *count, bool counted) {
 
 DEVICE double penalised(double y, uint32_t count, double unit) {
     if (!(count & ~LISTED) || y == -INFINITY) return y;
-    return lk_penalised(y, lk_penalties_of(&slot.config), (int32_t)(count % LISTED), row.zero, unit);
+    return lk_penalised(y, lk_penalties_of(&slot.config), (int32_t)(count % LISTED), row.zero,
+                        unit);
 }
 
 /* The thread that first counts a token enters its id. */
@@ -59,7 +60,8 @@ template <class Act> DEVICE void for_biased(Biases biases, const Marker &marker,
 #pragma unroll 1
     FOR_SHARE(i, 0, biases.count) {
         const lk_bias bias = biases.items[i];
-        if (marker.has((int)bias.id) && bias.offset != -INFINITY) act((int)bias.id, bias.offset * row.unit);
+        if (marker.has((int)bias.id) && bias.offset != -INFINITY)
+            act((int)bias.id, bias.offset * row.unit);
     }
 }
 
@@ -67,7 +69,8 @@ template <class Act> DEVICE void for_biased(Biases biases, const Marker &marker,
 NOINLINE void enter_others(SparseList sparse, bool has_two_lists) {
     const Marker marker;
     if (slot.has_dry) for_repeaters([&](int id) { enter(sparse, marker, id); });
-    if (has_two_lists) for_biased(bias_list(1), marker, [&](int id, double) { enter(sparse, marker, id); });
+    if (has_two_lists)
+        for_biased(bias_list(1), marker, [&](int id, double) { enter(sparse, marker, id); });
 }
 
 NOINLINE void add_second_biases() {
@@ -109,7 +112,8 @@ NOINLINE void apply_dry(double unit) {
         if ((int)fetch_max(known, 0) < most) fetch_max(known, (uint32_t)repeat_length(place, most));
     });
     apply_counts([&](double y, uint32_t length) {
-        return length < least || y == -INFINITY ? y : y - lk_dry_penalty(&slot.config, length) * unit;
+        return length < least || y == -INFINITY ? y
+                                                : y - lk_dry_penalty(&slot.config, length) * unit;
     });
 }
 
@@ -144,14 +148,17 @@ DEVICE void list_sparse() {
     __syncthreads();
 #pragma unroll 1
     for (int first = thread(); first < sparse.count; first += 2 * LK_THREADS) {
-        const int places[2] = {first, first + LK_THREADS < sparse.count ? first + LK_THREADS : first};
+        const int places[2] = {first,
+                               first + LK_THREADS < sparse.count ? first + LK_THREADS : first};
         const int ids[2] = {sparse.ids[places[0]], sparse.ids[places[1]]};
         float x[2] = {};
         if (plain) gather_tokens<2>(view, ids, x);
 #pragma unroll 1
         for (int i = 0; i <= (places[1] != first); i++) {
             const int place = i ? places[1] : first, id = i ? ids[1] : ids[0];
-            double y = !marker.allows(id) ? -INFINITY : plain ? (i ? x[1] : x[0]) : unadjusted_y_at(id);
+            double y = !marker.allows(id) ? -INFINITY
+                       : plain            ? (i ? x[1] : x[0])
+                                          : unadjusted_y_at(id);
             y += sparse.y[place];
             sparse.y[place] = penalises ? penalised(y, sparse.counts[place], unit) : y;
             sparse.counts[place] = 0;

@@ -8,6 +8,7 @@
 /* After bans or new y. It refuses a row that overflows have spoilt. */
 DEVICE void find_best_again(Candidates &candidates) {
     candidates.listed = 0;
+    if (!thread()) row.sums_temperature = 0;
     if (!find_best() || row.best == -INFINITY) candidates.last = NO_TOKEN;
 }
 
@@ -24,23 +25,28 @@ NOINLINE double dynamic_temperature(const Candidates &candidates) {
     return lk_dynamic_temperature(&slot.config, candidates_mass(candidates).entropy(), count);
 }
 
-NOINLINE void cut_n_sigma(Candidates &candidates) {
-    const double best = row.best;
-    double sum = 0, squares = 0;
-    int count = 0;
-    auto add = [&](double under) { sum += under, squares = fma(under, under, squares); };
+NOINLINE RowSums sum_depths(Token last) {
+    RowSums own = {row.best, 0, 0, 0};
     visit_range(
-        -INFINITY, candidates.last,
+        -INFINITY, last,
         [&](int, const float *x) {
-            count += count_finite(x);
-#pragma unroll
-            for (int i = 0; i < PER_LANE; i++)
-                if (x[i] > -INFINITY) add(x[i] - best);
+            own.count += count_finite(x);
+            add_depths(x, own.top, own.first, own.second);
         },
-        [&](Token token) { count++, add(token.y - best); });
-    const double all = block_sum(count);
-    sum = block_sum(sum), squares = block_sum(squares);
-    keep_from(candidates, lk_n_sigma_floor(best, slot.config.top_n_sigma, all, sum, squares), 1);
+        [&](Token token) {
+            const double depth = token.y - own.top;
+            own = {own.top, own.count + 1, own.first + depth, fma(depth, depth, own.second)};
+        });
+    return block_total(own);
+}
+
+NOINLINE void cut_n_sigma(Candidates &candidates) {
+    const RowSums sums =
+        has_sums(candidates.last, SUMS_OF_Y) ? row.sums : sum_depths(candidates.last);
+    keep_from(
+        candidates,
+        lk_n_sigma_floor(row.best, slot.config.top_n_sigma, sums.count, sums.first, sums.second),
+        1);
 }
 
 NOINLINE void cut_top_h(Candidates &candidates) {
@@ -153,23 +159,26 @@ NOINLINE void cut_mirostat_1(Candidates &candidates, double mu) {
     cut_top_k(candidates, k);
 }
 
-/* Gives the survivors adaptive-p's y. For a plain draw, bounds on them will do, with no new scan. */
+/* Gives the survivors adaptive-p's y. For a plain draw, bounds on them will do, with no new scan.
+ */
 NOINLINE void adapt(Candidates &candidates, double total, double mu, bool only_bounds) {
     drop_after(candidates.last);
-    const Adaptive by = {row.best, candidates.temperature, total, lk_adaptive_aim(&slot.config, mu)};
+    const Adaptive by = {row.best, candidates.temperature, total,
+                         lk_adaptive_aim(&slot.config, mu)};
     __syncthreads();
     if (!thread()) {
         row.adaptive = by;
         row.is_adapted = true;
         row.plain = row.bare = row.exact_tops = false;
-        row.mass_temperature = 0;
+        row.mass_temperature = row.sums_temperature = 0;
         row.best = lk_adaptive_logit(by.aim, by.aim);
     }
     FOR_OWN_ENTRIES(at) {
         Entry &entry = row.table[at];
         if (entry.top == -INFINITY) continue;
         const double p = exp(fmin(lk_log_weight(entry.top, by.best, by.temperature), 0.0)) / total;
-        entry = {__double2float_ru(lk_adaptive_logit(fmin(p, by.aim), by.aim) + 1e-9), MASS_UNKNOWN};
+        entry = {__double2float_ru(lk_adaptive_logit(fmin(p, by.aim), by.aim) + 1e-9),
+                 MASS_UNKNOWN};
     }
     __syncthreads();
     candidates = whole_row(1);

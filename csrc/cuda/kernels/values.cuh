@@ -69,7 +69,8 @@ DEVICE double dense_y(double x, int id) {
 NOINLINE double adapted(double y) {
     const Adaptive &by = row.adaptive;
     if (y == -INFINITY) return y;
-    return lk_adaptive_logit(exp(lk_log_weight(y, by.best, by.temperature)) * (1 / by.total), by.aim);
+    return lk_adaptive_logit(exp(lk_log_weight(y, by.best, by.temperature)) * (1 / by.total),
+                             by.aim);
 }
 
 NOINLINE double unadapted_y_at(int id) {
@@ -140,7 +141,9 @@ NOINLINE void load_y(int block, bool with_sparse, double *y) {
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) {
         if (hidden[i])
-            y[i] = with_sparse && Marker().is_sparse(own_id(first, i)) ? sparse_y_at(own_id(first, i)) : -INFINITY;
+            y[i] = with_sparse && Marker().is_sparse(own_id(first, i))
+                       ? sparse_y_at(own_id(first, i))
+                       : -INFINITY;
         else if (is_transformed && y[i] != -INFINITY)
             y[i] = transformed(y[i], own_id(first, i));
     }

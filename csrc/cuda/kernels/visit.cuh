@@ -2,6 +2,7 @@
  * round from the block `base` on, and each of its octets takes one at a time. */
 #pragma once
 
+#include "sums.cuh"
 #include "values.cuh"
 
 static __shared__ uint16_t queues[WARPS][32 * MAX_ROUNDS];
@@ -27,8 +28,8 @@ template <int ROUNDS> DEVICE int queue_own(const RowView &view, int base, uint32
     return count;
 }
 
-/* `act(first id, x)` for this lane's dense tokens in the queued blocks of a single source. `marks` may
- * be NULL. Each block is loaded while the one before it is worked on. */
+/* `act(first id, x)` for this lane's dense tokens in the queued blocks of a single source. `marks`
+ * may be NULL. Each block is loaded while the one before it is worked on. */
 template <class Act>
 DEVICE void visit_dense(const RowView view, const Marks *marks, int base, int count, Act act) {
     const uint16_t *queue = queues[warp()];
@@ -65,8 +66,8 @@ NOINLINE int queue_from(int base, float least_top) {
 
 DEVICE float top_reaching(double floor) { return __double2float_ru(fmax(floor, -DBL_MAX)); }
 
-/* `act(block, y)` with this lane's y in those blocks, for any row. A whole warp makes each call, and
- * octets with nothing to do get block -1, whose y are -inf. */
+/* `act(block, y)` with this lane's y in those blocks, for any row. A whole warp makes each call,
+ * and octets with nothing to do get block -1, whose y are -inf. */
 template <class Act> DEVICE void visit_blocks(float least_top, bool with_sparse, Act act) {
 #pragma unroll 1
     for (int base = 0; base < row.blocks; base += QUEUED_AT_ONCE) {
@@ -85,7 +86,8 @@ template <class Act> DEVICE void visit_blocks(float least_top, bool with_sparse,
 
 /* Each token from y = `floor` up to the bound, in no order. The dense ones of a plain row go to
  * `dense(first id, x)`, with -inf for any that is outside, and the rest to `one(token)`. */
-template <class Dense, class One> DEVICE void visit_range(double floor, Token last, Dense dense, One one) {
+template <class Dense, class One>
+DEVICE void visit_range(double floor, Token last, Dense dense, One one) {
     floor = fmax(fmax(floor, last.y), -DBL_MAX);
     auto offer = [&](Token token) {
         if (token.y >= floor && (token.y > last.y || is_within(token, last))) one(token);
@@ -97,17 +99,19 @@ template <class Dense, class One> DEVICE void visit_range(double floor, Token la
 #pragma unroll 1
         for (int base = 0; base < row.blocks; base += QUEUED_AT_ONCE) {
             const int count = queue_from(base, top_reaching(floor));
-            visit_dense(row.view, row.marked ? row.marks : nullptr, base, count, [&](int first, float *x) {
-                const float least = first < edge.id ? edge.x : above;
+            visit_dense(row.view, row.marked ? row.marks : nullptr, base, count,
+                        [&](int first, float *x) {
+                            const float least = first < edge.id ? edge.x : above;
 #pragma unroll
-                for (int i = 0; i < PER_LANE; i++) x[i] = x[i] >= least ? x[i] : -INFINITY;
-                if ((unsigned)(edge.id - first) < 36) {
+                            for (int i = 0; i < PER_LANE; i++)
+                                x[i] = x[i] >= least ? x[i] : -INFINITY;
+                            if ((unsigned)(edge.id - first) < 36) {
 #pragma unroll
-                    for (int i = 0; i < PER_LANE; i++)
-                        if (!edge.has(x[i], own_id(first, i))) x[i] = -INFINITY;
-                }
-                dense(first, x);
-            });
+                                for (int i = 0; i < PER_LANE; i++)
+                                    if (!edge.has(x[i], own_id(first, i))) x[i] = -INFINITY;
+                            }
+                            dense(first, x);
+                        });
         }
     } else {
         visit_blocks(top_reaching(floor), false, [&](int block, const double *y) {
@@ -122,8 +126,8 @@ template <class Dense, class One> DEVICE void visit_range(double floor, Token la
     }
 }
 
-/* A lane has few tokens to act on, at places of its own, so it takes its next one, and the warp does
- * not go through all eight. */
+/* A lane has few tokens to act on, at places of its own, so it takes its next one, and the warp
+ * does not go through all eight. */
 template <class Act> DEVICE void for_finite(int first, const float *x, Act act) {
     uint32_t inside = 0;
 #pragma unroll
@@ -135,13 +139,6 @@ template <class Act> DEVICE void for_finite(int first, const float *x, Act act) 
         const float high = i & 2 ? (i & 1 ? x[7] : x[6]) : (i & 1 ? x[5] : x[4]);
         act(Token{i & 4 ? high : low, own_id(first, i), 0});
     }
-}
-
-DEVICE int count_finite(const float *x) {
-    int count = 0;
-#pragma unroll
-    for (int i = 0; i < PER_LANE; i++) count += x[i] > -INFINITY;
-    return count;
 }
 
 /* For few tokens. */

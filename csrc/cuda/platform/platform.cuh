@@ -37,8 +37,9 @@ DEVICE float fast_log(float x) {
 /* Keeps what is derived from a value inside its loop, where registers are too few to hoist it. */
 DEVICE void pin(uint64_t &value) { asm volatile("" : "+l"(value)); }
 
-/* ptxas shares one set of registers out among all functions that call each other directly, so deep
- * ones spill in their loops. Below a call through a pointer, each saves its callers' once instead. */
+/* ptxas shares one set of registers and convergence barriers out among all functions that call each
+ * other directly. When a deep leaf finds no barrier left, CUDA 13.0 makes code after which a warp
+ * stays diverged, as synccheck shows. Below a call through a pointer, each saves its callers'. */
 template <class Function> DEVICE Function *indirectly(Function *function) {
     asm volatile("" : "+l"(function));
     return function;
@@ -67,10 +68,13 @@ DEVICE void stream_input(const void *address, uint2 &to) {
         if (__isShared(word))                                                                      \
             asm volatile("atom.shared." operation " %0, [%1], %0;"                                 \
                          : "+r"(value)                                                             \
-                         : "r"((uint32_t)__cvta_generic_to_shared(word)) : "memory");              \
+                         : "r"((uint32_t)__cvta_generic_to_shared(word))                           \
+                         : "memory");                                                              \
         else                                                                                       \
             asm volatile("atom.global." operation " %0, [%1], %0;"                                 \
-                         : "+r"(value) : "l"(word) : "memory");                                    \
+                         : "+r"(value)                                                             \
+                         : "l"(word)                                                               \
+                         : "memory");                                                              \
         return value;                                                                              \
     }
 LK_ATOMIC(fetch_or, "or.b32")

@@ -6,4 +6,12 @@ from logitkit.sampler.sampler import Logprobs, Sampler, sample_batch
 from logitkit.sampler.settings import Settings
 from logitkit.sampler.verification import verify
 
-__all__ = ["BatchLogprobs", "BatchSampler", "Logprobs", "Sampler", "Settings", "sample_batch", "verify"]
+__all__ = [
+    "BatchLogprobs",
+    "BatchSampler",
+    "Logprobs",
+    "Sampler",
+    "Settings",
+    "sample_batch",
+    "verify",
+]

@@ -144,7 +144,9 @@ class BatchSampler:
                 check_verifiable(sampler)
             self._last = None
             if self._slots:
-                return self._slots.verify(logits, slots, mask, drafts, rule == "ratio", draft_logits)
+                return self._slots.verify(
+                    logits, slots, mask, drafts, rule == "ratio", draft_logits
+                )
             found = self._verify_on_host(logits, slots, mask, drafts, rule == "ratio", draft_logits)
             return like(logits, found)
 
@@ -185,10 +187,14 @@ class BatchSampler:
         chain = sampler._chain
         chain.check(width, self._vocab_size)
         if (length := chain.length) > self._max_length:
-            raise ValueError(f"the prompt has {length} tokens, but max_length is {self._max_length}")
+            raise ValueError(
+                f"the prompt has {length} tokens, but max_length is {self._max_length}"
+            )
         if (wanted := sampler._settings.get("logprobs", -1)) > self._k:
             most = self._k if self._k >= 0 else None
-            raise ValueError(f"logprobs is {wanted}, but this BatchSampler's max_logprobs is {most}")
+            raise ValueError(
+                f"logprobs is {wanted}, but this BatchSampler's max_logprobs is {most}"
+            )
         if self._slots:
             if sampler._processors:
                 raise NotImplementedError("processors would have to read the logits on the CPU")

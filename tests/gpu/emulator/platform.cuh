@@ -235,7 +235,8 @@ extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
 /* A GPU faults on these. */
 template <class T> DEVICE T read_input(const void *address) {
     if ((uintptr_t)address % sizeof(T)) fputs("a misaligned load\n", stderr), abort();
-    if (address >= __bss_start && address < _end) fputs("a load of shared memory as input\n", stderr), abort();
+    if (address >= __bss_start && address < _end)
+        fputs("a load of shared memory as input\n", stderr), abort();
     T value;
     memcpy(&value, address, sizeof value);
     return value;

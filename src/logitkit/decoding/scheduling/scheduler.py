@@ -10,7 +10,14 @@ from typing import Any, NamedTuple, cast
 
 from logitkit.decoding.scheduling.jobs import Job, Reducer, TokenSequence
 from logitkit.decoding.scheduling.prefix_cache import PrefixCache
-from logitkit.engine import LONGEST_DRAFT, MAX_SEQUENCES, MAX_SLOT_LENGTH, Engine, Feed, fallbacks_of
+from logitkit.engine import (
+    LONGEST_DRAFT,
+    MAX_SEQUENCES,
+    MAX_SLOT_LENGTH,
+    Engine,
+    Feed,
+    fallbacks_of,
+)
 from logitkit.kernels import Rows, on_device
 from logitkit.sampler import BatchSampler
 

@@ -127,10 +127,14 @@ class Graphs:
         if given is not None and given.ndim == 1:
             graph.inputs[_TOKENS, :count] = given
         bounds = pairwise(accumulate((len(feed.tokens) for feed in feeds), initial=0))
-        longer = [np.concatenate([past, cells[a:b]]) for past, (a, b) in zip(pasts, bounds, strict=True)]
+        longer = [
+            np.concatenate([past, cells[a:b]]) for past, (a, b) in zip(pasts, bounds, strict=True)
+        ]
         tabled, self._tabled = self._tabled, {}  # Ctrl-C must not leave it ahead of the device.
         graph.replay()
-        self._tabled = tabled | {feed.sequence: own for feed, own in zip(feeds, longer, strict=True)}
+        self._tabled = tabled | {
+            feed.sequence: own for feed, own in zip(feeds, longer, strict=True)
+        }
         return self._logits[:count], longer
 
     def read_drawn(self, count: int) -> list[int]:

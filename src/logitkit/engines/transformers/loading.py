@@ -71,7 +71,9 @@ def load_engine(
             raise TypeError("a transformers model needs its tokenizer: pass tokenizer=")
         name = model.name_or_path or type(model).__name__
         limits = _limits(model.config, name, model.device, n_ctx, n_batch, max_sequences)
-        return TransformersEngine(model, load_tokenizer(tokenizer), name, limits, generation_config, capture)
+        return TransformersEngine(
+            model, load_tokenizer(tokenizer), name, limits, generation_config, capture
+        )
     if not isinstance(model, str | os.PathLike):
         raise TypeError(
             "model must be a folder, a Hugging Face repo or a transformers model, "
@@ -114,7 +116,9 @@ def load_engine(
         raise ValueError(f"{name} lacks weights that {type(loaded).__name__} needs: {min(missing)}")
     if base:
         loaded = with_adapter(loaded, place, revision, len(tokenizer))
-    return TransformersEngine(loaded.to(target), tokenizer, name, limits, loaded.generation_config, capture)
+    return TransformersEngine(
+        loaded.to(target), tokenizer, name, limits, loaded.generation_config, capture
+    )
 
 
 def _place(source: str | os.PathLike[str], revision: str | None) -> str:

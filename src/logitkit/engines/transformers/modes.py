@@ -45,7 +45,9 @@ class Snapshot:
         ]
         for module in model.modules():
             own = [value for name, value in vars(module).items() if name not in _MODULE_ATTRIBUTES]
-            self._state.append((id(module), self._summary([module._parameters, module._buffers, own])))
+            self._state.append(
+                (id(module), self._summary([module._parameters, module._buffers, own]))
+            )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Snapshot) and self._state == other._state

@@ -90,7 +90,9 @@ def _attend(
 ) -> torch.Tensor:
     out = queries.new_empty(queries.shape)
     new = (each if each.stride(2) == 1 else each.contiguous() for each in (queries, keys, values))
-    kernels.attend((*new, key_pool, value_pool, out), places, table, sinks, window, chunk, scale, softcap)
+    kernels.attend(
+        (*new, key_pool, value_pool, out), places, table, sinks, window, chunk, scale, softcap
+    )
     return out
 
 

@@ -103,9 +103,7 @@ class _Attached:
             encoded=encoded,
         )
         padded = any(len(prompt) < input_ids.shape[1] for prompt in prompts)
-        plan = arguments.plan_call(
-            logits_processor, config, call.settings, padded=padded
-        )
+        plan = arguments.plan_call(logits_processor, config, call.settings, padded=padded)
         stops = TrackedCriteria(stopping_criteria, len(input_ids), input_ids.device)
         keeps_scores = bool(config.return_dict_in_generate and config.output_scores)
         greedy = copy.copy(config)
