@@ -105,7 +105,7 @@ def run_requests(engine):
         {"top_k": 5, "min_tokens": 30},
     ]
     for seed, options in enumerate(requests):
-        streams.append(scheduler.add(TOKENS[: 4 + seed] + [seed + 3], seed=seed, **options))
+        streams.append(scheduler.add([*TOKENS[: 4 + seed], seed + 3], seed=seed, **options))
         for _ in range(2):
             scheduler.step()
     while scheduler.has_unfinished:

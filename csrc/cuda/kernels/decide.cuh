@@ -70,7 +70,7 @@ NOINLINE void report_raw(int token) {
         __syncthreads();
         if (answer_bare<false>(plan_of_raw_report(), job, inputs, x) == WRITTEN) return;
     }
-    indirectly(report_raw_slowly)(token);
+    report_raw_slowly(token);
 }
 
 template <bool TRIES_FAST_PATH> DEVICE void finish_row() {
@@ -81,7 +81,7 @@ template <bool TRIES_FAST_PATH> DEVICE void finish_row() {
     int found = UNSETTLED;
     if constexpr (TRIES_FAST_PATH)
         if (row.plan.fast_path) found = answer_quickly();
-    if (found == UNSETTLED) found = indirectly(answer_exactly)();
+    if (found == UNSETTLED) found = answer_exactly();
     if (found == REFUSAL) mark_refused();
     if (found < 0) return;
     put_token(found);

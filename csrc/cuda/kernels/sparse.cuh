@@ -124,6 +124,18 @@ DEVICE void penalise(lk_stage stage, double unit) {
 
 NOINLINE double unadjusted_y_at(int id) { return dense_y(x_at(id), id); }
 
+/* For a row whose y are not its x. With these calls in the sweep below, CUDA 13.0 made code that
+ * left a warp diverged at the next barrier, as synccheck showed. */
+NOINLINE void add_unadjusted(SparseList sparse) {
+    const Marker marker;
+#pragma unroll 1
+    FOR_SHARE(place, 0, sparse.count) {
+        const int id = sparse.ids[place];
+        if (marker.allows(id)) sparse.y[place] += unadjusted_y_at(id);
+    }
+    reconverge();
+}
+
 /* Mostly there is one list of biases, and the penalties come next. One sweep then does it all. */
 DEVICE void list_sparse() {
     const SparseList sparse = lay_out_sparse();
@@ -146,6 +158,7 @@ DEVICE void list_sparse() {
     const bool plain = row.plain;
     const double unit = row.unit;
     __syncthreads();
+    if (!plain) add_unadjusted(sparse);
 #pragma unroll 1
     for (int first = thread(); first < sparse.count; first += 2 * LK_THREADS) {
         const int places[2] = {first,
@@ -156,10 +169,7 @@ DEVICE void list_sparse() {
 #pragma unroll 1
         for (int i = 0; i <= (places[1] != first); i++) {
             const int place = i ? places[1] : first, id = i ? ids[1] : ids[0];
-            double y = !marker.allows(id) ? -INFINITY
-                       : plain            ? (i ? x[1] : x[0])
-                                          : unadjusted_y_at(id);
-            y += sparse.y[place];
+            const double y = (marker.allows(id) ? (i ? x[1] : x[0]) : -INFINITY) + sparse.y[place];
             sparse.y[place] = penalises ? penalised(y, sparse.counts[place], unit) : y;
             sparse.counts[place] = 0;
         }

@@ -37,12 +37,12 @@ DEVICE float fast_log(float x) {
 /* Keeps what is derived from a value inside its loop, where registers are too few to hoist it. */
 DEVICE void pin(uint64_t &value) { asm volatile("" : "+l"(value)); }
 
-/* ptxas shares one set of registers and convergence barriers out among all functions that call each
- * other directly. When a deep leaf finds no barrier left, CUDA 13.0 makes code after which a warp
- * stays diverged, as synccheck shows. Below a call through a pointer, each saves its callers'. */
-template <class Function> DEVICE Function *indirectly(Function *function) {
-    asm volatile("" : "+l"(function));
-    return function;
+/* A __syncwarp that ptxas cannot remove, since it does not know that the mask is whole. */
+DEVICE void reconverge() {
+    uint32_t lower, upper;
+    asm volatile("mov.u32 %0, %%lanemask_le; mov.u32 %1, %%lanemask_gt;"
+                 : "=r"(lower), "=r"(upper));
+    __syncwarp(lower | upper);
 }
 
 DEVICE float widen_half(uint32_t bits) { return __half2float(__ushort_as_half((uint16_t)bits)); }

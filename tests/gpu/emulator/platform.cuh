@@ -245,7 +245,7 @@ template <class T> DEVICE T read_input(const void *address) {
 template <class T> DEVICE void stream_input(const void *address, T &to) {
     to = read_input<T>(address);
 }
-template <class Function> DEVICE Function *indirectly(Function *function) { return function; }
+DEVICE void reconverge() { __syncwarp(); }
 DEVICE void pin(uint64_t &) {}
 DEVICE void prefetch(const void *) {}
 DEVICE char *dynamic_shared() { return fibers::dynamic.data(); }

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import transformers
 
-
 # Settings that come with each call, and transformers' name for each.
 _PER_CALL = {
     **{

@@ -18,7 +18,6 @@ from logitkit.engines.transformers.devices import require_kernels
 from logitkit.integrations.transformers import arguments, batch, strings
 from logitkit.integrations.transformers.private_api import check_private_api
 from logitkit.integrations.transformers.step import SamplingProcessor, TrackedCriteria
-from logitkit.kernels import on_device
 from logitkit.sampler import Sampler
 from logitkit.sampler.settings import copy_settings
 
