@@ -60,8 +60,8 @@ if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
 
   set(directives boundscheck=False,wraparound=False,cdivision=True,auto_pickle=False)
-  foreach(name _arrays _attention _call _chain _dlpack _launch _ops _results _rows _settings _shards
-               _slots)
+  foreach(name _arrays _attention _call _chain _dlpack _gradient _launch _ops _results _rows _settings
+               _shards _slots)
     cython_transpile(src/logitkit/kernels/${name}.pyx LANGUAGE C OUTPUT_VARIABLE source
                      CYTHON_ARGS -3 -X ${directives} -I ${PROJECT_SOURCE_DIR}/src)
     python_add_library(${name} MODULE ${source} WITH_SOABI)

@@ -1,33 +1,13 @@
 """Head on a GPU, beside the bare product and torch's linear with cross_entropy."""
 
-import statistics
-import time
-
 import pytest
 import torch
+from support.timing import measure
 from torch.nn.functional import cross_entropy, linear
 
 import logitkit as lk
 
 MOST_BYTES = 128e6
-
-
-def measure(call, device, repeats):
-    """The median seconds of a call from Python with the wait for it, and the bytes it allocates."""
-    if device.type != "cuda":
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start, 0
-    call()
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
-    before, times = torch.cuda.memory_allocated(), []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times), torch.cuda.max_memory_allocated() - before
 
 
 @pytest.mark.parametrize("positions", [1, 8, 4096])

@@ -23,7 +23,9 @@ def serving_mix(rng, width, **changes):
         "repetition_penalty": 1.1,
         "frequency_penalty": 0.1,
         "presence_penalty": 0.2,
-        "logit_bias": dict(zip(rng.choice(width, 10, False).tolist(), rng.normal(size=10))),
+        "logit_bias": dict(
+            zip(rng.choice(width, 10, False).tolist(), rng.normal(size=10), strict=True)
+        ),
         "logprobs": 5,
     } | changes
 

@@ -3,6 +3,8 @@
 #include "common/backend.h"
 #include "common/float_mode.h"
 #include "cpu/batch.h"
+#include "cpu/gradient.h"
+#include "training.h"
 
 static lk_status dispatch(lk_call *call, lk_row_function *run_row, const lk_request *request) {
     if (!call || call->size != sizeof *call) return LK_BAD_ARGUMENT;
@@ -62,6 +64,21 @@ lk_status lk_nll(lk_call *call, const int64_t *targets, int64_t ignore_index, do
                .results.numbers = values);
 }
 
+lk_status lk_statistics(lk_call *call, const int64_t *targets, int64_t ignore_index,
+                        double *logsumexps, double *nlls, double *entropies) {
+    if (nlls)
+        return RUN(NLL, lk_reduce_row, .targets = targets, .ignore_index = ignore_index,
+                   .results = {.numbers = nlls, .logsumexps = logsumexps, .entropies = entropies});
+    if (!entropies) return lk_logsumexp(call, logsumexps);
+    return RUN(ENTROPY, lk_reduce_row, .results = {.numbers = entropies, .logsumexps = logsumexps});
+}
+
+lk_status lk_differentiate(lk_call *call, const lk_gradient *job) {
+    if (call->rows.device != LK_CPU) return call->launch->backend->differentiate(call, job);
+    lk_cpu_differentiate(job);
+    return LK_OK;
+}
+
 lk_status lk_report_tokens(lk_call *call, const int64_t *targets, lk_report *reports) {
     return RUN(REPORT, lk_report_row, .targets = targets, .reports = reports);
 }
@@ -69,7 +86,7 @@ lk_status lk_report_tokens(lk_call *call, const int64_t *targets, lk_report *rep
 lk_status lk_report_arrays(lk_call *call, const int64_t *targets, double *logprobs, int64_t *ranks,
                            int64_t k, int64_t *ids, double *values) {
     return RUN(REPORT, lk_report_row, .targets = targets,
-               .results = {NULL, logprobs, ranks, k, ids, values, LK_FLOAT64});
+               .results = {NULL, logprobs, ranks, k, ids, values, LK_FLOAT64, NULL, NULL});
 }
 
 lk_status lk_adjust(lk_call *call, const lk_output *out) {

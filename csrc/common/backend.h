@@ -5,6 +5,7 @@
  * -1 or NaN, and no status. */
 #pragma once
 
+#include "contract/gradient.h"
 #include "request.h"
 
 /* DLPack's codes. */
@@ -81,6 +82,7 @@ typedef struct lk_backend {
     lk_status (*edit_slots)(lk_call *call, int64_t count, const int64_t *values, int64_t width);
 
     lk_status (*attend)(lk_call *call, const lk_attention *attention);
+    lk_status (*differentiate)(lk_call *call, const lk_gradient *gradient);
     /* Results never depend on it, and tests show that. `cluster_size` thread blocks read each row,
      * or as many as suit the batch if it is 0. `split` launches as on GPUs without clusters. */
     void (*set_shape)(int32_t cluster_size, bool split);

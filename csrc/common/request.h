@@ -41,7 +41,14 @@ typedef struct lk_results {
     int64_t k, *top_ids;
     void *top_values;
     lk_dtype top_dtype;
+    double *logsumexps, *entropies; /* besides the numbers of LK_OP_NLL or LK_OP_ENTROPY */
 } lk_results;
+
+LK_INLINE void lk_fill_numbers(const lk_results *results, int64_t row, double value) {
+    if (results->numbers) results->numbers[row] = value;
+    if (results->logsumexps) results->logsumexps[row] = value;
+    if (results->entropies) results->entropies[row] = value;
+}
 
 typedef struct lk_request {
     lk_operation operation;

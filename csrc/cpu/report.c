@@ -27,7 +27,7 @@ void lk_mark_results(const lk_request *request, int64_t row) {
     const lk_results *results = &request->results;
     lk_report *report = lk_wanted_report(request, row);
     if (results->tokens) results->tokens[row] = -1;
-    if (results->numbers) results->numbers[row] = NAN;
+    lk_fill_numbers(results, row, NAN);
     if (results->ranks) results->ranks[row] = -1;
     pad(report ? list_in(report) : lk_top_list_of(results, row), 0, NAN);
     if (!report) return;

@@ -91,7 +91,7 @@ typedef struct lk_job {
     uint8_t *flags; /* what each thread block of `map_rows` saw */
 
     int64_t *tokens, *ranks, *top_ids;
-    double *numbers;
+    double *numbers, *logsumexps, *entropies;
     void *top_values;
     lk_job_array out;
     lk_dtype out_dtype;

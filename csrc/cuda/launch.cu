@@ -5,10 +5,18 @@
 #include "kernels/attention.cuh"
 #include "kernels/decide.cuh"
 #include "kernels/edit.cuh"
+#include "kernels/gradient.cuh"
+#include "kernels/statistics.cuh"
 
 const int32_t lk_cuda_device_type = LK_DEVICE_TYPE;
 
 constexpr int MAX_DEVICES = 256;
+
+/* Float64 takes float32's kernel. */
+#define FOR_DTYPE(kernel, dtype)                                                                   \
+    ((dtype) == LK_FLOAT16    ? kernel<LK_FLOAT16>                                                 \
+     : (dtype) == LK_BFLOAT16 ? kernel<LK_BFLOAT16>                                                \
+                              : kernel<LK_FLOAT32>)
 
 const char *lk_cuda_limits_of(int32_t device, lk_cuda_limits *limits) {
     static lk_cuda_limits known[MAX_DEVICES];
@@ -48,6 +56,9 @@ const char *lk_cuda_launch(lk_queue queue, lk_cuda_kernel kernel, const lk_job *
     const Row first = plan_call(*given);
     Planned call = {};
     const bool alike = describe_call(*given, first, call);
+    if (kernel == LK_DECIDE && alike && suits_streaming(*given, first, call))
+        return platform::launch(FOR_DTYPE(stream_statistics, call.dtype), shape, queue.stream, call,
+                                *given);
     if (kernel == LK_DECIDE) {
         shape.cluster_size = given->phase == LK_PHASE_BOTH ? given->cluster_size : 1;
         shape.shared = (size_t)given->shared_size;
@@ -81,6 +92,15 @@ const char *lk_cuda_attend(lk_queue queue, const lk_attention *given) {
     return platform::launch(attention_kernel(*given),
                             {(int64_t)given->rows * given->heads, ATTENTION_THREADS}, queue.stream,
                             *given);
+}
+
+const char *lk_cuda_differentiate(lk_queue queue, const lk_gradient *given) {
+    platform::DeviceGuard scope(queue.device);
+    if (scope.failure) return scope.failure;
+    const int64_t blocks = given->count * stretches_of(*given);
+    if (blocks > INT32_MAX) return "the batch is too large for one launch";
+    return platform::launch(FOR_DTYPE(differentiate, given->logits.dtype), {blocks, LK_THREADS},
+                            queue.stream, *given);
 }
 
 bool lk_cuda_is_capturing(lk_queue queue) {

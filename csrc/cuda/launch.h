@@ -35,6 +35,7 @@ const char *lk_cuda_launch(lk_queue queue, lk_cuda_kernel kernel, const lk_job *
 /* Whether LK_WRITE_ROWS needs no summaries. LK_REFUSE_ROWS must then follow it. */
 bool lk_cuda_adjusts_at_once(const lk_job *job);
 const char *lk_cuda_attend(lk_queue queue, const lk_attention *attention);
+const char *lk_cuda_differentiate(lk_queue queue, const lk_gradient *gradient);
 void lk_cuda_plan_slot(lk_slot *slot);
 bool lk_cuda_is_capturing(lk_queue queue);
 /* Whole words. They travel as kernel arguments, which never waits and can be captured. */

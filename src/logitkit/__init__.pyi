@@ -24,22 +24,25 @@ from .integrations import (
 from .kernels import (
     LogitsError as LogitsError,
     Rows as Rows,
+    get_num_threads as get_num_threads,
+    isa as isa,
+    set_num_threads as set_num_threads,
+)
+from .kernels.installed import get_include as get_include, get_library as get_library
+from .kernels.public import (
     argmax as argmax,
     entropy as entropy,
     filter_logits as filter_logits,
-    get_num_threads as get_num_threads,
-    isa as isa,
+    kl_divergence as kl_divergence,
     log_softmax as log_softmax,
     logsumexp as logsumexp,
     merge as merge,
     nll as nll,
     sample as sample,
-    set_num_threads as set_num_threads,
     softcap as softcap,
     top_k as top_k,
     top_logprobs as top_logprobs,
 )
-from .kernels.installed import get_include as get_include, get_library as get_library
 from .sampler import (
     BatchLogprobs as BatchLogprobs,
     BatchSampler as BatchSampler,

@@ -155,8 +155,8 @@ class Pipelined(Protocol):
     def read_ahead(self, sequences: Sequence[int], tokens: Any) -> list[int]:
         """Queue the pass for a device array of one new token a sequence, and then read the array.
 
-        Earlier rows expire, but the cache and `version` stay as they are. The next `feed` takes that
-        pass's row for each sequence that gets just its token, and discards the others.
+        Earlier rows expire, but the cache and `version` stay as they are. The next `feed` takes
+        that pass's row for each sequence that gets just its token, and discards the others.
         """
 
 

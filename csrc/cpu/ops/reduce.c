@@ -4,20 +4,24 @@
 #include "ops.h"
 
 lk_status lk_reduce_row(lk_row *row, const lk_request *request) {
-    double *out = &request->results.numbers[row->index], temperature = row->settings->temperature;
+    const lk_results *out = &request->results;
+    const double temperature = row->settings->temperature;
     if (request->operation == LK_OP_NLL && request->targets[row->index] == request->ignore_index) {
-        *out = 0;
+        lk_fill_numbers(out, row->index, 0);
         return LK_OK;
     }
     lk_status status = lk_row_read(row);
     if (status != LK_OK) return status;
-    if (request->operation == LK_OP_ENTROPY) {
-        *out = lk_entropy_of(lk_reported_mass(row, temperature));
-    } else {
-        /* logsumexp is the nll of a logit of 0. */
-        double y = request->targets ? lk_row_y(row, (int32_t)request->targets[row->index]) : 0;
-        *out = log(lk_reported_total(row, temperature)) - lk_log_weight(y, row->best, temperature);
-    }
+    double *entropies = request->operation == LK_OP_ENTROPY ? out->numbers : out->entropies;
+    const lk_mass mass = entropies ? lk_reported_mass(row, temperature)
+                                   : (lk_mass){.total = lk_reported_total(row, temperature)};
+    const double log_total = log(mass.total);
+    if (entropies) entropies[row->index] = lk_entropy_of(mass);
+    if (out->logsumexps) out->logsumexps[row->index] = log_total + row->best / temperature;
+    if (request->operation == LK_OP_ENTROPY) return LK_OK;
+    /* logsumexp is the nll of a logit of 0. */
+    double y = request->targets ? lk_row_y(row, (int32_t)request->targets[row->index]) : 0;
+    out->numbers[row->index] = log_total - lk_log_weight(y, row->best, temperature);
     return LK_OK;
 }
 

@@ -1,4 +1,5 @@
 /* Compiled once per instruction set, with LK_ISA and LK_ISA_<name> defined. */
+#include "gradient.h"
 #include "map.h"
 #include "mass.h"
 #include "noise.h"
@@ -36,4 +37,5 @@ const lk_vector TABLE(LK_ISA) = {
     .add_logs = add_logs,
     .wide_mass = wide_mass,
     .wide_map = wide_map,
+    .gradient = gradient,
 };

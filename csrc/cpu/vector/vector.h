@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+#include "contract/gradient.h"
 #include "contract/noise.h"
 #include "contract/rules.h"
 
@@ -119,6 +120,9 @@ typedef struct lk_vector {
      * temperature whose reciprocal is finite. */
     lk_mass (*wide_mass)(const lk_row *row, const lk_affine *by, float floor);
     float (*wide_map)(const lk_row *row, const lk_affine *by, lk_dtype dtype, void *out);
+
+    /* gradient.h */
+    void (*gradient)(const lk_gradient *job, int64_t row);
 } lk_vector;
 
 const lk_vector *lk_current_vector(void);

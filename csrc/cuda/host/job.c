@@ -88,6 +88,8 @@ static void send_column(lk_task *task, lk_job *job, lk_column_name name, uint8_t
 static void describe_results(lk_job *job, const lk_results *results) {
     job->k = (int32_t)results->k;
     job->numbers = results->numbers;
+    job->logsumexps = results->logsumexps;
+    job->entropies = results->entropies;
     job->ranks = results->ranks;
     job->top_ids = results->top_ids;
     job->top_values = results->top_values;

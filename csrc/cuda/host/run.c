@@ -115,7 +115,7 @@ static const lk_summary *summarise(lk_task *task, lk_job job, lk_operation opera
     job.wide = source.dtype == LK_FLOAT64;
     job.plausibility_tops = NULL;
     job.tokens = job.ranks = job.top_ids = NULL;
-    job.numbers = NULL;
+    job.numbers = job.logsumexps = job.entropies = NULL;
     job.summaries = for_each_row(task, &job, sizeof(lk_summary));
     decide(task, &job);
     return job.summaries;
@@ -223,9 +223,16 @@ static lk_status attend(lk_call *call, const lk_attention *attention) {
     return task.status;
 }
 
+static lk_status differentiate(lk_call *call, const lk_gradient *gradient) {
+    lk_task task = lk_task_of(call, NULL);
+    lk_check_cuda(&task, lk_cuda_differentiate(task.queue, gradient));
+    return task.status;
+}
+
 __attribute__((visibility("default"))) const lk_backend *lk_cuda_backend(void) {
     static lk_backend backend = {
-        0, run, lk_size_slots, lk_write_slot, lk_read_slot, lk_edit_slots, attend, set_shape};
+        0,      run,           lk_size_slots, lk_write_slot, lk_read_slot, lk_edit_slots,
+        attend, differentiate, set_shape};
     backend.device_type = lk_cuda_device_type;
     return &backend;
 }

@@ -3,7 +3,7 @@
  * the positions. */
 #pragma once
 
-#include "load.cuh"
+#include "packed.cuh"
 
 constexpr int ATTENTION_THREADS = 256, ATTENTION_OCTETS = ATTENTION_THREADS / 8;
 
@@ -24,14 +24,7 @@ template <lk_dtype DTYPE> struct Features {
     }
 
     DEVICE void put(void *items, int place, float x) {
-        const uint32_t bits = (uint32_t)__float_as_int(x);
-        if (DTYPE == LK_FLOAT32)
-            ((float *)items)[place] = x;
-        else if (DTYPE == LK_FLOAT16)
-            ((uint16_t *)items)[place] = narrow_half(x);
-        else /* to the nearest, and ties to even */
-            ((uint16_t *)items)[place] =
-                isnan(x) ? 0x7fc0 : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+        put_item((char *)items + place * SIZE, DTYPE, x);
     }
 };
 

@@ -70,18 +70,18 @@ NOINLINE void report_raw(int token) {
         __syncthreads();
         if (answer_bare<false>(plan_of_raw_report(), job, inputs, x) == WRITTEN) return;
     }
-    report_raw_slowly(token);
+    indirectly(report_raw_slowly)(token);
 }
 
 template <bool TRIES_FAST_PATH> DEVICE void finish_row() {
     if (row.status == SKIPPED && !thread() && job.operation == LK_OP_NLL)
-        job.numbers[row.index] = 0;
+        fill_numbers(job, row.index, 0);
     if (row.status == REFUSED) mark_refused();
     if (row.status != VALID) return;
     int found = UNSETTLED;
     if constexpr (TRIES_FAST_PATH)
         if (row.plan.fast_path) found = answer_quickly();
-    if (found == UNSETTLED) found = answer_exactly();
+    if (found == UNSETTLED) found = indirectly(answer_exactly)();
     if (found == REFUSAL) mark_refused();
     if (found < 0) return;
     put_token(found);

@@ -132,7 +132,7 @@ LK_INLINE FastPath choose_fast_path(const lk_job &given, const Row &of, const lk
     case LK_OP_FILTER: return fast_path_for_cuts(given, of, own, plan);
     case LK_OP_LOG_SOFTMAX: return of.bare && of.mass_temperature ? BY_SUM : NO_FAST_PATH;
     case LK_OP_LOGSUMEXP:
-    case LK_OP_NLL: return of.mass_temperature ? BY_SUM : NO_FAST_PATH;
+    case LK_OP_NLL: return of.mass_temperature && !given.logsumexps ? BY_SUM : NO_FAST_PATH;
     case LK_OP_REPORT:
     case LK_OP_TOP_LOGPROBS:
         return of.mass_temperature && of.k <= MAX_FAST_K ? BY_LIST : NO_FAST_PATH;

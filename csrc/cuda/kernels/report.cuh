@@ -57,22 +57,35 @@ NOINLINE void write_report(const Candidates &candidates, Token token) {
     write_top(candidates.last, scale);
 }
 
+DEVICE void fill_numbers(const lk_job &given, int64_t index, double value) {
+    lk_results all = {};
+    all.numbers = given.numbers, all.logsumexps = given.logsumexps, all.entropies = given.entropies;
+    lk_fill_numbers(&all, index, value);
+}
+
 /* For a row that is refused, or whose slot wants no report. */
 NOINLINE void write_no_report() {
     if (job.top_ids) pad_top(0, NAN);
     if (thread()) return;
-    if (job.numbers) job.numbers[row.index] = NAN;
+    fill_numbers(job, row.index, NAN);
     if (job.ranks) job.ranks[row.index] = -1;
+}
+
+/* `y` is the target's. */
+DEVICE void put_numbers(const lk_job &given, int64_t index, double best, Mass mass,
+                        double temperature, double y) {
+    const double log_total = log(mass.total), logsumexp = best / temperature + log_total;
+    if (given.logsumexps) given.logsumexps[index] = logsumexp;
+    if (given.entropies) given.entropies[index] = mass.entropy();
+    given.numbers[index] = given.operation == LK_OP_LOGSUMEXP ? logsumexp
+                           : given.operation == LK_OP_ENTROPY
+                               ? mass.entropy()
+                               : fmax(log_total, 0.0) - lk_log_weight(y, best, temperature);
 }
 
 NOINLINE void reduce() {
     const double temperature = row.settings.temperature;
-    double y = job.operation == LK_OP_NLL ? y_at(row.target) : 0;
-    Mass mass = reported_mass(temperature);
-    if (thread()) return;
-    double log_total = log(mass.total);
-    job.numbers[row.index] = job.operation == LK_OP_LOGSUMEXP ? row.best / temperature + log_total
-                             : job.operation == LK_OP_ENTROPY
-                                 ? mass.entropy()
-                                 : fmax(log_total, 0.0) - lk_log_weight(y, row.best, temperature);
+    const double y = job.operation == LK_OP_NLL ? y_at(row.target) : 0;
+    const Mass mass = reported_mass(temperature);
+    if (!thread()) put_numbers(job, row.index, row.best, mass, temperature, y);
 }

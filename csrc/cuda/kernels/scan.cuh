@@ -33,7 +33,7 @@ DEVICE float top_of(const Own &own) {
     return octet_max(top);
 }
 
-DEVICE bool wants_moments() { return job.operation == LK_OP_ENTROPY; }
+DEVICE bool wants_moments() { return job.operation == LK_OP_ENTROPY || job.entropies; }
 DEVICE float *moments_of(Entry *table) { return (float *)(table + job.entries); }
 DEVICE Entry *raw_table_of(Entry *table) { return (Entry *)(moments_of(table) + job.entries); }
 

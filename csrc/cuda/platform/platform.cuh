@@ -37,6 +37,14 @@ DEVICE float fast_log(float x) {
 /* Keeps what is derived from a value inside its loop, where registers are too few to hoist it. */
 DEVICE void pin(uint64_t &value) { asm volatile("" : "+l"(value)); }
 
+/* ptxas shares one set of convergence barriers out among all functions that call each other
+ * directly. Where deep ones ran out of them, CUDA 13.0's code left warps diverged, and the next
+ * barrier trapped. Below a call through a pointer, each function saves its callers' instead. */
+template <class Function> DEVICE Function *indirectly(Function *function) {
+    asm volatile("" : "+l"(function));
+    return function;
+}
+
 /* A __syncwarp that ptxas cannot remove, since it does not know that the mask is whole. */
 DEVICE void reconverge() {
     uint32_t lower, upper;
@@ -48,6 +56,13 @@ DEVICE void reconverge() {
 DEVICE float widen_half(uint32_t bits) { return __half2float(__ushort_as_half((uint16_t)bits)); }
 
 DEVICE uint16_t narrow_half(float x) { return __half_as_ushort(__float2half_rn(x)); }
+
+/* Two bfloat16, each to the nearest. */
+DEVICE uint32_t narrow_brain_pair(float low, float high) {
+    uint32_t both;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    return both;
+}
 
 template <class T> DEVICE T read_input(const void *address) { return __ldg((const T *)address); }
 

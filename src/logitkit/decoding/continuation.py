@@ -31,7 +31,7 @@ class Continuation(Job):
         self.followers: list[Continuation] = []
         """Samples that draw their first token from this one's row, and only then are jobs."""
         self.deltas: deque[Delta] = deque()
-        self.steps: list[tuple[int, bytes, Logprobs | None]] = []
+        self.steps: list[tuple[int, bytes, Logprobs | None, list[int] | None]] = []
         self.finish_reason: FinishReason | None = None
         self._sequence = TokenSequence(list(request.prompt), len(request.prompt))
         self.sequences = [self._sequence]
@@ -122,13 +122,14 @@ class Continuation(Job):
         """Rebuilt from the steps, so that text and tokens agree wherever Ctrl-C struck."""
         reason, steps = self.finish_reason, list(self.steps)
         return Generation(
-            **self.request.reply.read((piece for _, piece, _ in steps), self.sampler.seed),
-            tokens=[token for token, _, _ in steps],
+            **self.request.reply.read((piece for _, piece, _, _ in steps), self.sampler.seed),
+            tokens=[token for token, *_ in steps],
             finish_reason=reason or "interrupted",
             seed=self.sampler.seed,
             prompt_tokens=list(self.request.prompt),
             timings=replace(self._timings),
-            logprobs=[entry for _, _, entry in steps if entry is not None],
+            logprobs=[entry for _, _, entry, _ in steps if entry is not None],
+            support=[ids for *_, ids in steps if ids is not None],
             drafting=self._speculation.drafting if self._speculation else None,
             error=self.error,
             why_eager=next(filter(None, map(why_eager_of, engines_in(self.request.engine))), None),
@@ -172,7 +173,7 @@ class Continuation(Job):
 
     def _append(self, token: int) -> None:
         piece = self.request.reply.piece(token)
-        self.steps.append((token, piece, self.sampler.logprobs))
+        self.steps.append((token, piece, self.sampler.logprobs, self.sampler.support))
         self._sequence.tokens.append(token)
         reason = self.request.finish_reason(token, len(self.steps))
         if reason in ("length", "context") and self._grammar and self._grammar.is_finished:

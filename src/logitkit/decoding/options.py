@@ -21,6 +21,7 @@ class GenerationOptions(SamplerOptions, ReplyOptions, total=False):
     max_tokens: int | None
     stop: Stop
     seed: int | None
+    max_support: int | None
     draft: Draft
     draft_rule: Rule
     draft_length: int | None

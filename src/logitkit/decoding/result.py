@@ -46,6 +46,7 @@ class Generation(Answer):
     """A continuation. `tokens` has every token drawn; `text` omits the end token or stop string.
 
     With the setting `logprobs`, that field has an entry for each token; else it is empty.
+    With `max_support`, `support` has the ids that each token was drawn among.
     `method` is "single", or a fusion's mode; `fallbacks` says why any of its members dropped out.
     `why_eager` says why a model on a GPU ran without CUDA graphs.
     """
@@ -61,6 +62,7 @@ class Generation(Answer):
     drafting: Drafting | None = field(default=None, compare=False)
     error: Exception | None = field(default=None, compare=False)
     why_eager: str | None = field(default=None, compare=False)
+    support: list[list[int]] = field(default_factory=list, repr=False, compare=False)
 
     @classmethod
     def without_text(cls, model: str, error: Exception | None) -> Self:

@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 
 from logitkit.checks import Errors, check_integer
 from logitkit.distributed.call import Call
+from logitkit.kernels.arrays import refuse_gradient
 from logitkit.kernels.partial import Draw, Partial, RoundQuery, Slice, combine
 from logitkit.kernels.partial.summary import ID
 
@@ -33,7 +34,13 @@ def _collective(function: Callable[_P, Any]) -> Callable[_P, Any]:
 
 
 def _run(work: Callable[..., Any], logits: Any, offset: int, group: Any, **arguments: Any) -> Any:
-    return Call(group, logits).run(work, offset, **arguments)
+    call = Call(group, logits)
+    if work in (_nll, _top_logprobs):
+        try:
+            refuse_gradient("logitkit.distributed", logits)
+        except RuntimeError as error:
+            call.fail(error)
+    return call.run(work, offset, **arguments)
 
 
 @_collective

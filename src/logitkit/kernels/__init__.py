@@ -23,6 +23,7 @@ from logitkit.kernels._ops import (
     report_tokens as report_tokens,
     sample as sample,
     softcap as softcap,
+    statistics as statistics,
     top_k as top_k,
     top_logprobs as top_logprobs,
 )

@@ -46,8 +46,22 @@ def top_logprobs(
 def logsumexp(logits: _Logits, **settings: Unpack[_Tempered]) -> Any: ...
 def entropy(logits: _Logits, **settings: Unpack[_Tempered]) -> Any: ...
 def nll(
-    logits: _Logits, targets: Any, *, ignore_index: int = -100, **settings: Unpack[_Tempered]
+    logits: _Logits,
+    targets: Any,
+    *,
+    ignore_index: int = -100,
+    support: Any = None,
+    return_entropy: bool = False,
+    **settings: Unpack[_Tempered],
 ) -> Any: ...
+def statistics(
+    logits: _Logits,
+    targets: Any = None,
+    with_entropy: bool = False,
+    *,
+    ignore_index: int = -100,
+    **settings: Unpack[_Tempered],
+) -> tuple[Any, ...]: ...
 def filter_logits(logits: _Logits, *, out: Any = None, **settings: Unpack[_Cuts]) -> Any: ...
 def softcap(
     logits: _Logits,

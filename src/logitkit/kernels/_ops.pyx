@@ -12,6 +12,11 @@ from logitkit.kernels._settings cimport integer
 
 cnp.import_array()
 
+
+cdef extern from "api/training.h":
+    c.lk_status lk_statistics(c.lk_call *, const int64_t *, int64_t, double *, double *,
+                              double *) noexcept nogil
+
 ctypedef c.lk_status (*reduction)(c.lk_call *, double *) noexcept nogil
 
 
@@ -95,11 +100,19 @@ def entropy(logits, *, temperature=1.0, softcap=None, logit_bias=None, mask=None
 
 
 def nll(logits, targets, *, temperature=1.0, softcap=None, logit_bias=None, mask=None,
-        vocab_size=None, ignore_index=-100, errors="raise"):
+        vocab_size=None, ignore_index=-100, support=None, return_entropy=False, errors="raise"):
     """The negative log-probability of each row's target.
 
-    A row whose target is `ignore_index` is not read and gives 0.
+    A row whose target is `ignore_index` is not read and gives 0. `support` lists, for each row, the
+    ids to normalise over, padded with -1. With `return_entropy`, the result is (nll, entropy).
     """
+    if support is not None or return_entropy is not False:
+        from logitkit.kernels.support import nll_with_options
+        return nll_with_options(
+            statistics, logits, targets, support, return_entropy, temperature=temperature,
+            softcap=softcap, logit_bias=logit_bias, mask=mask, vocab_size=vocab_size,
+            ignore_index=ignore_index, errors=errors,
+        )
     cdef Call call = open_tempered(
         logits, temperature, softcap, logit_bias, mask, vocab_size, errors
     )
@@ -109,6 +122,22 @@ def nll(logits, targets, *, temperature=1.0, softcap=None, logit_bias=None, mask
     result = new_values(call, cnp.NPY_FLOAT64, &values)
     call.finish(c.lk_nll(call.start(), ids, ignored, values))
     return values[0] if result is None else result
+
+
+def statistics(logits, targets=None, with_entropy=False, *, temperature=1.0, softcap=None,
+               logit_bias=None, mask=None, vocab_size=None, ignore_index=-100, errors="raise"):
+    """From one read: the logsumexp, the nll if there are targets, and the entropy if asked for."""
+    cdef Call call = open_tempered(
+        logits, temperature, softcap, logit_bias, mask, vocab_size, errors
+    )
+    cdef int64_t ignored = integer(ignore_index, "ignore_index", INT64_MIN, INT64_MAX)
+    cdef int64_t *ids = NULL if targets is None else call.targets(targets)
+    cdef double *values[3]
+    values[1] = values[2] = NULL
+    wanted = [0] + [1] * (targets is not None) + [2] * with_entropy
+    results = [new_values(call, cnp.NPY_FLOAT64, &values[<int>i]) for i in wanted]
+    call.finish(lk_statistics(call.start(), ids, ignored, values[0], values[1], values[2]))
+    return tuple([values[<int>i][0] if one is None else one for i, one in zip(wanted, results)])
 
 
 def report_tokens(logits, targets, n=0, *, temperature=1.0, softcap=None, vocab_size=None,

@@ -9,6 +9,7 @@ cdef class Rows:
     cdef tuple leases  # its own first, then those of what it was merged from
     cdef readonly tuple weights
     cdef readonly double plausibility
+    cdef readonly bint requires_grad  # of a tensor that they borrow
     cdef int64_t limit
     cdef int64_t first_id, full_width  # 0 but from `shard`
 

@@ -30,6 +30,7 @@ cdef class Rows:
         array = hold_logits(logits, self.library, "logits", &dtype)
         self.arrays, self.dtypes, self.weights = (array,), (<int>dtype,), (1.0,)
         self.leases = (Lease(),)
+        self.requires_grad = getattr(logits, "requires_grad", False)
         if vocab_size is not None:
             self.limit = integer(vocab_size, "vocab_size", 1, width_of(array))
 
@@ -86,6 +87,7 @@ cdef class Rows:
         ])
         part.dtypes, part.weights, part.leases = self.dtypes, self.weights, self.leases
         part.limit, part.plausibility, part.library = self.limit, self.plausibility, self.library
+        part.requires_grad = self.requires_grad
         return part
 
     cdef int check(self) except -1:
@@ -142,7 +144,7 @@ cdef list list_of_rows(object rows):
     return list(rows)
 
 
-cdef list merge_weights(object weights, Py_ssize_t count):
+cpdef list merge_weights(object weights, Py_ssize_t count):
     cdef double weight, total
     if weights is None:
         return [1.0 / count] * count
@@ -175,6 +177,7 @@ cdef Rows merge_lazily(list members, object weights, object width=None):
         if arrays and library is not whole.library:
             raise ValueError("rows must all be in CPU memory, or all of one library on one GPU")
         whole.library = library
+        whole.requires_grad |= <bint>getattr(member, "requires_grad", False)
         if type(member) is Rows:
             part = member
             part.check()

@@ -22,3 +22,25 @@ def to_device_of(array: Any, values: Any) -> Any:
         return library_of(array).from_numpy(np.array(values)).to(array.device, non_blocking=True)
     with array.device:
         return library_of(array).asarray(values)
+
+
+def is_compiling() -> bool:
+    """Whether torch.compile is tracing the caller."""
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_compiling())
+
+
+def needs_gradient(*values: object) -> bool:
+    """Whether autograd would follow any of these tensors or Rows."""
+    for value in values:
+        if getattr(value, "requires_grad", False):
+            return bool(sys.modules["torch"].is_grad_enabled())
+    return False
+
+
+def refuse_gradient(subject: str, *values: object) -> None:
+    if needs_gradient(*values):
+        raise RuntimeError(
+            f"{subject} has no gradient, but a tensor requires one: detach that tensor, or use "
+            "torch.no_grad()"
+        )

@@ -13,7 +13,7 @@ from logitkit.kernels import Rows, Slots, like, on_device, verify_chains
 from logitkit.kernels.devices import array_on
 from logitkit.sampler.reports import BatchLogprobs, as_arrays, from_host
 from logitkit.sampler.sampler import Logprobs, Sampler, sample_batch
-from logitkit.sampler.settings import PresetName, Settings
+from logitkit.sampler.settings import PresetName, Settings, copy_settings
 from logitkit.sampler.verification import Rule, check_rule, check_verifiable, read_drafts
 
 MAX_SLOTS = 2**16
@@ -76,7 +76,7 @@ class BatchSampler:
         size = settings.get("vocab_size")
         size = self._vocab_size if size is None else size
         settings["vocab_size"] = check_integer("vocab_size", size, 1, self._vocab_size)
-        sampler = Sampler(seed, preset, **settings)
+        sampler = Sampler(seed, preset, **copy_settings(settings))
         sampler.reset(prompt)
         with self._alone():
             self._put(self._check_slot(slot), sampler, self._vocab_size)

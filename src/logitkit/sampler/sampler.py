@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, SupportsIndex, Unpack
 
 import numpy as np
 
-from logitkit.checks import Errors, bounded_list, check_choice
+from logitkit.checks import Errors, bounded_list, check_choice, check_integer
 from logitkit.kernels import (
     Chain,
     LogitsError,
@@ -21,6 +21,7 @@ from logitkit.kernels import (
     report_raw,
     sample_chains,
 )
+from logitkit.kernels.arrays import refuse_gradient
 from logitkit.sampler import constraint, state
 from logitkit.sampler.presets import apply_preset
 from logitkit.sampler.settings import (
@@ -32,7 +33,8 @@ from logitkit.sampler.settings import (
     read_only,
 )
 
-_STATE = ("_settings", "_processors", "_reports_raw", "_is_native", "_seeded")
+MAX_SUPPORT = 2**12
+_STATE = ("_settings", "_processors", "_reports_raw", "_is_native", "_seeded", "_max_support")
 _SHORT = reprlib.Repr()
 _SHORT.maxlist = _SHORT.maxdict = 16
 
@@ -51,7 +53,8 @@ class Sampler:
     """Draws the tokens that follow a prompt, with penalties, bans and cuts that run in C.
 
     Without a seed, each `reset` takes a fresh one. A `preset` gives another library's order of
-    stages, its scope of penalties and its values for "off".
+    stages, its scope of penalties and its values for "off". With `max_support`, `support` lists the
+    tokens that each draw chose among, and `logprobs` are the final ones.
     """
 
     if __doc__:
@@ -64,22 +67,45 @@ class Sampler:
         self,
         seed: int | None = None,
         preset: PresetName | None = None,
+        *,
+        max_support: int | None = None,
         **settings: Unpack[Settings],
     ) -> None:
         self._settings = copy_settings(settings)
         if preset is not None:
             seed, self._settings = apply_preset(preset, seed, self._settings)
         self._chain = Chain(self._settings)
+        self._max_support: int | None = None
+        if max_support is not None:
+            self._report_support(check_integer("max_support", max_support, 1, MAX_SUPPORT))
         self._processors: tuple[Processor, ...] = self._settings.get("processors", ())
-        self._reports_raw = "logprobs" in self._settings and not settings.get("final_logprobs")
+        self._reports_raw = "logprobs" in self._settings and not self._settings.get(
+            "final_logprobs"
+        )
         self._is_native = not (self._processors or self._reports_raw)
         self._seeded = seed is not None
         self._chain.reset(fold_prompt(seed, ()), ())
 
+    def _report_support(self, most: int) -> None:
+        """A final report lists the survivors, and one entry more shows whether that is all."""
+        if not self._settings.get("final_logprobs", "logprobs" not in self._settings):
+            raise ValueError(
+                "with max_support, logprobs are the final ones: pass final_logprobs=True"
+            )
+        self._settings = {"logprobs": 0, **self._settings, "final_logprobs": True}
+        self._chain = Chain(
+            self._settings | {"logprobs": max(most + 1, self._settings["logprobs"])}
+        )
+        self._max_support = most
+
     def __repr__(self) -> str:
-        shown = ({"seed": self.seed} if self._seeded else {}) | self._settings
+        shown = ({"seed": self.seed} if self._seeded else {}) | self._arguments
         arguments = (f"{name}={_SHORT.repr(value)}" for name, value in shown.items())
         return f"{type(self).__name__}({', '.join(arguments)})"
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        return self._settings | ({"max_support": self._max_support} if self._max_support else {})
 
     @property
     def settings(self) -> Mapping[str, Any]:
@@ -104,8 +130,30 @@ class Sampler:
     @property
     def logprobs(self) -> Logprobs | None:
         """The report on the token just drawn, if the `logprobs` setting asks for one."""
-        report = self._chain.report
-        return None if report is None else Logprobs(*report)
+        if (report := self._chain.report) is None:
+            return None
+        found = Logprobs(*report)
+        if self._max_support is None:
+            return found
+        count = self._settings["logprobs"]
+        return found._replace(
+            top_ids=found.top_ids[:count], top_logprobs=found.top_logprobs[:count]
+        )
+
+    @property
+    def support(self) -> list[int] | None:
+        """The ids that the last draw chose among, best first, if `max_support` asks for them.
+
+        It raises if there were more than that. `logitkit.nll` takes them as its `support`.
+        """
+        if self._max_support is None or (report := self._chain.report) is None:
+            return None
+        if len(ids := Logprobs(*report).top_ids) > self._max_support:
+            raise ValueError(
+                f"more tokens survived the cuts than max_support ({self._max_support}): raise it, "
+                "or set a top_k that is no greater"
+            )
+        return ids
 
     @property
     def missing_on_device(self) -> str | None:
@@ -182,6 +230,7 @@ class Sampler:
         It records nothing. As in `logitkit.filter_logits`, the temperature only places the cuts.
         Mirostat and adaptive-p belong to the draw, and are left out.
         """
+        refuse_gradient("Sampler.filter_logits", logits)
         rows = logits if isinstance(logits, Rows) else Rows(logits)
         if self._processors:
             _refuse_on_device(rows, "processors")
@@ -229,7 +278,7 @@ class Sampler:
             state.Saved(
                 chain.seed,
                 self._seeded,
-                self._settings,
+                self._arguments,
                 len(self._processors),
                 prompt.tolist(),
                 tokens.tolist(),

@@ -46,6 +46,8 @@ def to_json(saved: Saved) -> dict[str, Any]:
         settings[name] = list(map(int, given[name]))
     for name in given.keys() & PHRASE_LISTS:
         settings[name] = [list(map(int, phrase)) for phrase in given[name]]
+    if "max_support" in given:
+        settings["max_support"] = given["max_support"]
     if "order" in given:
         settings["order"] = list(given["order"])
     if "logit_bias" in given:

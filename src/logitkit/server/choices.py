@@ -63,7 +63,7 @@ class SampledChoice:
         update = Update(self._index, delta.reasoning, delta.text, token_count=len(steps))
         if self._has_logprobs:
             update.logprobs = entries = []
-            for token, _, found in steps:
+            for token, _, found, _ in steps:
                 if found and (self._lists_end or not job.request.is_stop_token(token)):
                     report = _report(token, found.logprob, found.top_ids, found.top_logprobs)
                     piece = job.request.engine.token_bytes(token, special=True)

@@ -245,6 +245,15 @@ template <class T> DEVICE T read_input(const void *address) {
 template <class T> DEVICE void stream_input(const void *address, T &to) {
     to = read_input<T>(address);
 }
+DEVICE uint32_t narrow_brain_pair(float low, float high) {
+    auto narrow = [](float x) -> uint32_t {
+        uint32_t bits;
+        memcpy(&bits, &x, sizeof bits);
+        return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    return narrow(low) | narrow(high) << 16;
+}
+template <class Function> DEVICE Function *indirectly(Function *function) { return function; }
 DEVICE void reconverge() { __syncwarp(); }
 DEVICE void pin(uint64_t &) {}
 DEVICE void prefetch(const void *) {}

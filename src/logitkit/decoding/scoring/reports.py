@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from logitkit.decoding.scoring.divergence import kl_divergence
+from logitkit.decoding.scoring.divergence import divergences
 from logitkit.decoding.scoring.result import Ids, Values
 from logitkit.engine import Engine
 from logitkit.kernels import Rows, report_tokens, to_host
@@ -69,4 +69,4 @@ def report(engines: Sequence[Engine], rows: Rows | Outputs, targets: Ids, top: i
         return Reports(models, np.empty(0))
     model, reference = outputs.models
     shared = min(engine.vocab_size for engine in engines)
-    return Reports(models, kl_divergence(reference, model, shared))
+    return Reports(models, divergences(reference, model, shared))

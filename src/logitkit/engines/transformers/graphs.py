@@ -240,7 +240,7 @@ class _Capturer:
         try:
             with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
                 step(keeps=False)  # Libraries set themselves up at their first call.
-                graph.capture_begin(self._last and self._last.pool(), "thread_local")
+                graph.capture_begin(self._last.pool() if self._last else None, "thread_local")
                 try:
                     step()
                 finally:

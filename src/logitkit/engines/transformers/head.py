@@ -31,9 +31,11 @@ class ModuleNorm:
     dtype: torch.dtype
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
-        with torch.no_grad():
-            normal: torch.Tensor = self.module(states.to(self.dtype)[None])[0]
+        normal: torch.Tensor = self.module(states.to(self.dtype)[None])[0]
         return normal
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(self.module.parameters())
 
 
 class _Step(NamedTuple):
@@ -77,8 +79,7 @@ def suppressed_tokens(generation_config: Any) -> list[int]:
 
 
 def weights_of(layer: nn.Linear) -> dict[str, Any]:
-    bias = None if layer.bias is None else layer.bias.detach()
-    return {"matrix": TorchMatrix(layer.weight), "bias": bias}
+    return {"matrix": TorchMatrix(layer.weight), "bias": layer.bias}
 
 
 @contextmanager

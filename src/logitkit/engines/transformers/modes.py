@@ -38,7 +38,7 @@ class Snapshot:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._tensors: list[torch.Tensor] = []
-        kind = model.device.type  # type: ignore[union-attr]
+        kind = next(model.parameters()).device.type
         self._state: list[object] = [
             *(torch.is_autocast_enabled(kind), torch.backends.cuda.matmul.fp32_precision),
             has_hooks(model),

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitkit.checks import check_real
+from logitkit.kernels.arrays import refuse_gradient
 from logitkit.kernels.head.matrix import Matrix, as_matrix
 from logitkit.kernels.head.norm import Norm, RootMeanSquare
 
@@ -35,6 +36,18 @@ class Layer(NamedTuple):
         if self.scale is not None:
             out *= self.scale
 
+    def listed(self, states: NDArray[Any], ids: NDArray[np.int64]) -> NDArray[Any]:
+        """[position, k]: the logits of each position's own ids."""
+        out: NDArray[Any] = self.matrix.empty(ids.shape, self.matrix.dtype)
+        for row, own in enumerate(ids):
+            self.of_tokens(own).fill(states[row : row + 1], 0, out[row : row + 1])
+        return out
+
+    def parameters(self, normalized: bool) -> list[Any]:
+        """What a result may have a gradient for, besides the hidden states."""
+        of_norm = [] if normalized else list(getattr(self.norm, "parameters", list)())
+        return [self.matrix.parameter, self.bias, *of_norm]
+
     def of_tokens(self, ids: NDArray[np.int64]) -> "Layer":
         bias = None if self.bias is None else self.bias[ids]
         return self._replace(matrix=self.matrix.of_tokens(ids), bias=bias)
@@ -52,12 +65,12 @@ def layer_of_arrays(
     matrix, norm = as_matrix(weight), None
     if norm_weight is not None:
         gain = _vector(matrix, norm_weight, "norm_weight", axis=1)
-        gain = matrix.cast(gain, matrix.wide_dtype) + (_finite("norm_offset", norm_offset) or 0.0)
-        norm = RootMeanSquare(matrix, gain, positive("eps", eps) or 1e-6)
+        offset = _finite("norm_offset", norm_offset) or 0.0
+        norm = RootMeanSquare(matrix, gain, positive("eps", eps) or 1e-6, offset)
     elif eps is not None or norm_offset is not None:
         raise ValueError(f"{'norm_offset' if eps is None else 'eps'} needs a norm_weight")
     if bias is not None:
-        bias = matrix.cast(_vector(matrix, bias, "bias", axis=0), matrix.dtype)
+        bias = _vector(matrix, bias, "bias", axis=0)
     return Layer(matrix, norm, bias, positive("scale", scale), positive("softcap", softcap))
 
 
@@ -72,6 +85,8 @@ def _finite(name: str, value: object) -> float | None:
 
 
 def _vector(matrix: Matrix, value: object, name: str, axis: int) -> Any:
+    if matrix.parameter is None:
+        refuse_gradient(f"a head with a NumPy weight, which copies its {name},", value)
     vector = matrix.accept(value, name)
     if tuple(vector.shape) != (matrix.shape[axis],):
         raise ValueError(

@@ -25,6 +25,8 @@ class Matrix(ABC):
     library: Any = np
     dtype: Any = np.dtype(np.float32)
     """That of the product."""
+    parameter: Any = None
+    """The weight as autograd knows it, if it is a tensor."""
 
     @abstractmethod
     def multiply(self, states: Any, first: int, out: Any) -> None:
@@ -33,7 +35,7 @@ class Matrix(ABC):
     def project(self, states: Any, first: int, bias: Any, out: Any) -> None:
         self.multiply(states, first, out)
         if bias is not None:
-            out += bias
+            out += self.cast(bias, self.dtype)
 
     def of_tokens(self, ids: NDArray[np.int64]) -> "Matrix":
         """A copy of these rows."""
@@ -91,15 +93,17 @@ class TorchMatrix(Matrix):
                 f"weight must be dense, on the CPU or CUDA, got {weight.layout} on {weight.device}"
             )
         self._weight = _check_floats(weight, "weight").detach()
-        self.shape, self.dtype = _matrix_shape(weight), weight.dtype
+        self.parameter, self.shape, self.dtype = weight, _matrix_shape(weight), weight.dtype
 
     def multiply(self, states: Any, first: int, out: Any) -> None:
         self.library.mm(states, self._columns(first, out), out=out)
 
     def project(self, states: Any, first: int, bias: Any, out: Any) -> None:
+        states = states.detach() if states.requires_grad else states
         if bias is None:
             self.multiply(states, first, out)
         else:  # One rounding, as in a model's own layer.
+            bias = self.cast(bias.detach(), self.dtype)
             self.library.addmm(bias, states, self._columns(first, out), out=out)
 
     def _columns(self, first: int, out: Any) -> Any:
@@ -114,7 +118,7 @@ class TorchMatrix(Matrix):
             raise ValueError(
                 f"{name} is on {value.device}, but the weight is on {self._weight.device}"
             )
-        return _check_floats(value.detach() if value.requires_grad else value, name)
+        return _check_floats(value, name)
 
     def cast(self, array: Any, dtype: Any) -> Any:
         return array if array.dtype == dtype else array.to(dtype)

@@ -14,13 +14,18 @@ class RootMeanSquare:
     matrix: Matrix
     gain: Any
     eps: float
+    offset: float = 0.0
+
+    def parameters(self) -> list[Any]:
+        return [self.gain]
 
     def __call__(self, states: Any) -> Any:
         states = self.matrix.cast(states, self.matrix.wide_dtype)
         square = (states * states).mean(-1)[:, None]
         # A square that overflows must spoil its row, and not make it 0.
         scaled = states * ((square + self.eps) ** -0.5 + square * 0)
-        scaled *= self.gain
+        gain = self.matrix.cast(self.gain, self.matrix.wide_dtype)  # Training may have moved it.
+        scaled *= gain + self.offset if self.offset else gain
         return scaled
 
 

@@ -6,11 +6,13 @@ from typing import Any
 
 from logitkit import kernels
 from logitkit.checks import MAX_ROWS, Errors, check_bool, check_integer
-from logitkit.kernels.arrays import is_tensor
+from logitkit.kernels import public
+from logitkit.kernels.arrays import is_compiling, is_tensor, needs_gradient, refuse_gradient
 from logitkit.kernels.bias import with_bans
 from logitkit.kernels.head.blocks import Settings, even_spans, in_blocks
 from logitkit.kernels.head.layer import Layer
 from logitkit.kernels.head.tiles import Tiles
+from logitkit.kernels.support import read_support
 
 # A product streams the weights once for each block of positions, so blocks should be tall. The CPU
 # therefore slices the vocabulary, into tiles that stay in the cache. A draw needs whole rows, and a
@@ -66,15 +68,98 @@ class TiledHead:
         logit_bias: Any = None,
         mask: Any = None,
         ignore_index: int = -100,
+        support: Any = None,
+        return_entropy: bool = False,
         errors: Errors = "raise",
         normalized: bool = False,
     ) -> Any:
+        """With `support`, only the rows of the weight that it names are multiplied."""
+
         def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
             return tiles.reduce(states, own).nll(errors)
 
         settings = {"targets": targets, "temperature": temperature, "ignore_index": ignore_index}
         settings |= {"logit_bias": logit_bias, "mask": mask, "errors": errors}
-        return self._run(kernels.nll, sliced, hidden, normalized, settings)
+        check_bool("return_entropy", return_entropy)
+        if targets is None:
+            raise TypeError("targets must be token ids, got None")
+        if support is not None:
+            return self._nll_over(support, hidden, normalized, return_entropy, settings)
+        if not return_entropy and not self._needs_operator(hidden, normalized):
+            return self._run(kernels.nll, sliced, hidden, normalized, settings)
+        found = self._statistics(hidden, normalized, return_entropy, settings)
+        return found[1:] if return_entropy else found[1]
+
+    def entropy(
+        self,
+        hidden: Any,
+        *,
+        temperature: Any = 1.0,
+        logit_bias: Any = None,
+        mask: Any = None,
+        errors: Errors = "raise",
+        normalized: bool = False,
+    ) -> Any:
+        settings = {"temperature": temperature, "logit_bias": logit_bias}
+        return self._statistics(
+            hidden, normalized, True, settings | {"mask": mask, "errors": errors}
+        )[-1]
+
+    def whole_statistics(self, hidden: Any, normalized: bool, settings: Settings) -> Any:
+        """`kernels.statistics`, with no gradient. The torch operator runs this."""
+        return self._run(kernels.statistics, None, hidden, normalized, settings)
+
+    def _statistics(
+        self, hidden: Any, normalized: bool, with_entropy: bool, settings: Settings
+    ) -> Any:
+        if not self._needs_operator(hidden, normalized):
+            return self.whole_statistics(
+                hidden, normalized, {**settings, "with_entropy": with_entropy}
+            )
+        from logitkit.kernels.autograd import head
+
+        self._flatten(hidden, normalized)
+        return head.statistics(
+            self._layer, self.vocab_size, hidden, normalized, with_entropy, **settings
+        )
+
+    def _nll_over(
+        self,
+        support: Any,
+        hidden: Any,
+        normalized: bool,
+        return_entropy: bool,
+        settings: dict[str, Any],
+    ) -> Any:
+        layer = self._layer
+        self._needs_operator(hidden, normalized)
+        flat, batch = self._flatten(hidden, normalized)
+        states, targets = flat.reshape(*batch, self.hidden_size), settings.pop("targets")
+        ids, columns, mask = read_support(support, targets, states, self.vocab_size, settings)
+        if is_tensor(flat):
+            logits = self._logits_by_torch(states, normalized, ids)
+            logits = logits if is_tensor(hidden) else logits.detach()
+        else:
+            logits = layer.listed(layer.prepare(flat, normalized), ids.reshape(-1, ids.shape[-1]))
+            logits = logits.reshape(ids.shape)
+        settings |= {"mask": mask, "softcap": layer.softcap, "return_entropy": return_entropy}
+        found = public.nll(logits, columns, **settings)
+        return found if is_tensor(hidden) and is_tensor(logits) else _like(hidden, found)
+
+    def _needs_operator(self, hidden: Any, normalized: bool) -> bool:
+        """Whether autograd or torch.compile must see a call."""
+        if not is_tensor(hidden):
+            return False
+        if self._layer.matrix.parameter is None:
+            refuse_gradient("a head with a NumPy or GGUF weight", hidden)
+            return False
+        return is_compiling() or needs_gradient(hidden, *self._layer.parameters(normalized))
+
+    def _logits_by_torch(self, hidden: Any, normalized: bool, ids: Any = None) -> Any:
+        from logitkit.kernels.autograd import head
+
+        self._flatten(hidden, normalized)
+        return head.logits(self._layer, self.vocab_size, hidden, normalized, ids)
 
     def top_logprobs(
         self,
@@ -94,6 +179,9 @@ class TiledHead:
         is_short = check_integer("n", n, 0, self.vocab_size) <= _LONGEST_LIST
         settings = {"n": n, "temperature": temperature}
         settings |= {"logit_bias": logit_bias, "mask": mask, "errors": errors}
+        if self._needs_operator(hidden, normalized):
+            logits = self._logits_by_torch(hidden, normalized)
+            return public.top_logprobs(logits, softcap=self.softcap, **settings)
         kernel = kernels.top_logprobs
         return self._run(kernel, sliced if is_short else None, hidden, normalized, settings)
 
@@ -115,6 +203,9 @@ class TiledHead:
     def logits(self, hidden: Any, *, normalized: bool = False) -> Any:
         """All of them, in float32; in float64 for such weights. NaN is passed on."""
         layer, matrix, width = self._layer, self._layer.matrix, self.vocab_size
+        if self._needs_operator(hidden, normalized):
+            logits = self._logits_by_torch(hidden, normalized).to(matrix.wide_dtype)
+            return public.softcap(logits, layer.softcap, errors="mark") if layer.softcap else logits
         flat, batch = self._flatten(hidden, normalized)
         logits = matrix.empty((len(flat), width), matrix.wide_dtype)
         for rows in even_spans(len(flat), self._block_height):

@@ -1,0 +1,106 @@
+"""Normalising over a few ids of each row, such as those that a sampler kept."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from logitkit.checks import check_bool, check_integer
+from logitkit.kernels._rows import Rows, on_device
+from logitkit.kernels.arrays import is_compiling, is_tensor, library_of, to_device_of
+
+_IGNORED = -100
+
+
+class Support(NamedTuple):
+    """Each row's target and then its other ids, with what makes `nll` read those as a whole row."""
+
+    ids: Any
+    columns: Any
+    mask: Any
+
+
+def read_support(
+    support: Any, targets: Any, like: Any, width: int, settings: dict[str, Any]
+) -> Support:
+    """In the library of `like`, [..., features]. Takes the settings that name tokens out."""
+    for name in ("mask", "logit_bias"):
+        if settings.pop(name, None) is not None:
+            raise ValueError(f"support says which tokens count, and takes no {name}")
+    if (size := settings.pop("vocab_size", None)) is not None:
+        width = check_integer("vocab_size", size, 1, width)
+    ignore_index = check_integer("ignore_index", settings.pop("ignore_index", _IGNORED), -(2**63))
+    ids, targets = _as_ids(support, "support", like), _as_ids(targets, "targets", like)
+    batch = tuple(like.shape[:-1])
+    if not ids.ndim or tuple(ids.shape[:-1]) != batch or tuple(targets.shape) != batch:
+        raise ValueError(
+            f"support must have a list of ids, and targets an id, for each row of {batch}: "
+            f"got shapes {tuple(ids.shape)} and {tuple(targets.shape)}"
+        )
+    library, targets = _library(ids), targets[..., None]
+    is_ignored = targets == ignore_index
+    problems = {
+        f"targets must be from 0 to {width - 1}, or ignore_index": (targets < 0)
+        | (targets >= width),
+        f"support must hold ids from 0 to {width - 1}, or -1": (ids < -1) | (ids >= width),
+    }
+    is_bad = library.zeros_like(is_ignored)
+    for message, found in problems.items():
+        is_bad = is_bad | (found.any(-1)[..., None] & ~is_ignored)
+        if not is_compiling() and not on_device(ids) and is_bad.any():
+            raise ValueError(f"row {np.flatnonzero(np.asarray(is_bad))[0]}: {message}")
+    ids = ids.sort(-1).values if is_tensor(ids) else library.sort(ids, -1)
+    # An id counts once, however often it is listed.
+    ids = library.concatenate([targets, ids], -1)
+    is_target = ids[..., 1:] == targets
+    counts = (ids[..., 1:] >= 0) & (ids[..., 1:] != ids[..., :-1]) & ~is_target
+    mask = library.concatenate([is_target.any(-1)[..., None], counts], -1)
+    # Column -1 makes the kernel refuse a row, which a device can only do there.
+    columns = library.where(is_ignored, _IGNORED, library.where(is_bad, -1, 0))[..., 0]
+    return Support(ids.clip(0, width - 1), columns, mask)
+
+
+def nll_with_options(
+    statistics: Callable[..., Any],
+    logits: Any,
+    targets: Any,
+    support: Any,
+    return_entropy: bool,
+    **settings: Any,
+) -> Any:
+    """`statistics` is the kernel of that name, or its torch operator."""
+    check_bool("return_entropy", return_entropy)
+    if targets is None:
+        raise TypeError("targets must be token ids, got None")
+    if support is not None:
+        if isinstance(logits, Rows):
+            raise TypeError("with support, logits must be an array, not Rows")
+        logits = logits if is_tensor(logits) or on_device(logits) else np.asarray(logits)
+        width = logits.shape[-1] if logits.ndim else 0
+        ids, targets, settings["mask"] = read_support(support, targets, logits, width, settings)
+        if is_tensor(logits):
+            logits = logits.gather(-1, ids)
+        else:
+            logits = library_of(logits).take_along_axis(logits, ids, -1)
+    found = statistics(logits, targets, return_entropy, **settings)
+    return found[1:] if return_entropy else found[1]
+
+
+def _library(array: Any) -> Any:
+    """torch.compile cannot follow `library_of`."""
+    return sys.modules["torch"] if is_tensor(array) else library_of(array)
+
+
+def _as_ids(values: Any, name: str, like: Any) -> Any:
+    if is_tensor(like) and is_tensor(values):
+        are_integers = not values.is_floating_point() and values.dtype != _library(like).bool
+    else:
+        values = values if on_device(values) and on_device(like) else np.asarray(values)
+        are_integers = values.dtype.kind in "iu"
+    if not are_integers:
+        raise TypeError(f"{name} must hold integers, got {values.dtype}")
+    if is_tensor(like):
+        return _library(like).as_tensor(values, device=like.device).long()
+    is_away = on_device(like) and not on_device(values)
+    return (to_device_of(like, values) if is_away else values).astype(np.int64)
