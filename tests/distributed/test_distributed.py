@@ -5,7 +5,15 @@ import pytest
 import torch
 from hypothesis import given, settings, strategies as st
 from support import strategies
-from support.ranks import directly, from_torch, in_pairs, requests, started, with_bytes
+from support.ranks import (
+    directly,
+    from_torch,
+    in_pairs,
+    requests,
+    started,
+    with_bytes,
+    with_gradient,
+)
 from support.tolerance import allowed_winners, assert_close, survivor_counts
 
 import logitkit as lk
@@ -144,6 +152,13 @@ def test_torch_tensors(ranks):
     calls = requests("sample", LOGITS, uneven(ranks), through=from_torch, seed=1, step=0)
     wanted = lk.sample(torch.from_numpy(LOGITS).bfloat16(), seed=1, step=0)
     np.testing.assert_array_equal(ranks.agreed(calls), wanted)
+
+
+def test_a_gradient_on_one_rank_raises_on_all(ranks):
+    calls = requests("nll", LOGITS, uneven(ranks), [1, 2, 3])
+    calls[0] = requests("nll", LOGITS, uneven(ranks), [1, 2, 3], through=with_gradient)[0]
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        ranks.agreed(calls)
 
 
 def test_subgroups(ranks):

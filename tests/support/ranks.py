@@ -119,6 +119,10 @@ def from_device(name, *arguments, **keywords):
     return parts if isinstance(found, tuple) else parts[0]
 
 
+def with_gradient(name, logits, *arguments, **keywords):
+    return directly(name, torch.tensor(logits, requires_grad=True), *arguments, **keywords)
+
+
 def from_torch(name, logits, *arguments, **keywords):
     found = directly(name, torch.from_numpy(logits).bfloat16(), *arguments, **keywords)
     assert isinstance(found, torch.Tensor)
