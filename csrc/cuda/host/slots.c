@@ -49,8 +49,9 @@ static size_t mask_words(const lk_mask *mask) {
 /* X(the span, the plan's array): those that a limit bounds, and those that the vocabulary does. */
 #define LK_LISTS(X)                                                                                \
     X(biases, biases)                                                                              \
-    X(end_tokens, end_tokens) X(banned.phrases, banned.phrases) X(banned.ids, banned.ids)          \
-        X(breakers.phrases, breakers.phrases) X(breakers.ids, breakers.ids)
+    X(end_tokens, end_tokens)                                                                      \
+    X(banned.phrases, banned.phrases)                                                              \
+    X(banned.ids, banned.ids) X(breakers.phrases, breakers.phrases) X(breakers.ids, breakers.ids)
 #define LK_SETS(X)                                                                                 \
     X(penalty_exempt, penalty_exempt) X(xtc_exempt, xtc_exempt) X(dry_exempt, dry_exempt)
 #define LK_BYTES(span, array) +(plan->array.count * sizeof *plan->array.items + 7) / 8 * 8
