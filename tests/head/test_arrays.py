@@ -41,6 +41,7 @@ def assert_same_lists(found, expected):
 
 @pytest.mark.parametrize("softcap", [None, 4.0])
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@torch.no_grad()
 def test_every_position_has_the_kernels_result(form, softcap):
     head, hidden = lk.Head(form(WEIGHT), bias=form(BIAS), softcap=softcap), form(HIDDEN)
     capped = softcap * np.tanh(LOGITS / softcap) if softcap else LOGITS

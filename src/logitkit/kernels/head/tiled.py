@@ -82,7 +82,7 @@ class TiledHead:
         settings |= {"logit_bias": logit_bias, "mask": mask, "errors": errors}
         check_bool("return_entropy", return_entropy)
         if targets is None:
-            raise TypeError("targets must be token ids, got None")
+            raise ValueError("targets must be token ids, got None")
         if support is not None:
             return self._nll_over(support, hidden, normalized, return_entropy, settings)
         if not return_entropy and not self._needs_operator(hidden, normalized):
