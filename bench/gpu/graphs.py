@@ -11,6 +11,13 @@ import triton
 import triton.language as tl
 from rows import rows_of
 
+WIDTH = 151_936
+OTHER_ROWS = [
+    ("real", WIDTH, "bfloat16"),
+    ("real", 32_000, "float32"),
+    ("real", 262_144, "float32"),
+    ("flat", WIDTH, "float32"),
+]
 INPUTS = 8
 
 # (logits, a step on the device)

@@ -4,11 +4,10 @@ import functools
 
 import pytest
 import torch
-from gpu.graphs import eagerly, inputs_of, plain_read, replayed
+from gpu.graphs import OTHER_ROWS, WIDTH, eagerly, inputs_of, plain_read, replayed
 
 import logitkit as lk
 
-WIDTH = 151_936
 cached_inputs = functools.lru_cache(maxsize=1)(inputs_of)
 
 
@@ -116,15 +115,7 @@ def test_gpu_goals(record, batch, work):
 
 @pytest.mark.parametrize("work", DRAWS)
 @pytest.mark.parametrize("batch", [1, 32, 256])
-@pytest.mark.parametrize(
-    ("kind", "width", "dtype"),
-    [
-        ("real", WIDTH, "bfloat16"),
-        ("real", 32_000, "float32"),
-        ("real", 262_144, "float32"),
-        ("flat", WIDTH, "float32"),
-    ],
-)
+@pytest.mark.parametrize(("kind", "width", "dtype"), OTHER_ROWS)
 def test_gpu_rows(record, kind, width, dtype, batch, work):
     compare(record, *DRAWS[work][:2], cached_inputs(kind, batch, width, getattr(torch, dtype)))
 

@@ -5,11 +5,10 @@ import functools
 import numpy as np
 import pytest
 import torch
-from gpu.graphs import eagerly, inputs_of, plain_read, replayed
+from gpu.graphs import OTHER_ROWS, WIDTH, eagerly, inputs_of, plain_read, replayed
 
 import logitkit as lk
 
-WIDTH = 151_936
 BATCHES = [1, 32, 256]
 cached_inputs = functools.lru_cache(maxsize=1)(inputs_of)
 
@@ -98,15 +97,7 @@ def test_gpu_stages(record, batch, work):
 
 @pytest.mark.parametrize("work", ["mix", "no_top_k"])
 @pytest.mark.parametrize("batch", BATCHES)
-@pytest.mark.parametrize(
-    ("kind", "width", "dtype"),
-    [
-        ("real", WIDTH, "bfloat16"),
-        ("real", 32_000, "float32"),
-        ("real", 262_144, "float32"),
-        ("flat", WIDTH, "float32"),
-    ],
-)
+@pytest.mark.parametrize(("kind", "width", "dtype"), OTHER_ROWS)
 def test_gpu_serving_rows(record, kind, width, dtype, batch, work):
     history, changes, _ = MIXES[work]
     inputs = cached_inputs(kind, batch, width, getattr(torch, dtype))

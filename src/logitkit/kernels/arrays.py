@@ -8,6 +8,8 @@ import numpy as np
 
 def library_of(array: Any) -> Any:
     """NumPy, torch or CuPy, for the functions that all three spell alike."""
+    if is_tensor(array):  # torch.compile cannot follow the general case.
+        return sys.modules["torch"]
     return sys.modules[type(array).__module__.partition(".")[0]]
 
 

@@ -44,23 +44,23 @@ def divergence_and_sums(
     size = min(p.vocab_size, q.vocab_size)
     size = size if vocab_size is None else check_integer("vocab_size", vocab_size, 1, size)
     sums = [logsumexp(x, temperature=temperature, vocab_size=size, errors=errors) for x in (p, q)]
-    of_p, of_q = sums if on_device(p) else map(np.asarray, sums)
+    sum_p, sum_q = sums if on_device(p) else map(np.asarray, sums)
     # q - p sums to 0. With it, the rounding of the two logsumexps cancels, which would else drown
     # the divergence of close models.
     terms = make_terms(
-        of_p,
+        sum_p,
         temperature=temperature,
-        logsumexp=of_p,
-        other_logsumexp=of_q,
+        logsumexp=sum_p,
+        other_logsumexp=sum_q,
         of_p=-1,
         of_log=1,
         of_q=1,
     )
     library = library_of(terms)
-    found = library.empty_like(of_p.reshape(-1))
+    found = library.empty_like(sum_p.reshape(-1))
     differentiate(p, terms, size, other=q, sums=found)
-    found = library.where(library.isnan(of_p + of_q), np.nan, found.clip(0).reshape(of_p.shape))
-    return found, of_p, of_q
+    found = library.where(library.isnan(sum_p + sum_q), np.nan, found.clip(0).reshape(sum_p.shape))
+    return found, sum_p, sum_q
 
 
 def _plain(logits: Any, errors: Errors) -> Rows:

@@ -1,6 +1,5 @@
 """Normalising over a few ids of each row, such as those that a sampler kept."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -38,7 +37,7 @@ def read_support(
             f"support must have a list of ids, and targets an id, for each row of {batch}: "
             f"got shapes {tuple(ids.shape)} and {tuple(targets.shape)}"
         )
-    library, targets = _library(ids), targets[..., None]
+    library, targets = library_of(ids), targets[..., None]
     is_ignored = targets == ignore_index
     problems = {
         f"targets must be from 0 to {width - 1}, or ignore_index": (targets < 0)
@@ -87,20 +86,15 @@ def nll_with_options(
     return found[1:] if return_entropy else found[1]
 
 
-def _library(array: Any) -> Any:
-    """torch.compile cannot follow `library_of`."""
-    return sys.modules["torch"] if is_tensor(array) else library_of(array)
-
-
 def _as_ids(values: Any, name: str, like: Any) -> Any:
     if is_tensor(like) and is_tensor(values):
-        are_integers = not values.is_floating_point() and values.dtype != _library(like).bool
+        are_integers = not values.is_floating_point() and values.dtype != library_of(like).bool
     else:
         values = values if on_device(values) and on_device(like) else np.asarray(values)
         are_integers = values.dtype.kind in "iu"
     if not are_integers:
         raise TypeError(f"{name} must hold integers, got {values.dtype}")
     if is_tensor(like):
-        return _library(like).as_tensor(values, device=like.device).long()
+        return library_of(like).as_tensor(values, device=like.device).long()
     is_away = on_device(like) and not on_device(values)
     return (to_device_of(like, values) if is_away else values).astype(np.int64)

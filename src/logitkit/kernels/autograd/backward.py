@@ -15,7 +15,12 @@ from logitkit.kernels.terms import NAMES, make_terms
 def terms_for(settings: Mapping[str, Any], logsumexp: Tensor, **columns: Any) -> Any:
     names = "temperature", "softcap", "vocab_size"
     own = {name: settings.get(name) for name in names}
-    return make_terms(logsumexp, logsumexp=logsumexp, **own, **columns)
+    targets = settings.get("targets")
+    terms = make_terms(logsumexp, logsumexp=logsumexp, target=targets, **own, **columns)
+    if targets is not None:  # Ignored rows lose all their `of_` terms, and so are never read.
+        is_ignored = terms[:, NAMES.index("target")] == settings.get("ignore_index", -100)
+        terms[:, NAMES.index("of_p") :].masked_fill_(is_ignored[:, None], 0)
+    return terms
 
 
 def offsets_for(settings: Mapping[str, Any], like: Tensor, shape: Sequence[int]) -> Tensor | None:
@@ -49,14 +54,6 @@ def coefficients(gradients: Sequence[Tensor | None], entropy: Tensor) -> dict[st
     }
 
 
-def ignoring(settings: Mapping[str, Any], terms: Any) -> Any:
-    """Ignored rows lose all their `of_` terms, and so are never read."""
-    if "targets" in settings:
-        is_ignored = terms[:, NAMES.index("target")] == settings.get("ignore_index", -100)
-        terms[:, NAMES.index("of_p") :].masked_fill_(is_ignored[:, None], 0)
-    return terms
-
-
 @torch.library.custom_op("logitkit::softmax_backward", mutates_args=())
 def softmax_backward(
     logits: Tensor,
@@ -77,7 +74,6 @@ def softmax_backward(
         settings,
         logsumexp,
         other_logsumexp=other_logsumexp,
-        target=settings.get("targets"),
         of_p=of_p,
         of_log=of_log,
         of_q=of_q,
@@ -92,7 +88,7 @@ def softmax_backward(
     if logits.ndim > 3:  # The kernel follows the strides of three axes.
         logits = logits.contiguous()
         arrays = {name: x if x is None else x.contiguous() for name, x in arrays.items()}
-    differentiate(logits, ignoring(settings, terms), width, **arrays)
+    differentiate(logits, terms, width, **arrays)
     return out
 
 

@@ -11,7 +11,6 @@ from logitkit.kernels._gradient import differentiate
 from logitkit.kernels.autograd import functions
 from logitkit.kernels.autograd.backward import (
     coefficients,
-    ignoring,
     offsets_for,
     save,
     saved,
@@ -72,14 +71,13 @@ def _backward(
     width, flat = settings["vocab_size"], states.reshape(-1, states.shape[-1])
     own = {"of_p": of_p, "of_log": of_log, "of_target": of_target}
     scaled = {name: x * scale if scale and x is not None else x for name, x in own.items()}
-    terms = ignoring(
-        settings, terms_for(settings, logsumexp, target=settings.get("targets"), **scaled)
-    )
+    terms = terms_for(settings, logsumexp, **scaled)
     offsets = offsets_for(settings, states, (*states.shape[:-1], width))
     offsets = offsets if offsets is None else offsets.reshape(-1, width)
     to_states, to_weight, to_bias = _new_gradients(states, weight, bias, scale, wanted)
     to_weight[width if len(flat) else 0 :] = 0
-    layer, wide = Layer(TorchMatrix(weight), None, bias, scale, None), _wide(weight)
+    layer = Layer(TorchMatrix(weight), None, bias, scale, None)
+    wide = layer.matrix.wide_dtype
     bias_sums = torch.zeros_like(to_bias, dtype=wide)
     height = max(min(_BLOCK_POSITIONS, _BLOCK_FEATURES // flat.shape[1], len(flat)), 1)
     room = DEVICE_ROWS_BYTES if states.is_cuda else 2 * SLICE_BYTES
@@ -104,10 +102,6 @@ def _backward(
         if sums is not None:
             to_states.view(flat.shape)[rows] = sums
     return to_states, to_weight, to_bias.copy_(bias_sums)
-
-
-def _wide(weight: Tensor) -> torch.dtype:
-    return torch.promote_types(weight.dtype, torch.float32)
 
 
 def _new_gradients(
