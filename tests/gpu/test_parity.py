@@ -147,3 +147,12 @@ def test_filters_keep_few_tokens_or_many(cuts):
     assert survivors.min() < 100
     assert survivors.max() > 300
     np.testing.assert_array_equal(to_host(lk.filter_logits(put(logits), **cuts)), wanted)
+
+
+@pytest.mark.parametrize("k", [257, 1000, 1024, 3000])
+@pytest.mark.parametrize("kind", ["peaked", "flat", "tied", "masked"])
+def test_long_top_lists_equal_the_cpus(kind, k):
+    logits = rows_of(kind, WIDTH)[[0, -1]]
+    for settings in {}, {"softcap": 30.0, "logit_bias": {9: -3.0, WIDTH - 1: 40.0}}:
+        found = lk.top_k(put(logits), k, **settings)[0]
+        np.testing.assert_array_equal(to_host(found), lk.top_k(logits, k, **settings)[0])

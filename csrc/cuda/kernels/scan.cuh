@@ -338,6 +338,7 @@ NOINLINE void scan_again() {
 
 /* Bans the tokens for which `drops(token)` holds, in the blocks that reach `floor`. */
 template <class Drops> DEVICE void drop_tokens(double floor, Drops drops) {
+    __syncthreads(); /* Other warps may still be reading the marks. */
     visit_blocks(top_reaching(floor), true, [&](int block, double *y) {
         uint32_t dropped = 0;
 #pragma unroll 1

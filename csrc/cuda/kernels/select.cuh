@@ -180,10 +180,36 @@ NOINLINE Token first_reaching(double floor, Token last, Lineup lineup, double ta
     return NO_TOKEN;
 }
 
+/* Raises a floor that many more than k tokens reach, to a little under the k-th. The best tokens
+ * share few blocks, so the blocks' tops give a poor floor for a large k. */
+NOINLINE double raise_floor(double floor, int k, Token last) {
+    const float top = row.top, scale = (LK_LIST - 1) / fminf(top - (float)floor, 32);
+    if (!(scale < 1e30f)) return floor;
+    __syncthreads();
+    workspace.whole[2 * thread()] = workspace.whole[2 * thread() + 1] = 0;
+    __syncthreads();
+    auto add = [&](float y) {
+        const float depth = (top - y) * scale;
+        if (depth >= 0 && depth < LK_LIST) atomicAdd(&workspace.whole[(int)depth], 1);
+    };
+    visit_range(
+        floor, last,
+        [&](int, const float *x) {
+#pragma unroll
+            for (int i = 0; i < PER_LANE; i++) add(x[i]);
+        },
+        [&](Token token) { add(lk_narrow(token.y)); });
+    __syncthreads();
+    const int bucket =
+        cross(workspace.whole[2 * thread()], workspace.whole[2 * thread() + 1], 0, k, false).index;
+    return fmax(floor, top - (bucket + 1.01) / scale);
+}
+
 /* Sorts the first k tokens up to `last` into `tokens`, and returns their count. If they would not
  * fit, it only moves `last` to the k-th, and returns 0. */
 NOINLINE int list_first(int k, Token &last, Token *tokens, int room) {
     double floor = guess_floor(k);
+    if (k > LK_LIST / 4) floor = raise_floor(floor, k, last);
     int count = collect(floor, last, tokens, room);
     if (count < k && floor > last.y) count = collect(floor = -INFINITY, last, tokens, room);
     if (count > room) {
