@@ -83,6 +83,7 @@ typedef struct lk_backend {
 
     lk_status (*attend)(lk_call *call, const lk_attention *attention);
     lk_status (*differentiate)(lk_call *call, const lk_gradient *gradient);
+    lk_status (*multiply_listed)(lk_call *call, const lk_listed *listed);
     /* Results never depend on it, and tests show that. `cluster_size` thread blocks read each row,
      * or as many as suit the batch if it is 0. `split` launches as on GPUs without clusters. */
     void (*set_shape)(int32_t cluster_size, bool split);

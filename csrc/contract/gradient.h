@@ -2,19 +2,29 @@
 #pragma once
 
 #include <stdbool.h>
+#include <string.h>
 
 #include "layout.h"
 #include "rules.h"
 
 /* A row's constants. With p its softmax, and q that of another row (q and log q are both 0 if
  * there is none), a token's term is
- *     of_p * p + of_log * p * (log p - log q) + of_q * q + upstream + of_target * [id == target],
+ *     of_p * p + of_log * p * (log p - log q) + of_q * q + upstream - of_target * [id == target],
  * and its gradient is that times the slope of y / temperature. */
 typedef struct lk_terms {
     double temperature, softcap, vocab_size; /* 0 is off for the last two */
-    double logsumexp, other_logsumexp, target;
+    double logsumexp, other_logsumexp, target, ignore_index;
     double of_p, of_log, of_q, of_target;
 } lk_terms;
+
+#define LK_TERM_COUNT ((int)(sizeof(lk_terms) / sizeof(double)))
+
+/* One of those constants: `value` in all rows, or else a float64 for each, `stride` bytes apart. */
+typedef struct lk_term {
+    const char *data;
+    int64_t stride;
+    double value;
+} lk_term;
 
 /* [outer, inner, token], with strides in bytes. `data` is NULL if there is none. */
 typedef struct lk_strided {
@@ -24,11 +34,12 @@ typedef struct lk_strided {
 } lk_strided;
 
 typedef struct lk_gradient {
-    lk_strided logits, other, upstream;
+    lk_strided logits, upstream;
+    lk_strided other;   /* A row that has it has no upstream, offsets, softcap or target. */
     lk_strided offsets; /* biases, and -inf for what is masked */
     lk_strided out;     /* of the logits' dtype, with contiguous tokens; it may be the logits */
     double *sums;       /* in place of `out`, the sum of each row's terms */
-    const lk_terms *terms;
+    lk_term terms[LK_TERM_COUNT];
     int64_t count, inner, width;
     int64_t first_id; /* of column 0 */
 } lk_gradient;
@@ -36,6 +47,19 @@ typedef struct lk_gradient {
 LK_INLINE lk_strided lk_strided_row(lk_strided all, int64_t row, int64_t inner) {
     if (all.data) all.data += row / inner * all.strides[0] + row % inner * all.strides[1];
     return all;
+}
+
+/* An ignored row loses all its `of_` terms, and so is never read. */
+LK_INLINE lk_terms lk_terms_of_row(const lk_gradient *job, int64_t row) {
+    double values[LK_TERM_COUNT];
+    for (int i = 0; i < LK_TERM_COUNT; i++) {
+        const lk_term *term = &job->terms[i];
+        values[i] = term->data ? *(const double *)(term->data + row * term->stride) : term->value;
+    }
+    lk_terms by;
+    memcpy(&by, values, sizeof by);
+    if (by.target == by.ignore_index) by.of_p = by.of_log = by.of_q = by.of_target = 0;
+    return by;
 }
 
 /* The columns that must be read. The rest have no gradient. */
@@ -111,3 +135,12 @@ LK_INLINE lk_float_terms lk_float_terms_of(const lk_gradient *job, const lk_term
                             lk_float_scale_of(by->other_logsumexp, by->temperature)};
     return found;
 }
+
+/* Products with listed rows of a matrix, whose axes are the last two of an lk_strided. Either
+ *     out[i, j] = factors[i] . matrix[ids[i, j]], for `count` rows of k ids, or with `starts`
+ *     out[i] = the sum of factors[j] * matrix[ids[j]], for j from starts[i] to starts[i + 1]. */
+typedef struct lk_listed {
+    lk_strided matrix, factors, out;
+    const int64_t *ids, *starts;
+    int64_t count, k, features;
+} lk_listed;

@@ -6,6 +6,7 @@
 #include "kernels/decide.cuh"
 #include "kernels/edit.cuh"
 #include "kernels/gradient.cuh"
+#include "kernels/listed.cuh"
 #include "kernels/statistics.cuh"
 
 const int32_t lk_cuda_device_type = LK_DEVICE_TYPE;
@@ -101,6 +102,15 @@ const char *lk_cuda_differentiate(lk_queue queue, const lk_gradient *given) {
     if (blocks > INT32_MAX) return "the batch is too large for one launch";
     return platform::launch(FOR_DTYPE(differentiate, given->logits.dtype), {blocks, LK_THREADS},
                             queue.stream, *given);
+}
+
+const char *lk_cuda_multiply_listed(lk_queue queue, const lk_listed *given) {
+    platform::DeviceGuard scope(queue.device);
+    if (scope.failure) return scope.failure;
+    const lk_dtype dtype = given->matrix.dtype;
+    return platform::launch(given->starts ? FOR_DTYPE(sum_listed, dtype)
+                                          : FOR_DTYPE(multiply_listed, dtype),
+                            {given->count, LISTED_THREADS}, queue.stream, *given);
 }
 
 bool lk_cuda_is_capturing(lk_queue queue) {

@@ -36,6 +36,7 @@ const char *lk_cuda_launch(lk_queue queue, lk_cuda_kernel kernel, const lk_job *
 bool lk_cuda_adjusts_at_once(const lk_job *job);
 const char *lk_cuda_attend(lk_queue queue, const lk_attention *attention);
 const char *lk_cuda_differentiate(lk_queue queue, const lk_gradient *gradient);
+const char *lk_cuda_multiply_listed(lk_queue queue, const lk_listed *listed);
 void lk_cuda_plan_slot(lk_slot *slot);
 bool lk_cuda_is_capturing(lk_queue queue);
 /* Whole words. They travel as kernel arguments, which never waits and can be captured. */

@@ -190,7 +190,7 @@ class Gradients:
     def test_head(self, place, monkeypatch, work, dtype):
         from logitkit.kernels.autograd import head
 
-        for name in "DEVICE_ROWS_BYTES", "SLICE_BYTES":  # so that there are several tiles
+        for name in "_DEVICE_BYTES", "SLICE_BYTES":  # so that there are several tiles
             monkeypatch.setattr(head, name, 1024)
         monkeypatch.setattr(head, "_BLOCK_POSITIONS", 4)
         settings = {"temperature": 0.8} | ({} if work == "support" else {"logit_bias": {4: 1.0}})
@@ -242,27 +242,27 @@ class Gradients:
         assert gradcheck(lambda x, weight: lk.Head(weight).nll(x, targets % 2), [p, q])
 
     def test_opcheck(self, place):
-        from logitkit.kernels.autograd import head, operators
+        from logitkit.kernels.autograd import head, operators  # noqa: F401 (they register)
         from logitkit.kernels.autograd.settings import pack
 
         p, q = (normal(2, 2100, seed=seed).float().to(place).requires_grad_() for seed in range(2))
-        ids = torch.tensor([1, 0], device=place)
+        ids, ops = torch.tensor([1, 0], device=place), torch.ops.logitkit
         for operator, *arguments in [
-            (operators.statistics, p, True, True, *pack({"targets": ids, "temperature": 0.5})),
-            (operators.log_softmax, p, *pack({})),
-            (operators.softcap, p, *pack({"softcap": 2.0})),
-            (operators.top_logprobs, p, 3, *pack({})),
-            (operators.merge, [p, q], [1.0, 2.0], True, *pack({})),
+            (ops.statistics, p, True, True, *pack({"targets": ids, "temperature": 0.5})),
+            (ops.log_softmax, p, *pack({})),
+            (ops.softcap, p, *pack({"softcap": 2.0})),
+            (ops.top_logprobs, p, 3, *pack({})),
+            (ops.merge, [p, q], [1.0, 2.0], "probs", *pack({})),
             (
-                operators.kl_divergence,
+                ops.kl_divergence,
                 p,
                 q,
                 *pack({"temperature": 1, "vocab_size": None, "errors": "raise"}),
             ),
-            (operators.sample, p.detach(), False, *pack({"seed": 2**64 - 1, "step": 0})),
-            (head.listed_product, p, q, ids.expand(2, 2)),
+            (ops.sample, p.detach(), False, *pack({"seed": 2**64 - 1, "step": 0})),
+            (ops.listed_product, p, q, ids.expand(2, 2)),
             (
-                head._statistics,
+                ops.head_statistics,
                 p,
                 True,
                 False,
@@ -272,7 +272,7 @@ class Gradients:
                 *pack({"targets": ids, "softcap": None, "vocab_size": 2}),
             ),
         ]:
-            torch.library.opcheck(operator, tuple(arguments))
+            torch.library.opcheck(operator.default, tuple(arguments))
 
     def test_one_compiled_graph(self, place):
         weight = normal(WIDTH, 16).float().to(place).requires_grad_()

@@ -111,7 +111,7 @@ static double wide_gradient(const lk_gradient *row, const lk_terms *by, int32_t 
     doubles_from(&row->upstream, first, count, added);
     vf narrow = {0};
     for (int i = 0; i < count; i++) {
-        added[i] += target[i] > 0 ? by->of_target : 0;
+        added[i] -= target[i] > 0 ? by->of_target : 0;
         sum += x[i] = lk_gradient_at(row, by, x[i], other[i], offsets[i], added[i]);
         narrow[i] = lk_narrow(x[i]);
     }
@@ -128,8 +128,8 @@ static void gradient(const lk_gradient *job, int64_t index) {
     lk_gradient row = *job;
     lk_strided *arrays[] = {&row.logits, &row.other, &row.upstream, &row.offsets, &row.out};
     for (int i = 0; i < 5; i++) *arrays[i] = lk_strided_row(*arrays[i], index, job->inner);
-    const int32_t end = lk_columns_with_gradient(job, &job->terms[index]);
-    const lk_terms by = lk_checked_terms(job->terms[index]);
+    const lk_terms given = lk_terms_of_row(job, index), by = lk_checked_terms(given);
+    const int32_t end = lk_columns_with_gradient(job, &given);
     const bool is_narrow = lk_suits_float32(job, &by);
     const lk_float_terms narrow = is_narrow ? lk_float_terms_of(job, &by) : (lk_float_terms){0};
     const lk_dtype dtype = row.logits.dtype;
@@ -156,7 +156,7 @@ static void gradient(const lk_gradient *job, int64_t index) {
             continue;
         }
         const vf offsets = floats_from(&row.offsets, first, count);
-        const vf added = floats_from(&row.upstream, first, count) +
+        const vf added = floats_from(&row.upstream, first, count) -
                          v_select(is_target > 0, v_splat((float)by.of_target), v_splat(0));
         vf found =
             gradient_at(&narrow, row.other.data, row.sums, floats_from(&row.logits, first, count),

@@ -229,10 +229,16 @@ static lk_status differentiate(lk_call *call, const lk_gradient *gradient) {
     return task.status;
 }
 
+static lk_status multiply_listed(lk_call *call, const lk_listed *listed) {
+    lk_task task = lk_task_of(call, NULL);
+    lk_check_cuda(&task, lk_cuda_multiply_listed(task.queue, listed));
+    return task.status;
+}
+
 __attribute__((visibility("default"))) const lk_backend *lk_cuda_backend(void) {
     static lk_backend backend = {
-        0,      run,           lk_size_slots, lk_write_slot, lk_read_slot, lk_edit_slots,
-        attend, differentiate, set_shape};
+        0,      run,           lk_size_slots,   lk_write_slot, lk_read_slot, lk_edit_slots,
+        attend, differentiate, multiply_listed, set_shape};
     backend.device_type = lk_cuda_device_type;
     return &backend;
 }

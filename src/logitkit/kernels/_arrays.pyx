@@ -6,6 +6,7 @@ import numpy as np
 
 from logitkit.checks import MAX_ROWS, bounded_list
 
+from cpython.object cimport PyObject_Call
 from libc.stdint cimport int64_t, uintptr_t
 
 from logitkit.kernels._dlpack cimport DL_CPU, device_tensor, host_tensor
@@ -89,6 +90,28 @@ cdef object torch_if_tensor(object value):
         return None
     torch = loaded_modules.get("torch")
     return torch if torch is not None and isinstance(value, torch.Tensor) else None
+
+
+cdef bint requires_grad(object value, bint of_items) except -1:
+    if value is None or type(value) is int or type(value) is float:
+        return False
+    if of_items and isinstance(value, (list, tuple)):
+        return any([requires_grad(each, False) for each in value])
+    return getattr(value, "requires_grad", False)
+
+
+def call_unless_gradient(kernel, tuple arguments, dict keywords, bint has_none):
+    """The kernel's result; None if autograd must see the call."""
+    cdef bint found = False, takes_lists
+    if not has_none:
+        takes_lists = kernel.__name__ == "merge"
+        for value in arguments:
+            found |= requires_grad(value, takes_lists)
+        for value in keywords.values():
+            found |= requires_grad(value, takes_lists)
+    if found and loaded_modules["torch"].is_grad_enabled():
+        return None
+    return PyObject_Call(kernel, arguments, keywords)
 
 
 def like(source, result):

@@ -46,6 +46,17 @@ cdef extern from "common/backend.h":
         float scale, softcap
         const float *sinks
 
+    ctypedef struct lk_strided:
+        char *data
+        int64_t strides[3]
+        c.lk_dtype dtype
+
+    ctypedef struct lk_listed:
+        lk_strided matrix, factors, out
+        const int64_t *ids
+        const int64_t *starts
+        int64_t count, k, features
+
     ctypedef struct lk_results:
         double *numbers
         int64_t *ranks
@@ -61,6 +72,7 @@ cdef extern from "common/backend.h":
         c.lk_status (*read_slot)(c.lk_call *, int64_t, c.lk_sampler *, int64_t) noexcept nogil
         c.lk_status (*edit_slots)(c.lk_call *, int64_t, const int64_t *, int64_t width) noexcept
         c.lk_status (*attend)(c.lk_call *, const lk_attention *) noexcept
+        c.lk_status (*multiply_listed)(c.lk_call *, const lk_listed *) noexcept
         void (*set_shape)(int32_t cluster_size, bint split) noexcept
 
     ctypedef struct lk_launch_context:

@@ -7,7 +7,7 @@ import numpy as np
 from logitkit.checks import Errors, check_integer
 from logitkit.kernels._arrays import like
 from logitkit.kernels._gradient import differentiate
-from logitkit.kernels._ops import filter_logits, logsumexp
+from logitkit.kernels._ops import filter_logits, statistics
 from logitkit.kernels._rows import Rows, on_device
 from logitkit.kernels.arrays import library_of
 from logitkit.kernels.terms import make_terms
@@ -43,20 +43,15 @@ def divergence_and_sums(
         )
     size = min(p.vocab_size, q.vocab_size)
     size = size if vocab_size is None else check_integer("vocab_size", vocab_size, 1, size)
-    sums = [logsumexp(x, temperature=temperature, vocab_size=size, errors=errors) for x in (p, q)]
+    settings = {"temperature": temperature, "vocab_size": size, "errors": errors}
+    sums = [statistics(x, **settings)[0] for x in (p, q)]
     sum_p, sum_q = sums if on_device(p) else map(np.asarray, sums)
     # q - p sums to 0. With it, the rounding of the two logsumexps cancels, which would else drown
     # the divergence of close models.
     terms = make_terms(
-        sum_p,
-        temperature=temperature,
-        logsumexp=sum_p,
-        other_logsumexp=sum_q,
-        of_p=-1,
-        of_log=1,
-        of_q=1,
+        sum_p, temperature=temperature, other_logsumexp=sum_q, of_p=-1, of_log=1, of_q=1
     )
-    library = library_of(terms)
+    library = library_of(sum_p)
     found = library.empty_like(sum_p.reshape(-1))
     differentiate(p, terms, size, other=q, sums=found)
     found = library.where(library.isnan(sum_p + sum_q), np.nan, found.clip(0).reshape(sum_p.shape))

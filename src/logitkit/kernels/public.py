@@ -3,12 +3,13 @@ must see the call. They are Python functions, since torch.compile cannot trace a
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from numpy import ndarray
 
 from logitkit.kernels import _ops, divergence
-from logitkit.kernels.arrays import is_compiling, needs_gradient
+from logitkit.kernels._arrays import call_unless_gradient
+from logitkit.kernels.arrays import is_compiling
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -20,24 +21,18 @@ def _public(kernel: Callable[_P, _R], *, gives_tokens: bool = False) -> Callable
 
     @functools.wraps(kernel)
     def function(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
-        if arguments and type(arguments[0]) is ndarray and is_unary:
-            return kernel(*arguments, **keywords)
-        if is_compiling() or (not gives_tokens and _any_needs_gradient(name, arguments, keywords)):
-            from logitkit.kernels.autograd import functions
+        is_numpy = is_unary and len(arguments) > 0 and type(arguments[0]) is ndarray
+        if is_numpy or not is_compiling():
+            result: _R = call_unless_gradient(kernel, arguments, keywords, gives_tokens or is_numpy)
+            if result is not None:
+                return result
+        from logitkit.kernels.autograd import functions
 
-            result: _R = getattr(functions, name)(*arguments, **keywords)
-            return result
-        return kernel(*arguments, **keywords)
+        result = getattr(functions, name)(*arguments, **keywords)
+        return result
 
     function.__module__ = __name__  # For pickle.
     return function
-
-
-def _any_needs_gradient(name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-    values = [*arguments, *keywords.values()]
-    if name == "merge":
-        values += [each for value in values if isinstance(value, list | tuple) for each in value]
-    return needs_gradient(*values)
 
 
 sample = _public(_ops.sample, gives_tokens=True)

@@ -13,11 +13,15 @@ _IGNORED = -100
 
 
 class Support(NamedTuple):
-    """Each row's target and then its other ids, with what makes `nll` read those as a whole row."""
+    """Each row's ids, with what makes `nll` read their logits as a whole row."""
 
     ids: Any
     columns: Any
-    mask: Any
+    """Where the targets are among them."""
+    counts: Any
+
+    def hide_padding(self, logits: Any) -> Any:
+        return library_of(logits).where(self.counts, logits, -np.inf)
 
 
 def read_support(
@@ -37,27 +41,30 @@ def read_support(
             f"support must have a list of ids, and targets an id, for each row of {batch}: "
             f"got shapes {tuple(ids.shape)} and {tuple(targets.shape)}"
         )
-    library, targets = library_of(ids), targets[..., None]
-    is_ignored = targets == ignore_index
-    problems = {
-        f"targets must be from 0 to {width - 1}, or ignore_index": (targets < 0)
-        | (targets >= width),
-        f"support must hold ids from 0 to {width - 1}, or -1": (ids < -1) | (ids >= width),
-    }
-    is_bad = library.zeros_like(is_ignored)
-    for message, found in problems.items():
-        is_bad = is_bad | (found.any(-1)[..., None] & ~is_ignored)
-        if not is_compiling() and not on_device(ids) and is_bad.any():
-            raise ValueError(f"row {np.flatnonzero(np.asarray(is_bad))[0]}: {message}")
-    ids = ids.sort(-1).values if is_tensor(ids) else library.sort(ids, -1)
-    # An id counts once, however often it is listed.
-    ids = library.concatenate([targets, ids], -1)
-    is_target = ids[..., 1:] == targets
-    counts = (ids[..., 1:] >= 0) & (ids[..., 1:] != ids[..., :-1]) & ~is_target
-    mask = library.concatenate([is_target.any(-1)[..., None], counts], -1)
-    # Column -1 makes the kernel refuse a row, which a device can only do there.
-    columns = library.where(is_ignored, _IGNORED, library.where(is_bad, -1, 0))[..., 0]
-    return Support(ids.clip(0, width - 1), columns, mask)
+    library, ids, is_ignored = library_of(ids), _sorted_and_padded(ids), targets == ignore_index
+    bad_target = targets.clip(0, width - 1) != targets
+    bad_id = (ids.clip(-1, width - 1) != ids).any(-1)
+    if not is_compiling() and not on_device(ids):
+        for is_bad, message in [
+            (bad_target, f"targets must be from 0 to {width - 1}, or ignore_index"),
+            (bad_id, f"support must hold ids from 0 to {width - 1}, or -1"),
+        ]:
+            if len(rows := np.flatnonzero(np.asarray(is_bad & ~is_ignored))):
+                raise ValueError(f"row {rows[0]}: {message}")
+    # A target that is not listed gets column 0, which is padding. Column -1 makes the kernel refuse
+    # a row, which a device can only do there.
+    columns = library.where(bad_target | bad_id, -1, (1 * (ids == targets[..., None])).argmax(-1))
+    counts = ids > library.roll(ids, 1, -1)  # An id counts once, however often it is listed.
+    return Support(ids.clip(0, width - 1), library.where(is_ignored, _IGNORED, columns), counts)
+
+
+def _sorted_and_padded(ids: Any) -> Any:
+    """With at least one -1 in front, to a length at which a GPU's rows are aligned."""
+    library, front = library_of(ids), 8 - ids.shape[-1] % 8
+    if is_tensor(ids):
+        return library.nn.functional.pad(ids.sort(-1).values, (front, 0), value=-1)
+    widths = [(0, 0)] * (ids.ndim - 1) + [(front, 0)]
+    return library.pad(library.sort(ids, -1), widths, constant_values=-1)
 
 
 def nll_with_options(
@@ -77,11 +84,12 @@ def nll_with_options(
             raise TypeError("with support, logits must be an array, not Rows")
         logits = logits if is_tensor(logits) or on_device(logits) else np.asarray(logits)
         width = logits.shape[-1] if logits.ndim else 0
-        ids, targets, settings["mask"] = read_support(support, targets, logits, width, settings)
+        listed = read_support(support, targets, logits, width, settings)
         if is_tensor(logits):
-            logits = logits.gather(-1, ids)
+            logits = logits.gather(-1, listed.ids)
         else:
-            logits = library_of(logits).take_along_axis(logits, ids, -1)
+            logits = library_of(logits).take_along_axis(logits, listed.ids, -1)
+        logits, targets = listed.hide_padding(logits), listed.columns
     found = statistics(logits, targets, return_entropy, **settings)
     return found[1:] if return_entropy else found[1]
 

@@ -8,19 +8,16 @@ from torch import Tensor
 
 from logitkit.kernels import filter_logits
 from logitkit.kernels._gradient import differentiate
+from logitkit.kernels.autograd.library import operator
 from logitkit.kernels.autograd.settings import Number, unpack
-from logitkit.kernels.terms import NAMES, make_terms
+from logitkit.kernels.terms import Terms, make_terms
 
 
-def terms_for(settings: Mapping[str, Any], logsumexp: Tensor, **columns: Any) -> Any:
-    names = "temperature", "softcap", "vocab_size"
-    own = {name: settings.get(name) for name in names}
-    targets = settings.get("targets")
-    terms = make_terms(logsumexp, logsumexp=logsumexp, target=targets, **own, **columns)
-    if targets is not None:  # Ignored rows lose all their `of_` terms, and so are never read.
-        is_ignored = terms[:, NAMES.index("target")] == settings.get("ignore_index", -100)
-        terms[:, NAMES.index("of_p") :].masked_fill_(is_ignored[:, None], 0)
-    return terms
+def terms_for(settings: Mapping[str, Any], logsumexp: Tensor, **terms: Any) -> Terms:
+    terms |= {name: settings.get(name) for name in ("temperature", "softcap", "vocab_size")}
+    if (targets := settings.get("targets")) is not None:
+        terms |= {"target": targets, "ignore_index": settings.get("ignore_index", -100)}
+    return make_terms(logsumexp, **terms)
 
 
 def offsets_for(settings: Mapping[str, Any], like: Tensor, shape: Sequence[int]) -> Tensor | None:
@@ -50,11 +47,11 @@ def coefficients(gradients: Sequence[Tensor | None], entropy: Tensor) -> dict[st
     return {
         "of_p": sum(parts[1:], parts[0]) if parts else None,
         "of_log": None if to_entropy is None else -to_entropy,
-        "of_target": None if to_nll is None else -to_nll,
+        "of_target": to_nll,
     }
 
 
-@torch.library.custom_op("logitkit::softmax_backward", mutates_args=())
+@operator("softmax_backward", lambda logits, *_: logits.new_empty(logits.shape))
 def softmax_backward(
     logits: Tensor,
     logsumexp: Tensor,
@@ -92,11 +89,6 @@ def softmax_backward(
     return out
 
 
-@softmax_backward.register_fake
-def _(logits: Tensor, *_others: Any) -> Tensor:
-    return logits.new_empty(logits.shape)
-
-
 def gradient_of(
     logits: Tensor,
     logsumexp: Tensor,
@@ -121,8 +113,6 @@ def save(context: Any, inputs: Sequence[Any], *tensors: Tensor | None) -> None:
     """Keeps these tensors, and the packed settings with which the inputs end."""
     *_, layout, numbers, own = inputs
     context.settings, context.count = (layout, numbers), len(tensors)
-    # torch's rule for an argument's "no gradient" is a list only for a list of tensors.
-    context.unused = None, None if numbers else [], [None] * len(own)
     context.set_materialize_grads(False)
     context.save_for_backward(*tensors, *own)
 

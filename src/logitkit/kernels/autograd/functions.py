@@ -109,12 +109,10 @@ def merge(
     **settings: Any,
 ) -> Any:
     _refuse_out(out)
-    if mode not in ("logits", "probs"):
-        raise ValueError(f'mode must be "logits" or "probs", got {mode!r}')
     weights = [1.0] * len(rows) if weights is None else list(weights)
     refuse_gradient("weights", *weights)
     own = packed(settings, *rows)
-    return operators.merge(list(rows), [float(each) for each in weights], mode == "probs", *own)
+    return operators.merge(list(rows), [float(each) for each in weights], str(mode), *own)
 
 
 def kl_divergence(

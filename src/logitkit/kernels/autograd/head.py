@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, embedding_bag, linear
+from torch.nn.functional import linear
 
 from logitkit.kernels._gradient import differentiate
 from logitkit.kernels.autograd import functions
@@ -16,10 +16,11 @@ from logitkit.kernels.autograd.backward import (
     saved,
     terms_for,
 )
+from logitkit.kernels.autograd.library import operator
+from logitkit.kernels.autograd.listed import listed_product
 from logitkit.kernels.autograd.operators import (
     Three,
     fake_statistics,
-    operator,
     three_results,
     used,
 )
@@ -27,32 +28,37 @@ from logitkit.kernels.autograd.settings import Number, unpack
 from logitkit.kernels.head.blocks import even_spans
 from logitkit.kernels.head.layer import Layer
 from logitkit.kernels.head.matrix import TorchMatrix
-from logitkit.kernels.head.tiled import DEVICE_ROWS_BYTES, SLICE_BYTES, TiledHead
+from logitkit.kernels.head.tiled import SLICE_BYTES, TiledHead
 
 # A block's gradient for the weight is summed inside one product, so blocks should be tall.
 _BLOCK_POSITIONS, _BLOCK_FEATURES = 8192, 2**24
+# For a GPU's tile of logits, and the sums of the states' gradient.
+_DEVICE_BYTES = 240 * 10**6
 
 
-@operator("head_statistics")
-def _statistics(
+def _new_gradients(
     states: Tensor,
-    has_nll: bool,
-    has_entropy: bool,
     weight: Tensor,
     bias: Tensor | None,
-    scale: float | None,
-    layout: str,
-    numbers: Sequence[Number],
-    tensors: Sequence[Tensor],
-) -> tuple[Tensor, Tensor, Tensor]:
-    settings = unpack(layout, numbers, tensors)
-    layer = Layer(TorchMatrix(weight), None, bias, scale, settings.pop("softcap"))
-    head = TiledHead(layer, settings.pop("vocab_size"))
-    found = head.whole_statistics(states, True, {"with_entropy": has_entropy, **settings})
-    return three_results(found, states, has_nll)
+    _scale: object,
+    wanted: Sequence[bool],
+    *_: Any,
+) -> Three:
+    return (
+        states.new_empty(states.shape if wanted[0] else 0),
+        weight.new_empty(weight.shape if wanted[1] else 0),
+        bias.new_empty(bias.shape) if wanted[2] and bias is not None else weight.new_empty(0),
+    )
 
 
-@operator("head_backward")
+def _add_product(sums: Tensor, tile: Tensor, weight: Tensor) -> None:
+    if sums.is_cuda and sums.dtype != tile.dtype:
+        torch.addmm(sums, tile, weight, out_dtype=sums.dtype, out=sums)
+    else:
+        sums += tile @ weight
+
+
+@operator("head_backward", _new_gradients)
 def _backward(
     states: Tensor,
     weight: Tensor,
@@ -80,21 +86,25 @@ def _backward(
     wide = layer.matrix.wide_dtype
     bias_sums = torch.zeros_like(to_bias, dtype=wide)
     height = max(min(_BLOCK_POSITIONS, _BLOCK_FEATURES // flat.shape[1], len(flat)), 1)
-    room = DEVICE_ROWS_BYTES if states.is_cuda else 2 * SLICE_BYTES
+    room = (
+        _DEVICE_BYTES - height * flat.shape[1] * wide.itemsize
+        if states.is_cuda
+        else 2 * SLICE_BYTES
+    )
     spans = even_spans(width, max(room // weight.itemsize // height, 1))
     memory = states.new_empty(height * spans[0].stop)
     for rows in even_spans(len(flat), height) if len(flat) else ():
-        block = flat[rows]
+        block, own_terms = flat[rows], terms.of_rows(rows)
         sums = torch.zeros_like(block, dtype=wide) if wanted[0] else None
         for span in spans:
             tile = memory[: len(block) * (span.stop - span.start)].view(len(block), -1)
             layer.fill(block, span.start, tile)
             own_offsets = None if offsets is None else offsets[rows, span]
             differentiate(
-                tile, terms[rows], tile.shape[1], out=tile, offsets=own_offsets, first_id=span.start
+                tile, own_terms, tile.shape[1], out=tile, offsets=own_offsets, first_id=span.start
             )
             if sums is not None:
-                sums += tile @ weight[span]
+                _add_product(sums, tile, weight[span])
             if wanted[1]:
                 to_weight[span].addmm_(tile.T, block, beta=bool(rows.start))
             if wanted[2]:
@@ -102,21 +112,6 @@ def _backward(
         if sums is not None:
             to_states.view(flat.shape)[rows] = sums
     return to_states, to_weight, to_bias.copy_(bias_sums)
-
-
-def _new_gradients(
-    states: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    _scale: object,
-    wanted: Sequence[bool],
-    *_: Any,
-) -> Three:
-    return (
-        states.new_empty(states.shape if wanted[0] else 0),
-        weight.new_empty(weight.shape if wanted[1] else 0),
-        bias.new_empty(bias.shape) if wanted[2] and bias is not None else weight.new_empty(0),
-    )
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Three) -> None:
@@ -133,56 +128,27 @@ def _differentiate(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
     to_states, *others = (
         x if is_wanted else None for x, is_wanted in zip(found, wanted, strict=True)
     )
-    return to_states, None, None, *others, None, *ctx.unused
+    return to_states, None, None, *others
 
 
-_statistics.register_fake(lambda states, *others: fake_statistics(states, *others[:2]))
-_statistics.register_autograd(_differentiate, setup_context=_save)
-_backward.register_fake(_new_gradients)
-
-
-@operator("listed_product")
-def listed_product(states: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
-    """[position, k]: each state times the rows of the weight that its ids name."""
-    out = states.new_empty(ids.shape)
-    room = DEVICE_ROWS_BYTES if states.is_cuda else SLICE_BYTES // 8
-    for rows in even_spans(len(ids), max(room // (ids.shape[1] * weight[0].nbytes), 1)):
-        torch.bmm(embedding(ids[rows], weight), states[rows, :, None], out=out[rows, :, None])
-    return out
-
-
-@operator("listed_product_backward")
-def _listed_backward(
-    upstream: Tensor, states: Tensor, weight: Tensor, ids: Tensor, for_weight: bool
-) -> Tensor:
-    """Either gradient is a bag of rows for each of its own, so nothing is stored for each id."""
-    if not for_weight:
-        return embedding_bag(ids, weight, mode="sum", per_sample_weights=upstream.contiguous())
-    shares, tokens = upstream.reshape(-1), len(weight)
-    # Padding has no share, and is spread out so that no bag gets long.
-    spread = torch.arange(len(shares), device=ids.device) % tokens
-    keys, order = ids.reshape(-1).where(shares != 0, spread).int().sort(stable=True)
-    starts = torch.searchsorted(keys, torch.arange(tokens, dtype=keys.dtype, device=ids.device))
-    positions = order // ids.shape[1]
-    return embedding_bag(positions, states, starts, mode="sum", per_sample_weights=shares[order])
-
-
-def _differentiate_listed(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
-    return *(
-        _listed_backward(upstream, *ctx.saved_tensors, bool(i)) if ctx.needs_input_grad[i] else None
-        for i in range(2)
-    ), None
-
-
-listed_product.register_fake(lambda states, _weight, ids: states.new_empty(ids.shape))
-listed_product.register_autograd(
-    _differentiate_listed, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
-)
-_listed_backward.register_fake(
-    lambda _upstream, states, weight, _ids, for_weight: states.new_empty(
-        weight.shape if for_weight else states.shape
-    )
-)
+@operator("head_statistics", fake_statistics, _differentiate, _save)
+def _statistics(
+    states: Tensor,
+    has_nll: bool,
+    has_entropy: bool,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: float | None,
+    layout: str,
+    numbers: Sequence[Number],
+    tensors: Sequence[Tensor],
+) -> tuple[Tensor, Tensor, Tensor]:
+    settings = unpack(layout, numbers, tensors)
+    layer = Layer(TorchMatrix(weight), None, bias, scale, settings.pop("softcap"))
+    head = TiledHead(layer, settings.pop("vocab_size"))
+    head.device_rows_bytes = _DEVICE_BYTES
+    found = head.whole_statistics(states, True, {"with_entropy": has_entropy, **settings})
+    return three_results(found, states, has_nll)
 
 
 def _operands(

@@ -1,6 +1,6 @@
 """An operator for each kernel. Its last three arguments are the packed settings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,14 +9,12 @@ from torch import Tensor
 from logitkit import kernels
 from logitkit.kernels._rows import merge_weights
 from logitkit.kernels.autograd.backward import coefficients, gradient_of, save, saved
+from logitkit.kernels.autograd.library import operator
 from logitkit.kernels.autograd.settings import Number, unpack
 from logitkit.kernels.divergence import divergence_and_sums
 
 Three = tuple[Tensor, Tensor, Tensor]
-
-
-def operator(name: str, **options: Any) -> Callable[[Callable[..., Any]], Any]:
-    return torch.library.custom_op(f"logitkit::{name}", mutates_args=(), **options)
+Gradients = tuple[Any, ...]
 
 
 def _wide(*arrays: Tensor) -> torch.dtype:
@@ -37,11 +35,26 @@ def three_results(found: Sequence[Any], like: Tensor, has_nll: bool) -> Three:
     return results[0], results[1], results[2]
 
 
-def fake_statistics(like: Tensor, has_nll: bool, has_entropy: bool) -> Three:
+def fake_statistics(like: Tensor, has_nll: bool, has_entropy: bool, *_others: Any) -> Three:
     return three_results([_per_row(like) for _ in range(1 + has_nll + has_entropy)], like, has_nll)
 
 
-@operator("statistics")
+def _save_statistics(ctx: Any, inputs: Sequence[Any], output: Three) -> None:
+    ctx.has = inputs[1:3]
+    save(ctx, inputs, inputs[0], output[0], output[2])
+
+
+def used(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """None for the statistics that were not asked for."""
+    return tuple(x if has else None for x, has in zip(gradients, (True, *ctx.has), strict=True))
+
+
+def _statistics_backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
+    logits, logsumexp, entropy, packed = saved(ctx)
+    return (gradient_of(logits, logsumexp, packed, **coefficients(used(ctx, gradients), entropy)),)
+
+
+@operator("statistics", fake_statistics, _statistics_backward, _save_statistics)
 def statistics(
     logits: Tensor,
     has_nll: bool,
@@ -57,28 +70,6 @@ def statistics(
     return three_results(found, logits, has_nll)
 
 
-statistics.register_fake(lambda logits, *others: fake_statistics(logits, *others[:2]))
-
-
-def _save_statistics(ctx: Any, inputs: Sequence[Any], output: Three) -> None:
-    ctx.has = inputs[1:3]
-    save(ctx, inputs, inputs[0], output[0], output[2])
-
-
-def used(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    """None for the statistics that were not asked for."""
-    return tuple(x if has else None for x, has in zip(gradients, (True, *ctx.has), strict=True))
-
-
-def _statistics_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
-    logits, logsumexp, entropy, packed = saved(ctx)
-    found = gradient_of(logits, logsumexp, packed, **coefficients(used(ctx, gradients), entropy))
-    return found, None, None, *ctx.unused
-
-
-statistics.register_autograd(_statistics_backward, setup_context=_save_statistics)
-
-
 def _save_logits(ctx: Any, inputs: Sequence[Any], output: object) -> None:
     save(ctx, inputs, inputs[0])
 
@@ -92,7 +83,14 @@ def _through_log_softmax(logits: Tensor, upstream: Tensor, total: Tensor, packed
     return gradient_of(logits, logsumexp, packed, of_p=-total, upstream=upstream)
 
 
-@operator("log_softmax")
+def _log_softmax_backward(ctx: Any, upstream: Tensor | None) -> Gradients:
+    if upstream is None:
+        return ()
+    logits, packed = saved(ctx)
+    return (_through_log_softmax(logits, upstream, upstream.sum(-1), packed),)
+
+
+@operator("log_softmax", _fake_rows, _log_softmax_backward, _save_logits)
 def log_softmax(
     logits: Tensor, layout: str, numbers: Sequence[Number], tensors: Sequence[Tensor]
 ) -> Tensor:
@@ -100,41 +98,18 @@ def log_softmax(
     return found
 
 
-def _log_softmax_backward(ctx: Any, upstream: Tensor | None) -> tuple[Any, ...]:
-    if upstream is None:
-        return None, *ctx.unused
+def _softcap_backward(ctx: Any, upstream: Tensor | None) -> Gradients:
     logits, packed = saved(ctx)
-    return _through_log_softmax(logits, upstream, upstream.sum(-1), packed), *ctx.unused
+    return (gradient_of(logits, _per_row(logits).zero_(), packed, upstream=upstream),)
 
 
-log_softmax.register_fake(_fake_rows)
-log_softmax.register_autograd(_log_softmax_backward, setup_context=_save_logits)
-
-
-@operator("softcap")
+@operator("softcap", _fake_rows, _softcap_backward, _save_logits)
 def softcap(
     logits: Tensor, layout: str, numbers: Sequence[Number], tensors: Sequence[Tensor]
 ) -> Tensor:
     settings = unpack(layout, numbers, tensors)
     found: Tensor = kernels.softcap(logits, settings.pop("softcap"), **settings)
     return found
-
-
-def _softcap_backward(ctx: Any, upstream: Tensor | None) -> tuple[Any, ...]:
-    logits, packed = saved(ctx)
-    return gradient_of(logits, _per_row(logits).zero_(), packed, upstream=upstream), *ctx.unused
-
-
-softcap.register_fake(_fake_rows)
-softcap.register_autograd(_softcap_backward, setup_context=_save_logits)
-
-
-@operator("top_logprobs")
-def top_logprobs(
-    logits: Tensor, n: int, layout: str, numbers: Sequence[Number], tensors: Sequence[Tensor]
-) -> tuple[Tensor, Tensor]:
-    ids, values = kernels.top_logprobs(logits, n, **unpack(layout, numbers, tensors))
-    return values, ids
 
 
 def _fake_top(logits: Tensor, n: int, *_others: Any) -> tuple[Tensor, Tensor]:
@@ -146,43 +121,35 @@ def _save_top(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) ->
     save(ctx, inputs, inputs[0], output[1])
 
 
-def _top_backward(ctx: Any, to_values: Tensor | None, _to_ids: object) -> tuple[Any, ...]:
+def _top_backward(ctx: Any, to_values: Tensor | None, _to_ids: object) -> Gradients:
     if to_values is None:
-        return None, None, *ctx.unused
+        return ()
     logits, ids, packed = saved(ctx)
     to_values = to_values.where(ids >= 0, 0)
     upstream = to_values.new_zeros(logits.shape).scatter_add_(-1, ids.clamp(min=0), to_values)
-    return _through_log_softmax(logits, upstream, to_values.sum(-1), packed), None, *ctx.unused
+    return (_through_log_softmax(logits, upstream, to_values.sum(-1), packed),)
 
 
-top_logprobs.register_fake(_fake_top)
-top_logprobs.register_autograd(_top_backward, setup_context=_save_top)
+@operator("top_logprobs", _fake_top, _top_backward, _save_top)
+def top_logprobs(
+    logits: Tensor, n: int, layout: str, numbers: Sequence[Number], tensors: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    ids, values = kernels.top_logprobs(logits, n, **unpack(layout, numbers, tensors))
+    return values, ids
 
 
-@operator("merge")
-def merge(
-    rows: Sequence[Tensor],
-    weights: Sequence[float],
-    of_probabilities: bool,
-    layout: str,
-    numbers: Sequence[Number],
-    tensors: Sequence[Tensor],
-) -> Tensor:
-    settings = unpack(layout, numbers, tensors)
-    found: Tensor = kernels.merge(
-        rows, weights, "probs" if of_probabilities else "logits", **settings
-    )
-    return found
+def _fake_merge(rows: Sequence[Tensor], *_others: Any) -> Tensor:
+    return rows[0].new_empty(rows[0].shape, dtype=_wide(*rows))
 
 
 def _save_merge(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    rows, weights, of_probabilities = inputs[:3]
+    rows, weights, mode = inputs[:3]
     ctx.weights = merge_weights(weights, len(rows))
     ctx.dtypes = [each.dtype for each in rows]
-    save(ctx, inputs, output, *(rows if of_probabilities else ()))
+    save(ctx, inputs, output, *(rows if mode == "probs" else ()))
 
 
-def _merge_backward(ctx: Any, upstream: Tensor | None) -> tuple[Any, ...]:
+def _merge_backward(ctx: Any, upstream: Tensor | None) -> Gradients:
     merged, *rows, packed = saved(ctx)
     found: list[Tensor | None] = [None] * len(ctx.weights)
     is_kept = merged != -torch.inf
@@ -195,18 +162,21 @@ def _merge_backward(ctx: Any, upstream: Tensor | None) -> tuple[Any, ...]:
             found[i] = _through_log_softmax(rows[i], own, own.sum(-1), packed)
         else:
             found[i] = (upstream * weight).where(is_kept, 0).to(ctx.dtypes[i])
-    return found, None, None, *ctx.unused
+    return (found,)
 
 
-merge.register_fake(lambda rows, *_: rows[0].new_empty(rows[0].shape, dtype=_wide(*rows)))
-merge.register_autograd(_merge_backward, setup_context=_save_merge)
-
-
-@operator("kl_divergence")
-def kl_divergence(
-    p: Tensor, q: Tensor, layout: str, numbers: Sequence[Number], tensors: Sequence[Tensor]
-) -> tuple[Tensor, Tensor, Tensor]:
-    return three_results(divergence_and_sums(p, q, **unpack(layout, numbers, tensors)), p, True)
+@operator("merge", _fake_merge, _merge_backward, _save_merge)
+def merge(
+    rows: Sequence[Tensor],
+    weights: Sequence[float],
+    mode: str,
+    layout: str,
+    numbers: Sequence[Number],
+    tensors: Sequence[Tensor],
+) -> Tensor:
+    settings = {"mode": mode, **unpack(layout, numbers, tensors)}
+    found: Tensor = kernels.merge(rows, weights, **settings)
+    return found
 
 
 def _save_divergence(ctx: Any, inputs: Sequence[Any], output: Three) -> None:
@@ -214,7 +184,7 @@ def _save_divergence(ctx: Any, inputs: Sequence[Any], output: Three) -> None:
     save(ctx, inputs, *inputs[:2], *output)
 
 
-def _divergence_backward(ctx: Any, upstream: Tensor | None, *_to_sums: object) -> tuple[Any, ...]:
+def _divergence_backward(ctx: Any, upstream: Tensor | None, *_to_sums: object) -> Gradients:
     p, q, divergence, sum_p, sum_q, packed = saved(ctx)
     to_p = to_q = None
     if upstream is not None and ctx.needs_input_grad[0]:
@@ -226,15 +196,24 @@ def _divergence_backward(ctx: Any, upstream: Tensor | None, *_to_sums: object) -
         to_q = gradient_of(
             q, sum_q, packed, other=p, other_logsumexp=sum_p, of_p=upstream, of_q=-upstream
         )
-    return to_p, to_q, *ctx.unused
+    return to_p, to_q
 
 
-kl_divergence.register_fake(lambda p, *_: fake_statistics(p, True, True))
-kl_divergence.register_autograd(_divergence_backward, setup_context=_save_divergence)
+def _fake_divergence(p: Tensor, *_others: Any) -> Three:
+    return fake_statistics(p, True, True)
+
+
+@operator("kl_divergence", _fake_divergence, _divergence_backward, _save_divergence)
+def kl_divergence(
+    p: Tensor, q: Tensor, layout: str, numbers: Sequence[Number], tensors: Sequence[Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    return three_results(divergence_and_sums(p, q, **unpack(layout, numbers, tensors)), p, True)
 
 
 # The tag keeps two unseeded draws from being merged into one.
-@operator("sample", tags=(torch.Tag.nondeterministic_seeded,))
+@operator(
+    "sample", lambda x, *_: _per_row(x, torch.int64), tags=[torch.Tag.nondeterministic_seeded]
+)
 def sample(
     logits: Tensor,
     is_greedy: bool,
@@ -244,6 +223,3 @@ def sample(
 ) -> Tensor:
     kernel = kernels.argmax if is_greedy else kernels.sample
     return torch.as_tensor(kernel(logits, **unpack(layout, numbers, tensors)))
-
-
-sample.register_fake(lambda logits, *_: _per_row(logits, torch.int64))

@@ -32,7 +32,7 @@ class TiledHead:
     """
 
     def __init__(self, layer: Layer, vocab_size: int | None = None) -> None:
-        self._layer = layer
+        self._layer, self.device_rows_bytes = layer, DEVICE_ROWS_BYTES
         tokens, self.hidden_size = layer.matrix.shape
         self.vocab_size = (
             tokens if vocab_size is None else check_integer("vocab_size", vocab_size, 1, tokens)
@@ -132,34 +132,40 @@ class TiledHead:
         settings: dict[str, Any],
     ) -> Any:
         layer = self._layer
-        self._needs_operator(hidden, normalized)
+        self._refuse_lost_gradient(hidden)
         flat, batch = self._flatten(hidden, normalized)
         states, targets = flat.reshape(*batch, self.hidden_size), settings.pop("targets")
-        ids, columns, mask = read_support(support, targets, states, self.vocab_size, settings)
+        listed = read_support(support, targets, states, self.vocab_size, settings)
+        ids = listed.ids
+        logits: Any
         if is_tensor(flat):
-            logits = self._logits_by_torch(states, normalized, ids)
+            from logitkit.kernels.autograd import head
+
+            logits = head.logits(layer, self.vocab_size, states, normalized, ids)
             logits = logits if is_tensor(hidden) else logits.detach()
         else:
             logits = layer.listed(layer.prepare(flat, normalized), ids.reshape(-1, ids.shape[-1]))
             logits = logits.reshape(ids.shape)
-        settings |= {"mask": mask, "softcap": layer.softcap, "return_entropy": return_entropy}
-        found = public.nll(logits, columns, **settings)
+        settings |= {"softcap": layer.softcap, "return_entropy": return_entropy}
+        found = public.nll(listed.hide_padding(logits), listed.columns, **settings)
         return found if is_tensor(hidden) and is_tensor(logits) else _like(hidden, found)
 
     def _needs_operator(self, hidden: Any, normalized: bool) -> bool:
         """Whether autograd or torch.compile must see a call."""
-        if not is_tensor(hidden):
-            return False
-        if self._layer.matrix.parameter is None:
-            refuse_gradient("a head with a NumPy or GGUF weight", hidden)
+        self._refuse_lost_gradient(hidden)
+        if not is_tensor(hidden) or self._layer.matrix.parameter is None:
             return False
         return is_compiling() or needs_gradient(hidden, *self._layer.parameters(normalized))
 
-    def _logits_by_torch(self, hidden: Any, normalized: bool, ids: Any = None) -> Any:
+    def _refuse_lost_gradient(self, hidden: Any) -> None:
+        if self._layer.matrix.parameter is None:
+            refuse_gradient("a head with a NumPy or GGUF weight", hidden)
+
+    def _logits_by_torch(self, hidden: Any, normalized: bool) -> Any:
         from logitkit.kernels.autograd import head
 
         self._flatten(hidden, normalized)
-        return head.logits(self._layer, self.vocab_size, hidden, normalized, ids)
+        return head.logits(self._layer, self.vocab_size, hidden, normalized)
 
     def top_logprobs(
         self,
@@ -232,7 +238,7 @@ class TiledHead:
         flat, batch = self._flatten(hidden, normalized)
         settings = {**settings, "softcap": layer.softcap}
         if kernels.on_device(flat):
-            sliced, room = None, DEVICE_ROWS_BYTES
+            sliced, room = None, self.device_rows_bytes
         else:
             room = SLICE_BYTES if sliced else ROWS_BYTES
         height = min(max(room // (width * layer.matrix.dtype.itemsize), 1), self._block_height)
