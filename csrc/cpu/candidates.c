@@ -163,6 +163,18 @@ lk_mass lk_candidates_mass(lk_candidates *candidates) {
     return weigh_list(candidates, candidates->temperature);
 }
 
+double lk_candidates_total(lk_candidates *candidates) {
+    return lk_candidates_is_whole(candidates)
+               ? lk_exact_total(candidates->row, candidates->temperature)
+               : lk_candidates_mass(candidates).total;
+}
+
+size_t lk_candidates_count(lk_candidates *candidates) {
+    if (lk_candidates_is_whole(candidates)) return lk_row_count(candidates->row);
+    lk_candidates_list(candidates);
+    return candidates->count;
+}
+
 lk_moments lk_candidates_moments(lk_candidates *candidates) {
     if (lk_candidates_is_whole(candidates)) return lk_row_moments(candidates->row);
     lk_candidates_list(candidates);

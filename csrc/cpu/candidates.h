@@ -44,9 +44,11 @@ lk_token lk_candidates_quantile(lk_candidates candidates, double share);
 /* After a change to the listed y. */
 void lk_candidates_find_best(lk_candidates *candidates);
 
-/* These three leave a whole row as it is, and may list any other candidates. */
+/* These leave a whole row as it is, and may list any other candidates. */
 /* Exact. Of listed candidates, it leaves the weights in the scratch. */
 lk_mass lk_candidates_mass(lk_candidates *candidates);
+double lk_candidates_total(lk_candidates *candidates);
+size_t lk_candidates_count(lk_candidates *candidates);
 lk_moments lk_candidates_moments(lk_candidates *candidates);
 /* Puts up to k of the best in the scratch's `ranked`, and returns how many. */
 size_t lk_candidates_peek(lk_candidates *candidates, size_t k);

@@ -10,7 +10,7 @@
 typedef struct search {
     const lk_candidates *candidates;
     const lk_noise *noise;
-    double floor;
+    double floor, ceiling;   /* only a y in [floor, ceiling) can win */
     lk_shard_token excluded; /* only tokens that rank before it can win */
     lk_token winner;
     double score;
@@ -24,7 +24,7 @@ static void restart(search *state) {
 static void score_exactly(search *state, double y, int32_t id) {
     const lk_candidates *candidates = state->candidates;
     lk_token token = {y, id, 0};
-    if (!(y >= state->floor)) return;
+    if (!(y >= state->floor && y < state->ceiling)) return;
     if (!lk_ranks_before_limit(candidates->row, token, state->excluded)) return;
     double score = lk_score(y, candidates->best, candidates->temperature,
                             lk_exponential(state->noise, (uint32_t)id));
@@ -138,12 +138,25 @@ static bool search_in_place(search *state) {
     return false;
 }
 
+lk_token lk_gumbel_max_between(lk_candidates whole, const lk_noise *noise, double floor,
+                               double ceiling) {
+    search state = {.candidates = &whole,
+                    .noise = noise,
+                    .floor = floor,
+                    .ceiling = ceiling,
+                    .excluded = LK_NO_TOKEN};
+    return search_in_place(&state) ? state.winner : (lk_token){-INFINITY, -1, 0};
+}
+
 lk_token lk_gumbel_max_before(lk_candidates candidates, const lk_noise *noise,
                               lk_shard_token limit) {
     const lk_row *row = candidates.row;
     const lk_scratch *scratch = &row->scratch;
-    search state = {
-        .candidates = &candidates, .noise = noise, .floor = -INFINITY, .excluded = limit};
+    search state = {.candidates = &candidates,
+                    .noise = noise,
+                    .floor = -INFINITY,
+                    .ceiling = INFINITY,
+                    .excluded = limit};
     if (!candidates.listed) {
         state.floor = candidates.floor;
         /* One block is as quickly listed as bounded. */

@@ -1,8 +1,10 @@
 #include "mass.h"
 
 #define ROUNDING 0x1p-24
-/* 6 roundings' worth in 2^t, 20 in the sums, and room for second-order terms. */
-#define SUM_ERROR (27 * ROUNDING)
+/* 7 roundings' worth in 2^t, 20 in the sums, and room for second-order terms. */
+#define SUM_ERROR (28 * ROUNDING)
+/* The scan's 2^t has 46 more, and its sums 13. */
+#define SCAN_ERROR (59 * ROUNDING)
 
 static bool is_moderate(double value) { return value >= 1e-30 && value <= 1e30; }
 
@@ -32,18 +34,40 @@ bool lk_fit_curve(const lk_row *row, double temperature, lk_curve *curve) {
     return curve->absolute < 1e-2;
 }
 
-lk_estimate lk_estimate_dense(const lk_row *row, const lk_curve *curve,
-                              const lk_mass_query *query) {
-    lk_mass sum = row->vector->mass(row, curve, query);
+static lk_estimate estimate_of(lk_mass sum, const lk_curve *curve, bool total_only) {
     double scale = curve->offset == 0 ? 1 : exp(curve->offset);
     /* The mean of -z is at most the entropy, since the top key weighs 1: under ln 2^24. */
-    double moment = query->total_only ? 16.7 * sum.total : sum.moment;
+    double moment = total_only ? 16.7 * sum.total : sum.moment;
     double error = 1.02 * (curve->relative * moment + curve->absolute * sum.total) +
                    SUM_ERROR * sum.total + 1e-20;
     if (scale == 0) return (lk_estimate){{0, 0, 0, 0}, 0};
     return (lk_estimate){{scale * sum.total, scale * (sum.moment - curve->offset * sum.total),
                           scale * sum.sure, scale * sum.maybe},
                          scale * error};
+}
+
+lk_estimate lk_estimate_dense(const lk_row *row, const lk_curve *curve,
+                              const lk_mass_query *query) {
+    return estimate_of(row->vector->mass(row, curve, query), curve, query->total_only);
+}
+
+static bool keys_are_y(const lk_row *row) { return row->exact_keys && row->cap == 0; }
+
+lk_status lk_row_scan_for_mass(lk_row *row, double temperature, bool total_only) {
+    if (!is_moderate(temperature) || !keys_are_y(row) || !row->contiguous || row->live)
+        return lk_row_scan(row);
+    lk_mass sum;
+    lk_curve curve;
+    const float slope = (float)(LK_LOG2E / temperature);
+    const lk_status status =
+        lk_row_finish_scan(row, row->vector->scan_with_mass(row, slope, total_only, &sum));
+    if (status != LK_OK || !lk_fit_curve(row, temperature, &curve) || isnan(sum.total))
+        return status;
+    row->scanned = estimate_of(sum, &curve, total_only);
+    row->scanned.error += SCAN_ERROR * sum.total;
+    row->scanned_temperature = temperature;
+    row->scanned_total_only = total_only;
+    return LK_OK;
 }
 
 lk_interval lk_estimate_maxima(const lk_row *row, const lk_curve *curve, float below) {
@@ -80,15 +104,52 @@ static size_t next_tile(const lk_row *row, int32_t *block, float floor, double y
     return count;
 }
 
-lk_mass lk_exact_mass(const lk_row *row, double temperature, double floor) {
+static lk_mass exact_mass(const lk_row *row, double temperature, double floor, bool total_only) {
     _Alignas(64) double y[TILE];
     lk_weighing by = {row->best, temperature, floor};
     float least =
         lk_row_key_floor(row, lk_greater(row->best - LK_WEIGHT_REACH * temperature, floor));
     lk_mass sum = weigh_sparse(row, by);
-    for (int32_t block = 0; block < row->blocks;)
-        add_mass(&sum, row->vector->weigh(y, next_tile(row, &block, least, y), by, y));
+    if (keys_are_y(row) && is_moderate(temperature))
+        add_mass(&sum, row->vector->weigh_keys(row, by, least, total_only));
+    else
+        for (int32_t block = 0; block < row->blocks;)
+            add_mass(&sum, row->vector->weigh(y, next_tile(row, &block, least, y), by, y));
     return sum;
+}
+
+lk_mass lk_exact_mass(const lk_row *row, double temperature, double floor) {
+    return exact_mass(row, temperature, floor, false);
+}
+
+double lk_exact_total(const lk_row *row, double temperature) {
+    return exact_mass(row, temperature, -INFINITY, true).total;
+}
+
+double lk_exact_total_from(const lk_row *row, double temperature, double floor, double whole) {
+    if (floor < row->best - LK_WEIGHT_REACH * temperature) return whole;
+    /* A few tokens under the floor are sooner taken off than all the others are summed again. */
+    const lk_scratch *scratch = &row->scratch;
+    const size_t few = (size_t)(row->end - row->begin) / 3;
+    const size_t count = row->vector->collect_under(row, lk_row_key_above(row, floor), few);
+    if (count <= few) {
+        lk_row_values(row, scratch->keys, scratch->ids, count, scratch->y);
+        size_t under = 0;
+        for (size_t i = 0; i < count + row->sparse_count; i++) {
+            scratch->y[under] = i < count ? scratch->y[i] : scratch->sparse_y[i - count];
+            under += scratch->y[under] < floor;
+        }
+        const lk_weighing by = {row->best, temperature, -INFINITY};
+        const double dropped = row->vector->weigh(scratch->y, under, by, scratch->weights).total;
+        if (dropped < whole / 2) return whole - dropped; /* so nothing cancels */
+    }
+    return lk_exact_mass(row, temperature, floor).total;
+}
+
+size_t lk_row_count(const lk_row *row) {
+    size_t count = row->vector->count_finite(row);
+    for (size_t i = 0; i < row->sparse_count; i++) count += row->scratch.sparse_y[i] > -INFINITY;
+    return count;
 }
 
 lk_moments lk_row_moments(const lk_row *row) {
@@ -104,20 +165,23 @@ lk_moments lk_row_moments(const lk_row *row) {
 
 static lk_estimate mass_within(const lk_row *row, double temperature, double tolerance,
                                bool total_only) {
+    if (temperature == row->scanned_temperature && (total_only || !row->scanned_total_only) &&
+        row->scanned.error <= tolerance * row->scanned.mass.total)
+        return row->scanned;
     lk_curve curve;
     if (tolerance > 0 && lk_fit_curve(row, temperature, &curve) && curve.absolute < tolerance) {
         /* Other rows need the true moment to come within the tolerance. */
-        total_only &= row->exact_keys && row->cap == 0;
-        lk_mass_query all = {row->least_key, INFINITY, INFINITY, INFINITY, -1, total_only};
+        lk_mass_query all = {row->least_key, INFINITY, INFINITY,
+                             INFINITY,       -1,       total_only && keys_are_y(row)};
         lk_estimate estimate = lk_estimate_dense(row, &curve, &all);
         add_mass(&estimate.mass, lk_weigh_sparse(row, temperature));
         if (estimate.error <= tolerance * estimate.mass.total) return estimate;
     }
-    return (lk_estimate){lk_exact_mass(row, temperature, -INFINITY), 0};
+    return (lk_estimate){exact_mass(row, temperature, -INFINITY, total_only), 0};
 }
 
 lk_estimate lk_row_mass(const lk_row *row, double temperature, double tolerance) {
-    return mass_within(row, temperature, tolerance, false);
+    return mass_within(row, temperature, tolerance, true);
 }
 
 static lk_mass wide_mass(const lk_row *row, double temperature) {

@@ -1,7 +1,7 @@
 /* Opening a row: merging its buffers, and applying its masks, biases and sampler's history. */
 #pragma once
 
-#include "row.h"
+#include "mass.h"
 
 /* Reads the mask and biases, and nothing of the dense tokens. */
 void lk_row_open(lk_row *row);
@@ -16,4 +16,9 @@ void lk_row_open_buffer(lk_row *row, int64_t buffer);
 static inline lk_status lk_row_read(lk_row *row) {
     lk_row_open(row);
     return lk_row_scan(row);
+}
+
+static inline lk_status lk_row_read_for_mass(lk_row *row, double temperature, bool total_only) {
+    lk_row_open(row);
+    return lk_row_scan_for_mass(row, temperature, total_only);
 }

@@ -36,8 +36,11 @@ lk_status lk_row_validate(lk_row *row, float top_key) {
     return top_key >= row->least_key || best > -INFINITY ? LK_OK : LK_ROW_EMPTY;
 }
 
-lk_status lk_row_scan(lk_row *row) {
-    lk_status status = lk_row_validate(row, row->vector->scan(row));
+lk_status lk_row_scan(lk_row *row) { return lk_row_finish_scan(row, row->vector->scan(row)); }
+
+lk_status lk_row_finish_scan(lk_row *row, float top_key) {
+    lk_status status = lk_row_validate(row, top_key);
+    row->scanned_temperature = 0;
     if (status != LK_OK || row->top_key < row->least_key) return status;
     double dense = row->exact_keys ? lk_capped(row->top_key, row->cap) : lk_row_best(row).y;
     row->best = lk_greater(dense, row->best);

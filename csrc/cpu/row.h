@@ -13,6 +13,11 @@
 /* Beside the three dtypes that are read in place: the row is put together a block at a time. */
 #define LK_STAGED LK_FLOAT64
 
+typedef struct lk_estimate {
+    lk_mass mass;
+    double error; /* of the total, or of any part of it */
+} lk_estimate;
+
 struct lk_row {
     /* Given by the batch. */
     const lk_vector *vector;
@@ -39,6 +44,10 @@ struct lk_row {
     /* Set by lk_row_scan. */
     float top_key;
     double best; /* the greatest y */
+    /* The whole row's weight, if the scan has summed it too; else the temperature is 0. */
+    lk_estimate scanned;
+    double scanned_temperature;
+    bool scanned_total_only;
 };
 
 /* Between opening and scanning. */
@@ -47,6 +56,8 @@ void lk_row_ban(lk_row *row, int64_t id);
 
 /* Stores each block's greatest key, and refuses a bad row. */
 lk_status lk_row_scan(lk_row *row);
+/* The same after a vector scan that gave this key. */
+lk_status lk_row_finish_scan(lk_row *row, float top_key);
 /* The refusal alone, for a kernel that has read the dense tokens itself. */
 lk_status lk_row_validate(lk_row *row, float top_key);
 /* A token to blame for LK_ROW_NAN or LK_ROW_INFINITE, or -1. */

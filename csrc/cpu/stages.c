@@ -10,7 +10,7 @@ void lk_set_temperature(lk_candidates *candidates, double temperature) {
 }
 
 void lk_set_dynamic_temperature(lk_candidates *candidates, const lk_sampler_config *config) {
-    double count = lk_candidates_moments(candidates).count;
+    double count = (double)lk_candidates_count(candidates);
     double entropy = lk_entropy_of(lk_candidates_mass(candidates));
     lk_set_temperature(candidates, lk_dynamic_temperature(config, entropy, count));
 }
@@ -62,7 +62,7 @@ static bool holds_share(lk_candidates *candidates, double weight, double share) 
         if (fabs(weight - share * whole.mass.total) > whole.error)
             return weight > share * whole.mass.total;
     }
-    return weight >= share * lk_candidates_mass(candidates).total;
+    return weight >= share * lk_candidates_total(candidates);
 }
 
 void lk_cut_top_p(lk_candidates *candidates, double share, size_t min_keep) {
@@ -89,12 +89,14 @@ void lk_cut_min_p(lk_candidates *candidates, double share, size_t min_keep) {
 
 /* The least y with probability `cutoff`, or with eta's lower one. */
 static double least_with_probability(lk_candidates *candidates, double cutoff, bool eta) {
-    /* Covers the float32 total and entropy. */
-    const double margin = 3e-4;
-    /* Under so low a cutoff, some token nearly always lies within the margin. */
-    for (bool exact = !lk_candidates_is_whole(candidates) || cutoff < 1e-6;; exact = true) {
-        lk_mass mass = exact ? lk_candidates_mass(candidates)
-                             : lk_reported_mass(candidates->row, candidates->temperature);
+    const double margin = eta ? LK_ENTROPY_MARGIN : LK_TOTAL_MARGIN;
+    for (bool exact = !lk_candidates_is_whole(candidates) || lk_is_low_cutoff(cutoff);;
+         exact = true) {
+        const lk_row *row = candidates->row;
+        const lk_mass mass =
+            exact ? lk_candidates_mass(candidates)
+            : eta ? lk_reported_mass(row, candidates->temperature)
+                  : (lk_mass){.total = lk_reported_total(row, candidates->temperature)};
         double weight =
             mass.total * (eta ? lk_eta_probability(cutoff, lk_entropy_of(mass)) : cutoff);
         if (exact) return least_with_weight(candidates, weight);
@@ -103,8 +105,7 @@ static double least_with_probability(lk_candidates *candidates, double cutoff, b
         double high = least_with_weight(candidates, weight * (1 + margin));
         lk_candidates_floor(&trial, least_with_weight(candidates, weight * (1 - margin)));
         lk_candidates_list(&trial);
-        if (candidates->row->vector->range(candidates->row->scratch.y, trial.count).low >= high)
-            return high;
+        if (row->vector->range(row->scratch.y, trial.count).low >= high) return high;
     }
 }
 
@@ -122,7 +123,7 @@ void lk_cut_xtc(lk_candidates *candidates, double threshold, const lk_id_set *ex
     if (!lk_candidates_is_whole(candidates)) lk_candidates_list(candidates);
     double floor = least_with_probability(candidates, threshold, false), *y = row->scratch.y;
     const int32_t *ids = row->scratch.ids;
-    double survivors = min_keep > 1 ? lk_candidates_moments(candidates).count : INFINITY;
+    double survivors = min_keep > 1 ? (double)lk_candidates_count(candidates) : INFINITY;
     lk_candidates likely = *candidates;
     if (!likely.listed) lk_candidates_floor(&likely, floor);
     lk_candidates_list(&likely);
@@ -215,6 +216,20 @@ void lk_cut_mirostat_1(lk_candidates *candidates, double mu) {
     }
     int32_t k = lk_mirostat_k(products / squares, mu, candidates->row->end);
     lk_candidates_top_k(candidates, (size_t)k);
+}
+
+double lk_cut_mirostat_2(lk_candidates *candidates, double mu) {
+    const double cutoff = exp2(-mu);
+    if (!lk_is_low_cutoff(cutoff) || !lk_candidates_is_whole(candidates)) {
+        lk_cut_epsilon(candidates, cutoff, 1);
+        lk_candidates_list(candidates);
+        return lk_candidates_total(candidates);
+    }
+    const double whole = lk_candidates_total(candidates);
+    keep_from(candidates, least_with_weight(candidates, whole * cutoff), 1);
+    return candidates->listed ? lk_candidates_total(candidates)
+                              : lk_exact_total_from(candidates->row, candidates->temperature,
+                                                    candidates->floor, whole);
 }
 
 void lk_apply_adaptive_p(lk_candidates *candidates, double total, double aim) {

@@ -10,6 +10,8 @@ typedef struct lk_step {
     double total;
 } lk_step;
 
-lk_status lk_begin_step(lk_row *row, lk_step *step);
+/* A caller that only draws with some noise gives it. The candidates may then be the winner alone.
+ */
+lk_status lk_begin_step(lk_row *row, const lk_noise *noise, lk_step *step);
 /* The token is one of the candidates, whose list must still be whole. */
 double lk_mu_after(const lk_step *step, lk_token token);

@@ -13,7 +13,9 @@ void lk_pad_extensions(const lk_row *row, const lk_request *request, int64_t fro
 lk_status lk_beam_row(lk_row *row, const lk_request *request) {
     const int64_t k = request->results.k;
     lk_row_open_unadjusted(row);
-    lk_status status = lk_row_scan(row);
+    const lk_settings *settings = row->settings;
+    const bool cuts = settings->top_k > 0 || settings->top_p < 1 || settings->min_p > 0;
+    lk_status status = lk_row_scan_for_mass(row, cuts ? 0 : settings->temperature, true);
     if (status != LK_OK) return status;
     lk_candidates candidates = lk_candidates_of(row);
     lk_apply_settings(&candidates);

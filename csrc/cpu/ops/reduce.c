@@ -10,9 +10,9 @@ lk_status lk_reduce_row(lk_row *row, const lk_request *request) {
         lk_fill_numbers(out, row->index, 0);
         return LK_OK;
     }
-    lk_status status = lk_row_read(row);
-    if (status != LK_OK) return status;
     double *entropies = request->operation == LK_OP_ENTROPY ? out->numbers : out->entropies;
+    lk_status status = lk_row_read_for_mass(row, temperature, !entropies);
+    if (status != LK_OK) return status;
     const lk_mass mass = entropies ? lk_reported_mass(row, temperature)
                                    : (lk_mass){.total = lk_reported_total(row, temperature)};
     const double log_total = log(mass.total);
@@ -26,10 +26,11 @@ lk_status lk_reduce_row(lk_row *row, const lk_request *request) {
 }
 
 lk_status lk_top_row(lk_row *row, const lk_request *request) {
-    lk_status status = lk_row_read(row);
+    bool as_logprobs = request->operation == LK_OP_TOP_LOGPROBS;
+    lk_status status =
+        lk_row_read_for_mass(row, as_logprobs ? row->settings->temperature : 0, true);
     if (status != LK_OK) return status;
     lk_candidates candidates = lk_candidates_of(row);
-    bool as_logprobs = request->operation == LK_OP_TOP_LOGPROBS;
     if (as_logprobs) candidates.temperature = row->settings->temperature;
     double log_total = as_logprobs ? log(lk_reported_total(row, candidates.temperature)) : 0;
     lk_top_list list = lk_top_list_of(&request->results, row->index);
@@ -43,7 +44,7 @@ lk_status lk_report_row(lk_row *row, const lk_request *request) {
     lk_report own = {.k = list.k, .ids = list.ids, .values = list.values};
     lk_report *report = request->reports ? lk_wanted_report(request, row->index) : &own;
     if (!report) return LK_OK;
-    lk_status status = lk_row_read(row);
+    lk_status status = lk_row_read_for_mass(row, row->settings->temperature, true);
     if (status != LK_OK) return status;
     lk_candidates candidates = lk_candidates_of(row);
     candidates.temperature = row->settings->temperature;

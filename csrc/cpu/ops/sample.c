@@ -31,11 +31,11 @@ lk_status lk_argmax_row(lk_row *row, const lk_request *request) {
 lk_status lk_sampler_sample_row(lk_row *row, const lk_request *request) {
     lk_report *report = lk_wanted_report(request, row->index);
     lk_step step;
-    lk_status status = lk_begin_step(row, &step);
+    lk_noise noise = lk_sampler_noise(row->sampler, LK_USE_TOKEN);
+    lk_status status = lk_begin_step(row, report || request->uniforms ? NULL : &noise, &step);
     if (status != LK_OK) return status;
     if (report && !lk_candidates_is_whole(&step.candidates)) lk_candidates_list(&step.candidates);
 
-    lk_noise noise = lk_sampler_noise(row->sampler, LK_USE_TOKEN);
     lk_token winner = request->uniforms
                           ? lk_candidates_quantile(step.candidates, request->uniforms[row->index])
                           : lk_gumbel_max(step.candidates, &noise);

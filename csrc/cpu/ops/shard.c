@@ -68,8 +68,8 @@ static double mass_before(lk_candidates candidates, lk_shard_token limit) {
 }
 
 static void weigh(const lk_row *row, bool exactly, lk_shard_summary *out) {
-    out->mass = exactly ? lk_exact_mass(row, out->temperature, -INFINITY).total
-                        : lk_reported_total(row, out->temperature);
+    out->mass =
+        exactly ? lk_exact_total(row, out->temperature) : lk_reported_total(row, out->temperature);
 }
 
 static bool list_candidates(lk_row *row, const lk_shard_query *query, lk_shard_summary *out) {

@@ -22,7 +22,7 @@ lk_status lk_filter_row(lk_row *row, const lk_request *request) {
 
 lk_status lk_log_softmax_row(lk_row *row, const lk_request *request) {
     const lk_output *out = request->output;
-    lk_status status = lk_row_read(row);
+    lk_status status = lk_row_read_for_mass(row, row->settings->temperature, true);
     if (status == LK_OK && !only_checking(out))
         lk_write_logprobs(row, row->settings->temperature, 0, lk_output_row_of(row, out));
     return status;
@@ -52,7 +52,7 @@ lk_status lk_merge_probs_row(lk_row *row, const lk_request *request) {
         double weight = row->rows->buffers[i].weight;
         if (weight == 0) continue;
         lk_row_open_buffer(row, i);
-        lk_status status = lk_row_scan(row);
+        lk_status status = lk_row_scan_for_mass(row, row->settings->temperature, true);
         if (status != LK_OK) return status;
         if (only_checking(out)) continue;
         lk_write_logprobs(row, row->settings->temperature, log(weight), first ? sums : terms);

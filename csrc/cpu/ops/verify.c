@@ -38,7 +38,7 @@ static lk_status read_proposal(const lk_row *target, const lk_buffer *logits, in
     q->row.scratch.members = &q->member;
     lk_row_open_buffer(&q->row, 0);
     if (lk_row_scan(&q->row) != LK_OK) return LK_ROW_CHANGED;
-    q->total = lk_exact_mass(&q->row, 1, -INFINITY).total;
+    q->total = lk_exact_total(&q->row, 1);
     return LK_OK;
 }
 
@@ -81,7 +81,7 @@ static lk_token by_ratio(lk_candidates *candidates, const proposal *q, int32_t i
     lk_token token = candidates->listed ? listed_token(candidates, id)
                                         : (lk_token){lk_row_y(candidates->row, id), id, 0};
     double p = exp(lk_log_weight(token.y, candidates->best, candidates->temperature)) /
-               lk_candidates_mass(candidates).total;
+               lk_candidates_total(candidates);
     double proposed = q ? exp(lk_row_x(&q->row, id) - q->row.best) / q->total : 1;
     lk_noise test = lk_sampler_noise(sampler, LK_USE_RATIO),
              redraw = lk_sampler_noise(sampler, LK_USE_RESIDUAL);
@@ -111,12 +111,12 @@ lk_status lk_verify_row(lk_row *row, const lk_request *request) {
     bool has_q = drafts->logits && at.token >= 0;
     lk_step step;
     lk_status status = has_q ? read_proposal(row, drafts->logits, at.draft_row, &q) : LK_OK;
-    if (status == LK_OK) status = lk_begin_step(row, &step);
-    if (status != LK_OK) return status;
     lk_noise noise = lk_sampler_noise(row->sampler, drafts->by_ratio ? LK_USE_BONUS : LK_USE_TOKEN);
-    lk_token token = drafts->by_ratio && at.token >= 0
-                         ? by_ratio(&step.candidates, has_q ? &q : NULL, (int32_t)at.token)
-                         : lk_gumbel_max(step.candidates, &noise);
+    const bool tests_ratio = drafts->by_ratio && at.token >= 0;
+    if (status == LK_OK) status = lk_begin_step(row, tests_ratio ? NULL : &noise, &step);
+    if (status != LK_OK) return status;
+    lk_token token = tests_ratio ? by_ratio(&step.candidates, has_q ? &q : NULL, (int32_t)at.token)
+                                 : lk_gumbel_max(step.candidates, &noise);
     if (token.id < 0) return LK_ROW_CHANGED;
     lk_sampler_record(row->sampler, (uint32_t)token.id, lk_mu_after(&step, token));
     tokens[row->index] = token.id;

@@ -1,7 +1,7 @@
 /* Vector types for the instruction set being compiled, and what GCC's operators lack.
  *
  * Each ISA header defines LANES, includes types.h, and then gives:
- *   v_max, v_min, d_max    b where either is NaN, or NaN; callers rely on neither
+ *   v_max, v_min, d_max    NaN if b is; either of them if only a is
  *   u_max, uh_max      unsigned
  *   h_max, h_min       signed
  *   v_pin              keeps a loaded vector in its register, where GCC would load it again

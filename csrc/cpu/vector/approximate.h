@@ -27,14 +27,43 @@ LK_INLINE power split_power(vf t) {
 
 LK_INLINE vf clamp_exponent(vf t) { return v_max(t, v_splat(LEAST_EXPONENT)); }
 
-/* 2^t for t in [LEAST_EXPONENT, 0], within 6u, relative, and exactly 1 at 0. */
-LK_INLINE vf quick_power(vf t) {
-    vf rounded = t + 0x1.8p23f, f = t - (rounded - 0x1.8p23f);
+/* A weight as two factors, whose product can be fused into a sum. */
+typedef struct factors {
+    vf scale, fraction;
+} factors;
+
+/* 2^(t * slope) as 2^round() and the exponent's rest, for a product in [LEAST_EXPONENT, 0]. */
+LK_INLINE factors split_exponent(vf t, float slope) {
+    const vf round_and_bias = v_splat(0x1.8p23f + 127);
+    const vf rounded = v_fma(t, v_splat(slope), round_and_bias);
+    return (factors){(vf)((vu)rounded << 23), v_fma(t, v_splat(slope), round_and_bias - rounded)};
+}
+
+/* 2^(t * slope) within 6u, relative, and exactly 1 at 0. */
+LK_INLINE factors quick_factors(vf t, float slope) {
+    const factors split = split_exponent(t, slope);
+    const vf f = split.fraction;
     vf p = v_fma(v_splat(0x1.5ec866p-10f), f, v_splat(0x1.3cbf60p-7f));
     p = v_fma(p, f, v_splat(0x1.c6afeep-5f));
     p = v_fma(p, f, v_splat(0x1.ebfa4cp-3f));
     p = v_fma(p, f, v_splat(0x1.62e430p-1f));
-    return (vf)((vu)v_fma(p, f, v_splat(1)) + ((vu)rounded << 23));
+    return (factors){split.scale, v_fma(p, f, v_splat(1))};
+}
+
+LK_INLINE vf quick_power(vf t) {
+    const factors found = quick_factors(t, 1);
+    return found.scale * found.fraction;
+}
+
+/* The same times ROUGH_UNIT, which spares a multiplication: within 52u, and exact at 0. */
+#define ROUGH_UNIT 0x1.a16986p+6f
+
+LK_INLINE factors rough_factors(vf t, float slope) {
+    const factors split = split_exponent(t, slope);
+    const vf f = split.fraction;
+    vf p = v_fma(f + 0x1.75605cp+2f, f, v_splat(0x1.911e3cp+4f));
+    p = v_fma(p, f, v_splat(0x1.21518ap+6f));
+    return (factors){split.scale, v_fma(p, f, v_splat(ROUGH_UNIT))};
 }
 
 /* 2^t within 3u, relative, and exactly 1 at 0. */
@@ -54,12 +83,17 @@ LK_INLINE vf gap(const lk_curve *curve, bool capped, vf keys) {
     return v_select(keys >= curve->least_key, t, v_splat(-INFINITY));
 }
 
+LK_INLINE vf softcap_exponential(vf x, float slope) {
+    return power_less_one(split_power(clamp_exponent(v_abs(x) * slope)));
+}
+
+LK_INLINE vf softcap_from(vf x, vf less_one, float cap) {
+    return (vf)((vu)v_abs(less_one / (less_one + 2) * cap) | ((vu)x & 0x80000000u));
+}
+
 /* cap * tanh(x / cap) within 8u, relative. `slope` is -2 log2(e) / cap. */
 LK_INLINE vf softcap(vf x, float cap, float slope) {
-    vf magnitude = v_abs(x),
-       less_one = power_less_one(split_power(clamp_exponent(magnitude * slope)));
-    vf capped = v_abs(less_one / (less_one + 2) * cap);
-    return (vf)((vu)capped | ((vu)x ^ (vu)magnitude));
+    return softcap_from(x, softcap_exponential(x, slope), cap);
 }
 
 /* The same for |x| <= NEAR_CAPS * cap, in half the time: x (c + R / Q), with R and Q minimax
@@ -109,17 +143,15 @@ LK_INLINE vd scaled_gap(scaling by, vd y) { return (y - by.best) * by.lift * by.
 
 #define LEAST_LOG_WEIGHT (-708.0)
 
-/* e^z for z in [LEAST_LOG_WEIGHT, 0], within 1e-14, relative, and exactly 1 at 0. With no FMA,
- * every instruction set gives the same bits. */
-LK_INLINE vd exact_exp(vd z) {
+/* 2^t for t in [-1022, 0], within 1.2e-14, relative, and exactly 1 at 0: a minimax quotient, which
+ * takes half the operations of a polynomial. With no FMA, every instruction set gives the same
+ * bits. */
+LK_INLINE vd exact_power(vd t) {
     const double round_and_bias = 0x1.8p52 + 1023;
-    vd rounded = z * LK_LOG2E + round_and_bias, n = rounded - round_and_bias;
-    vd r = (z - n * 0x1.62e42feep-1) - n * 0x1.a39ef35793c76p-33;
-    vd r2 = r * r, r4 = r2 * r2;
-    vd low = (1 / 2. + r * (1 / 6.)) + r2 * (1 / 24. + r * (1 / 120.));
-    vd middle = (1 / 720. + r * (1 / 5040.)) + r2 * (1 / 40320. + r * (1 / 362880.));
-    vd high = 1 / 3628800. + r * (1 / 39916800.);
-    return (1 + (r + r2 * (low + r4 * (middle + r4 * high)))) * (vd)((vq)rounded << 52);
+    const vd rounded = t + round_and_bias, f = t - (rounded - round_and_bias), s = f * f;
+    const vd odd = f * (0x1.3ba13a3d0eb9dp+11 + s * 0x1.ce02297d7758bp+4);
+    const vd even = 0x1.c75b87bb6c64ep+12 + s * (0x1.770562516d26fp+8 + s);
+    return (even + odd) / (even - odd) * (vd)((vq)rounded << 52);
 }
 
 typedef struct wide_power {

@@ -18,12 +18,6 @@ LK_INLINE const char *items_from(const lk_strided *row, int32_t first, int32_t c
     return room;
 }
 
-LK_INLINE vf load_floats(lk_dtype dtype, const char *items) {
-    return dtype == LK_FLOAT32   ? v_load(items)
-           : dtype == LK_FLOAT16 ? v_load_f16(items)
-                                 : v_load_bf16(items);
-}
-
 LK_INLINE vf floats_from(const lk_strided *row, int32_t first, int32_t count) {
     char room[8 * LANES];
     return row->data ? load_floats(row->dtype, items_from(row, first, count, room)) : v_splat(0);
@@ -94,7 +88,23 @@ LK_INLINE vf gradient_at(const lk_float_terms *by, bool compares, bool sums, vf 
 /* Whole vectors of a row that has nothing but its logits. */
 LK_INLINE void write_plain_gradient(lk_dtype dtype, lk_float_terms by, const char *from, char *to,
                                     int32_t count) {
-    for (int64_t at = 0, size = lk_item_size(dtype); at < count * size; at += LANES * size) {
+    const int64_t size = lk_item_size(dtype);
+    if (by.cap == 0 && by.of_log == 0) {
+        /* The softmax times a constant, into which the exponential of `rest` is folded. */
+        const float factor = by.of_p * by.scale * expf(by.own.rest),
+                    slope = by.scale * (float)LK_LOG2E;
+        const vf deepest = v_splat(LEAST_EXPONENT / slope),
+                 certain = v_splat(-by.own.rest / by.scale);
+        const bool folds = fabsf(by.own.rest) < 0.25f && isfinite(factor);
+        for (; folds && count; count -= LANES, from += LANES * size, to += LANES * size) {
+            prefetch_line(from);
+            const vf depth = v_min(load_floats(dtype, from) - by.own.shift, certain);
+            const factors p = quick_factors(v_max(depth, deepest), slope);
+            const vf scale = (vf)((vi)p.scale & (depth > deepest));
+            store_floats(dtype, to, LANES, scale * (p.fraction * factor));
+        }
+    }
+    for (int64_t at = 0; at < count * size; at += LANES * size) {
         prefetch_line(from + at);
         const vf x = load_floats(dtype, from + at);
         store_floats(dtype, to + at, LANES, gradient_at(&by, false, false, x, x, NULL, v_splat(0)));
@@ -144,8 +154,9 @@ static void gradient(const lk_gradient *job, int64_t index) {
         if (is_plain && count) {
             const char *from = row.logits.data + first * size;
             char *to = row.out.data + first * size;
-            dtype == LK_FLOAT32 ? write_plain_gradient(LK_FLOAT32, narrow, from, to, count)
-                                : write_plain_gradient(dtype, narrow, from, to, count);
+            dtype == LK_FLOAT32    ? write_plain_gradient(LK_FLOAT32, narrow, from, to, count)
+            : dtype == LK_BFLOAT16 ? write_plain_gradient(LK_BFLOAT16, narrow, from, to, count)
+                                   : write_plain_gradient(dtype, narrow, from, to, count);
             continue;
         }
         count = end - first < LANES ? end - first : LANES;

@@ -27,6 +27,12 @@ LK_INLINE void prefetch_ahead(const char *items, lk_dtype dtype) {
         prefetch_line(items + 64 * line);
 }
 
+LK_INLINE vf load_floats(lk_dtype dtype, const char *items) {
+    return dtype == LK_FLOAT32   ? v_load(items)
+           : dtype == LK_FLOAT16 ? v_load_f16(items)
+                                 : v_load_bf16(items);
+}
+
 LK_INLINE void load_items(lk_dtype dtype, const char *items, vf v[VECTORS]) {
     if (dtype == LK_FLOAT32) {
         UNROLL for (int i = 0; i < VECTORS; i++) v[i] = v_load(items + 4 * LANES * i);

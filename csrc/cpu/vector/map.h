@@ -41,6 +41,28 @@ LK_INLINE int32_t map_in_place_as(reader from, lk_dtype access, lk_map how, int3
     return block - first;
 }
 
+/* The same for logits far beyond the cap. It stops at a block that near_softcap takes, or that may
+ * hold a ban or a bad token. */
+static __attribute__((noinline)) int32_t cap_far_blocks(const lk_row *row, int32_t first,
+                                                        float *out) {
+    const reader from = reader_of(row);
+    const float cap = (float)row->cap, slope = (float)(-2 * LK_LOG2E / row->cap);
+    const float near = near_cap_of(row->cap).limit;
+    int32_t block = first;
+    ROLLED for (; is_in_place(from, block); block++, out += LK_BLOCK) {
+        vf v[VECTORS], less_one[VECTORS];
+        load_in_place(from, block, v);
+        if (squares_within(v, near) || !squares_within(v, 6e4f * 6e4f)) break;
+        UNROLL for (int i = 0; i < VECTORS; i++) {
+            less_one[i] = softcap_exponential(v[i], slope);
+            v_pin(less_one[i]); /* so that the divisions overlap */
+        }
+        UNROLL for (int i = 0; i < VECTORS; i++)
+            v_store(out + LANES * i, softcap_from(v[i], less_one[i], cap));
+    }
+    return block - first;
+}
+
 /* Writes a run of blocks that need no care. Returns how many. */
 LK_INLINE int32_t map_plain_blocks(reader from, const lk_map *how, int32_t first, float *out) {
     if (from.row->live || how->floor > from.row->least_key) return 0;
@@ -48,8 +70,10 @@ LK_INLINE int32_t map_plain_blocks(reader from, const lk_map *how, int32_t first
         return from.count ? 0 : sum_blocks(from.row, first, from.row->blocks, out);
     if (!is_in_place(from, first) || (how->kind == LK_MAP_LOG_WEIGHT && from.row->cap > 0))
         return 0;
-    return from.access == LK_FLOAT32 ? map_in_place_as(from, LK_FLOAT32, *how, first, out)
-                                     : map_in_place_as(from, from.access, *how, first, out);
+    const int32_t done = from.access == LK_FLOAT32
+                             ? map_in_place_as(from, LK_FLOAT32, *how, first, out)
+                             : map_in_place_as(from, from.access, *how, first, out);
+    return done || how->kind != LK_MAP_SOFTCAP ? done : cap_far_blocks(from.row, first, out);
 }
 
 /* A block is read whole before it is written, so `out` may be one of the inputs. */

@@ -89,6 +89,35 @@ static size_t collect(const lk_row *row, float floor, size_t ties) {
     return count;
 }
 
+static size_t collect_under(const lk_row *row, float ceiling, size_t most) {
+    const reader from = reader_of(row);
+    size_t count = 0;
+    for (int32_t block = 0; block < row->blocks && count <= most; block++) {
+        vf v[VECTORS];
+        load_keys(from, block, v);
+        vf least = v[0];
+        UNROLL for (int i = 1; i < VECTORS; i++) least = v_min(least, v[i]);
+        if (v_at_least(least, v_splat(ceiling)) == ALL_LANES) continue;
+        const uint64_t bits = bits_at_least(v, row->least_key) & ~bits_at_least(v, ceiling);
+        count += append_keys(v, bits, block, row->scratch.keys + count, row->scratch.ids + count);
+    }
+    return count;
+}
+
+static size_t count_finite(const lk_row *row) {
+    const reader from = reader_of(row);
+    const float least = row->least_key;
+    vi counts = {0};
+    for (int32_t block = 0, blocks = row->blocks; block < blocks; block++) {
+        vf v[VECTORS];
+        load_keys(from, block, v);
+        UNROLL for (int i = 0; i < VECTORS; i++) counts -= v[i] >= least;
+    }
+    size_t count = 0;
+    for (int lane = 0; lane < LANES; lane++) count += (size_t)counts[lane];
+    return count;
+}
+
 LK_INLINE size_t count_at_least(const float *keys, size_t count, float floor) {
     size_t reached = 0;
     for (size_t first = 0; first < count; first += 64) {

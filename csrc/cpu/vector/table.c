@@ -1,9 +1,10 @@
 /* Compiled once per instruction set, with LK_ISA and LK_ISA_<name> defined. */
+#include "exact.h"
 #include "gradient.h"
 #include "map.h"
 #include "mass.h"
 #include "noise.h"
-#include "scan.h"
+#include "scan_mass.h"
 #include "select.h"
 #include "wide.h"
 
@@ -18,8 +19,11 @@ const lk_vector TABLE(LK_ISA) = {
     .dense_block = dense_block,
     .pack_mask = pack_mask,
     .scan = scan,
+    .scan_with_mass = scan_with_mass,
     .collect = collect,
     .collect_block = collect_block,
+    .collect_under = collect_under,
+    .count_finite = count_finite,
     .keep_keys = keep_keys,
     .find = find,
     .floor_of_best = floor_of_best,
@@ -30,6 +34,7 @@ const lk_vector TABLE(LK_ISA) = {
     .bound_scores = bound_scores,
     .mass = mass,
     .mass_of_maxima = mass_of_maxima,
+    .weigh_keys = weigh_keys,
     .weigh = weigh,
     .moments = moments,
     .map = map,

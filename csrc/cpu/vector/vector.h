@@ -79,12 +79,18 @@ typedef struct lk_vector {
 
     /* scan.h: fills the scratch's maxima. Returns the greatest key, or NaN if any is. */
     float (*scan)(const lk_row *row);
+    /* scan_mass.h: also makes `mass` of the whole row, more roughly. It has no mask or softcap, and
+     * its keys lie in place. The total is NaN if the row is bad. */
+    float (*scan_with_mass)(const lk_row *row, float slope, bool total_only, lk_mass *sum);
 
     /* select.h: lists, in the scratch's keys and ids, the dense tokens from `floor` up, by id. Once
      * `ties` of them equal the floor, later ones that do may be left out. */
     size_t (*collect)(const lk_row *row, float floor, size_t ties);
     size_t (*collect_block)(const lk_row *row, int32_t block, float floor, float *keys,
                             int32_t *ids);
+    /* The same for the finite keys under `ceiling`. It gives up once there are more than `most`. */
+    size_t (*collect_under)(const lk_row *row, float ceiling, size_t most);
+    size_t (*count_finite)(const lk_row *row);
     size_t (*keep_keys)(float *keys, int32_t *ids, size_t count, float floor);
     size_t (*find)(const float *values, size_t count, float floor, int32_t *indices);
     /* A floor, from `least` up, that k to k + slack keys reach, ties permitting; else `least`.
@@ -103,9 +109,13 @@ typedef struct lk_vector {
     double (*bound_scores)(const lk_noise *noise, const double *y, const int32_t *ids, size_t count,
                            double best, double temperature, double *bounds);
 
-    /* mass.h: sums of 2^gap, then of exact weights (which are stored too). */
+    /* mass.h: sums of 2^gap. */
     lk_mass (*mass)(const lk_row *row, const lk_curve *curve, const lk_mass_query *query);
     double (*mass_of_maxima)(const lk_row *row, const lk_curve *curve, float below);
+
+    /* exact.h: float64 sums with the same bits on every instruction set. `weigh` stores the weights
+     * too. `weigh_keys` takes the blocks that reach `least`, of a row whose keys are its y. */
+    lk_mass (*weigh_keys)(const lk_row *row, lk_weighing by, float least, bool total_only);
     lk_mass (*weigh)(const double *y, size_t count, lk_weighing by, double *weights);
     lk_moments (*moments)(const double *y, size_t count, double best);
 
