@@ -4,7 +4,8 @@
 #include "common/float_mode.h"
 #include "cpu/batch.h"
 #include "cpu/gradient.h"
-#include "training.h"
+#include "private.h"
+#include "sampler/sampler.h"
 
 static lk_status dispatch(lk_call *call, lk_row_function *run_row, const lk_request *request) {
     if (!call || call->size != sizeof *call) return LK_BAD_ARGUMENT;
@@ -95,6 +96,17 @@ lk_status lk_adjust(lk_call *call, const lk_output *out) {
 
 lk_status lk_filter_logits(lk_call *call, const lk_output *out) {
     return RUN(FILTER, lk_filter_row, .output = out);
+}
+
+int32_t lk_sampler_stages(const lk_sampler *sampler, lk_stage *stages, int32_t *early) {
+    memcpy(stages, sampler->plan->stages, sizeof sampler->plan->stages);
+    *early = sampler->plan->early_count;
+    return sampler->plan->stage_count;
+}
+
+lk_status lk_log_softmax_after(lk_call *call, int32_t count, const lk_output *out) {
+    if (call->rows.device != LK_CPU || !call->samplers) return LK_BAD_ARGUMENT;
+    return RUN(FILTER, lk_stages_row, .output = out, .stage_count = count);
 }
 
 lk_status lk_log_softmax(lk_call *call, const lk_output *out) {

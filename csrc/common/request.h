@@ -66,6 +66,7 @@ typedef struct lk_request {
     union {
         lk_extension *extensions;
         double *table;
+        int32_t stage_count; /* for lk_log_softmax_after */
     };
 } lk_request;
 

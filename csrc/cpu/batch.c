@@ -64,6 +64,7 @@ static void run_rows(batch *job, int thread, int64_t first, int64_t end) {
     lk_row row;
     row.vector = job->vector;
     row.rows = &job->call->rows;
+    row.stage_limit = LK_STAGE_COUNT;
     row.adjusted = job->call->samplers && job->call->adjusted;
     lk_scratch_carve(&row.scratch, job->scratch + (size_t)thread * job->scratch_per_thread,
                      row.rows);

@@ -40,6 +40,7 @@ static void apply_stage(lk_candidates *candidates, lk_stage stage) {
 
 static void apply_stages(lk_candidates *candidates, int end) {
     const lk_plan *plan = candidates->row->sampler->plan;
+    if (end > candidates->row->stage_limit) end = candidates->row->stage_limit;
     for (int i = plan->early_count; i < end && !lk_candidates_is_empty(candidates); i++)
         apply_stage(candidates, plan->stages[i]);
 }

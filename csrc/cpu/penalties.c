@@ -138,7 +138,7 @@ static void apply_bans(lk_row *row) {
 void lk_apply_history(lk_row *row) {
     const lk_plan *plan = row->sampler->plan;
     lk_row_bias(row, plan->biases.items, plan->biases.count);
-    for (int i = 0; i < plan->early_count; i++)
+    for (int i = 0; i < plan->early_count && i < row->stage_limit; i++)
         penalise((target){row, NULL, row->unit}, plan->stages[i]);
     apply_bans(row);
 }

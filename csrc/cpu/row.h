@@ -25,6 +25,7 @@ struct lk_row {
     const lk_settings *settings;
     lk_sampler *sampler; /* NULL if there is none */
     bool adjusted;       /* by that sampler, in an earlier call */
+    int stage_limit;     /* its stages from this one on are left out */
     int64_t index;
     lk_scratch scratch;
 

@@ -46,6 +46,7 @@ from .kernels.public import (
 from .sampler import (
     BatchLogprobs as BatchLogprobs,
     BatchSampler as BatchSampler,
+    Explanation as Explanation,
     Logprobs as Logprobs,
     Sampler as Sampler,
     Settings as Settings,

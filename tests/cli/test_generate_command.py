@@ -217,3 +217,32 @@ def test_bad_draft_flags_need_no_model(run, flags, message):
     status, out, err = run("Hello", "-m", "./absent.gguf", *flags.split())
     assert (status, out) == (1, "")
     assert message in err
+
+
+@pytest.mark.parametrize("form", [[], ["--regex", 'The answer is "[a-z]{3,9}"\\.']])
+def test_views_show_the_text_that_is_drawn_without_them(run, form):
+    ask = ["Name a fruit.", "--seed", 3, "--max-tokens", 14, *form]
+    drawn = json.loads(run(*ask, "--json")[1])
+    status, out, _ = run(*ask, "--color", "--top", 2, "--explain")
+    assert status == 0
+    assert "\x1b[38;5;16" in out
+    colored, listing, *tables = re.sub("\x1b\\[[0-9;]+m", "", out).strip().split("\n\n")
+    assert colored == drawn["text"].strip()
+    assert listing.split()[:5] == ["position", "nll", "rank", "token", "top"]
+    assert len(listing.splitlines()) - 1 == len(tables) == len(drawn["tokens"])
+    assert any("top_p=0.95" in table for table in tables)
+    assert ("was forced" in out) == bool(form)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--explain", "--json"], "--explain does not apply to --json"),
+        (["--color", "--beams", 2], "--color does not apply to --beams"),
+        (["--top", 0], "--top must"),
+    ],
+)
+def test_views_that_cannot_be_shown(run, arguments, message):
+    status, _, error = run("Hello", *arguments)
+    assert status
+    assert message in error

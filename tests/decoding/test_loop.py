@@ -102,3 +102,16 @@ def test_stream_checks_its_arguments_at_once(prompt, arguments, error, message):
 def test_a_model_name_is_no_engine():
     with pytest.raises(TypeError, match=r"logitkit\.load"):
         lk.generate("model.gguf", "hi")
+
+
+@pytest.mark.parametrize("draft", [None, "lookup"])
+def test_explanations_follow_the_tokens_and_change_none(draft):
+    engine = TableEngine([b"a", b"b", b"c"], [[1, 0.5, 0]], ())
+    options = {"n": 2, "seed": 1, "max_tokens": 9, "frequency_penalty": 0.2, "draft": draft}
+    results = lk.generate(engine, [0, 1, 0], explain=2, **options)
+    assert results == lk.generate(engine, [0, 1, 0], **options)
+    for result in results:
+        assert [each.picked.token for each in result.explanations] == result.tokens
+        assert "".join(each.picked.text for each in result.explanations) == result.text
+    with pytest.raises(ValueError, match="the ratio rule takes no explain"):
+        lk.generate(engine, [0], explain=2, draft="lookup", draft_rule="ratio")

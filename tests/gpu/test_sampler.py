@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings, strategies as st
 from support import strategies
 from support.device import put
@@ -204,3 +205,13 @@ def test_tied_beams_and_a_bad_one():
     logits[1, 1] = np.inf
     with pytest.raises(lk.LogitsError, match="row 1"):
         extend(samplers, put(logits), [0.0, 0.0], 4)
+
+
+def test_explaining_a_row_on_the_device(device):
+    row = torch.linspace(-3, 3, 300).bfloat16()
+    row[-1] = torch.finfo(row.dtype).min
+    sampler, mask = lk.Sampler(1, softcap=2.0, repetition_penalty=1.5), torch.arange(300) > 9
+    for rows in row.to(device), lk.Rows.merged([row.to(device)] * 2, [1.5, -0.5]):
+        found = sampler.explain(rows, mask=mask.to(device))
+        assert [each.tokens for each in found.stages] == [299, 289, 289]
+        assert found.picked.token == sampler.sample(rows, mask=mask.to(device))

@@ -1,7 +1,9 @@
 /* The operations that give whole rows. */
 #include "cpu/cuts.h"
+#include "cpu/step.h"
 #include "cpu/write.h"
 #include "ops.h"
+#include "sampler/sampler.h"
 
 static bool only_checking(const lk_output *out) { return !out->layout.data; }
 
@@ -26,6 +28,30 @@ lk_status lk_log_softmax_row(lk_row *row, const lk_request *request) {
     if (status == LK_OK && !only_checking(out))
         lk_write_logprobs(row, row->settings->temperature, 0, lk_output_row_of(row, out));
     return status;
+}
+
+lk_status lk_stages_row(lk_row *row, const lk_request *request) {
+    lk_step step;
+    lk_candidates *left = &step.candidates;
+    const bool runs_all = request->stage_count > row->sampler->plan->stage_count;
+    row->stage_limit = request->stage_count;
+    lk_status status = runs_all ? lk_begin_step(row, NULL, &step) : lk_row_read(row);
+    if (status != LK_OK) return status;
+    if (!runs_all) {
+        *left = lk_candidates_of(row);
+        lk_apply_cuts(left);
+    }
+    lk_candidates_list(left);
+    if (!left->count) return LK_ROW_CHANGED;
+    const double log_total = log(lk_candidates_mass(left).total);
+    const lk_output_row out = lk_output_row_of(row, request->output);
+    lk_fill(row, out, row->begin, -INFINITY);
+    for (size_t i = 0; i < left->count; i++) {
+        const double z = lk_log_weight(row->scratch.y[i], left->best, left->temperature);
+        lk_put(out.dtype, out.data, row->scratch.ids[i] - row->begin,
+               lk_greater(z - log_total, -DBL_MAX));
+    }
+    return LK_OK;
 }
 
 static void add_logs(const lk_row *row, lk_output_row sums, lk_output_row terms) {

@@ -89,7 +89,11 @@ def print_stream(chunks: Stream, results: list[Generation]) -> None:
 
 def public_fields(answer: Answer) -> dict[str, Any]:
     """For JSON output. Only a line of `--input` can give a model tools."""
-    fields = {k: v for k, v in vars(answer).items() if not k.startswith("_") and k != "tool_calls"}
+    fields = {
+        k: v
+        for k, v in vars(answer).items()
+        if not k.startswith("_") and k not in ("tool_calls", "explanations")
+    }
     return fields | {k: v for k, v in answer.message.items() if k == "tool_calls"}
 
 

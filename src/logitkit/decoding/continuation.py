@@ -18,15 +18,18 @@ from logitkit.decoding.scheduling import Job, JobScheduler, Reducer, TokenSequen
 from logitkit.decoding.speculation import DraftOptions, Speculation
 from logitkit.engine import why_eager_of
 from logitkit.kernels import Rows, on_device
-from logitkit.sampler import Logprobs, Sampler
+from logitkit.sampler import Explanation, Logprobs, Sampler
 from logitkit.sampler.settings import SETTINGS
 
 
 class Continuation(Job):
     """One sample of a request. If it fails, so do its `siblings`, the other samples."""
 
-    def __init__(self, request: PreparedRequest, sampler: Sampler, drafts: DraftOptions) -> None:
-        self.request, self.sampler = request, sampler
+    def __init__(
+        self, request: PreparedRequest, sampler: Sampler, drafts: DraftOptions, explain: int | None
+    ) -> None:
+        self.request, self.sampler, self._explain = request, sampler, explain
+        self._explanations: dict[int, Explanation] = {}
         self.siblings: list[Continuation] = []
         self.followers: list[Continuation] = []
         """Samples that draw their first token from this one's row, and only then are jobs."""
@@ -41,7 +44,9 @@ class Continuation(Job):
         self._grammar = request.reply.grammar()
         settings = sampler.settings
         self.has_logprobs = "logprobs" in settings
-        self._is_plain = not (self._grammar or self._speculation or settings.get("processors"))
+        self._is_plain = not (
+            self._grammar or self._speculation or explain or "processors" in settings
+        )
         self._draws_forced_tokens = any(SETTINGS[name].needs_row for name in settings)
         self._bias = settings.get("logit_bias", {})
         self._parser = request.reply.parser()
@@ -130,6 +135,9 @@ class Continuation(Job):
             timings=replace(self._timings),
             logprobs=[entry for _, _, entry, _ in steps if entry is not None],
             support=[ids for *_, ids in steps if ids is not None],
+            explanations=list(
+                map(self._explanations.get, range(len(steps) if self._explain else 0))
+            ),
             drafting=self._speculation.drafting if self._speculation else None,
             error=self.error,
             why_eager=next(filter(None, map(why_eager_of, engines_in(self.request.engine))), None),
@@ -147,10 +155,19 @@ class Continuation(Job):
         return (self._draw(rows[i]) for i in range(len(draft) + 1))
 
     def _draw(self, row: Rows) -> int:
-        if self._grammar is None:
-            return read_token(self.sampler.sample(row))
-        forced = self._take_forced_token()
-        return self._grammar.sample(self.sampler, row) if forced is None else forced
+        grammar = self._grammar
+        if (forced := self._take_forced_token()) is not None:
+            return forced
+        if self._explain:
+            self._explanations[len(self.steps)] = self.sampler.explain(
+                row,
+                self.request.engine,
+                top=self._explain,
+                mask=grammar.bitmask() if grammar else None,
+            )
+        return (
+            grammar.sample(self.sampler, row) if grammar else read_token(self.sampler.sample(row))
+        )
 
     def _fast_forward(self) -> None:
         """Take the forced tokens. The next pass reads them together with the last one drawn."""

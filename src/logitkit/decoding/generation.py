@@ -95,6 +95,7 @@ def generate(
     left, which may change a seeded text unless the engine is invariant.
     `draft` is a smaller engine or "lookup", whose guesses are checked several at a time, by
     `draft_rule`. `draft_length` fixes their number in a round; by default it adapts.
+    `explain=N` records what each stage of each draw did, with its N best candidates.
     With `n`, each prompt gives a list of that many samples.
     An exception on the way, Ctrl-C included, carries the result so far as `.generation`.
     """

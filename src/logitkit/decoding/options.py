@@ -22,6 +22,7 @@ class GenerationOptions(SamplerOptions, ReplyOptions, total=False):
     stop: Stop
     seed: int | None
     max_support: int | None
+    explain: int | None
     draft: Draft
     draft_rule: Rule
     draft_length: int | None

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from logitkit.decoding.reply.answer import Answer, FinishReason
-from logitkit.sampler import Logprobs
+from logitkit.sampler import Explanation, Logprobs
 
 
 @dataclass
@@ -47,6 +47,7 @@ class Generation(Answer):
 
     With the setting `logprobs`, that field has an entry for each token; else it is empty.
     With `max_support`, `support` has the ids that each token was drawn among.
+    With `explain`, `explanations` has one for each token, or None if the token was forced.
     `method` is "single", or a fusion's mode; `fallbacks` says why any of its members dropped out.
     `why_eager` says why a model on a GPU ran without CUDA graphs.
     """
@@ -63,6 +64,7 @@ class Generation(Answer):
     error: Exception | None = field(default=None, compare=False)
     why_eager: str | None = field(default=None, compare=False)
     support: list[list[int]] = field(default_factory=list, repr=False, compare=False)
+    explanations: list[Explanation | None] = field(default_factory=list, repr=False, compare=False)
 
     @classmethod
     def without_text(cls, model: str, error: Exception | None) -> Self:

@@ -175,6 +175,7 @@ def make_samples(
     max_tokens: int | None = None,
     stop: Stop = None,
     seed: int | None = None,
+    explain: int | None = None,
     draft: Draft = None,
     draft_rule: Rule = "coupled",
     draft_length: int | None = None,
@@ -185,12 +186,14 @@ def make_samples(
     reply, settings = split_reply_options(settings)
     request = PreparedRequest(engine, prompt, max_tokens, stop, settings.get("end_tokens"), reply)
     drafts = DraftOptions(draft, draft_rule, draft_length)
-    drafts.check(settings | reply)
+    drafts.check(settings | reply | {"explain": explain})
+    if explain is not None:
+        explain = check_integer("explain", explain, 1)
     settings = settings_in_tokens(engine, request.sampler_settings(settings))
-    samples = [first := Continuation(request, Sampler(seed, **settings), drafts)]
+    samples = [first := Continuation(request, Sampler(seed, **settings), drafts, explain)]
     for index in range(1, count):
         own: dict[str, Any] = settings | {"sequence": index + (settings.get("sequence") or 0)}
-        samples.append(Continuation(request, Sampler(first.sampler.seed, **own), drafts))
+        samples.append(Continuation(request, Sampler(first.sampler.seed, **own), drafts, explain))
     for sample in samples:
         sample.siblings = [] if sample.done else samples
     if draft is None:

@@ -27,7 +27,11 @@ from logitkit.kernels._ops import (
     top_k as top_k,
     top_logprobs as top_logprobs,
 )
-from logitkit.kernels._rows import Rows as Rows, on_device as on_device
+from logitkit.kernels._rows import (
+    Rows as Rows,
+    on_device as on_device,
+    rows_on_host as rows_on_host,
+)
 from logitkit.kernels._settings import (
     fold_prompt as fold_prompt,
     fresh_seed as fresh_seed,

@@ -9,7 +9,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.math cimport isnan
-from libc.stdint cimport INT64_MAX, int64_t, uint64_t
+from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint64_t
 from libc.string cimport memcpy
 
 from logitkit.kernels cimport _c as c
@@ -23,6 +23,11 @@ from logitkit.kernels._settings cimport store_biases, store_setting, token_array
 from logitkit.kernels._slots cimport Slots
 
 cnp.import_array()
+
+
+cdef extern from "api/private.h":
+    int32_t lk_sampler_stages(const c.lk_sampler *, c.lk_stage *, int32_t *) noexcept
+    c.lk_status lk_log_softmax_after(c.lk_call *, int32_t, const c.lk_output *) noexcept nogil
 
 STAGES = tuple([c.lk_stage_names[stage].decode() for stage in range(c.LK_STAGE_COUNT)])
 cdef tuple CHAIN_KINDS = ("greedy", "uncut", "plain", "leading", "other")
@@ -322,6 +327,25 @@ cdef class Chain:
             return write_rows(call, kernel, None).reshape(-1)
         finally:
             self.busy = False
+
+    def stages(self):
+        """The names of those that run: the leading penalties, and the rest."""
+        cdef c.lk_stage stages[c.LK_STAGE_COUNT]
+        cdef int32_t early, i, count = lk_sampler_stages(self.unused(), stages, &early)
+        names = [STAGES[<int>stages[i]] for i in range(count)]
+        return names[:early], names[early:]
+
+    def log_softmax_after(self, logits, int32_t count, mask, logit_bias, bint adjusted):
+        """What its first `count` stages leave of a row in CPU memory, in float64."""
+        cdef Call call = self.open(logits, mask, logit_bias, "raise", adjusted)
+        cdef c.lk_output out = c.lk_output(c.lk_layout(NULL, 0, NULL), c.LK_FLOAT64)
+        result = new_array(call, (call.native.rows.width,), cnp.NPY_FLOAT64, &out.layout.data)
+        self.claim(call, 0, 1)
+        try:
+            call.finish(lk_log_softmax_after(call.start(), count, &out))
+        finally:
+            self.busy = False
+        return result
 
     def top_ids(self, logits, k, logit_bias, bint adjusted):
         """The best k of that row, or all its finite tokens."""

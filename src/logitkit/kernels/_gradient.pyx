@@ -11,7 +11,7 @@ from logitkit.kernels._dlpack cimport Tensor
 cnp.import_array()
 
 
-cdef extern from "api/training.h":
+cdef extern from "api/private.h":
     enum:
         LK_TERM_COUNT
 

@@ -13,7 +13,7 @@ from logitkit.kernels._settings cimport integer
 cnp.import_array()
 
 
-cdef extern from "api/training.h":
+cdef extern from "api/private.h":
     c.lk_status lk_statistics(c.lk_call *, const int64_t *, int64_t, double *, double *,
                               double *) noexcept nogil
 

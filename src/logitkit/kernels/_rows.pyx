@@ -106,6 +106,20 @@ def on_device(value):
     return device_library(value) is not None
 
 
+def rows_on_host(Rows rows):
+    """The same Rows in CPU memory. For those on a device, this waits for it and copies them."""
+    if rows.library is None:
+        return rows
+    cdef c.lk_dtype dtype
+    cdef Rows copy = Rows.__new__(Rows)
+    copy.arrays = tuple([
+        borrow_logits(rows.library.to_cpu(array), "logits", &dtype) for array in rows.buffers
+    ])
+    copy.dtypes, copy.weights, copy.leases = rows.dtypes, rows.weights, (Lease(),)
+    copy.limit, copy.plausibility = rows.limit, rows.plausibility
+    return copy
+
+
 def shard(logits, first_id, full_width):
     """Rows whose column i is token first_id + i, of `full_width`."""
     if type(logits) is Rows:

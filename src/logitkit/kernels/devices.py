@@ -52,8 +52,13 @@ class Torch:
         return int(cuda.current_stream(like.device).cuda_stream) if like.is_cuda else 0
 
     @staticmethod
+    def to_cpu(array: Any) -> Any:
+        """With its dtype, and so not always in NumPy."""
+        return array.detach().cpu()
+
+    @staticmethod
     def to_host(array: Any) -> NDArray[Any]:
-        array = array.detach().cpu()
+        array = Torch.to_cpu(array)
         is_brain = array.dtype == sys.modules["torch"].bfloat16  # NumPy has none.
         result: NDArray[Any] = (array.float() if is_brain else array).numpy()
         return result
@@ -74,3 +79,5 @@ class CuPy:
     def to_host(array: Any) -> NDArray[Any]:
         result: NDArray[Any] = array.get()
         return result
+
+    to_cpu = to_host

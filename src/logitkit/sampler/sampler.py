@@ -19,10 +19,13 @@ from logitkit.kernels import (
     like,
     on_device,
     report_raw,
+    rows_on_host,
     sample_chains,
+    to_host,
 )
 from logitkit.kernels.arrays import refuse_gradient
-from logitkit.sampler import constraint, state
+from logitkit.sampler import constraint, explaining, state
+from logitkit.sampler.explanation import Explanation
 from logitkit.sampler.presets import apply_preset
 from logitkit.sampler.settings import (
     PresetName,
@@ -198,9 +201,7 @@ class Sampler:
         row = constraint.Row(self._chain, rows, rows.shape[-1], logit_bias, adjusted=False)
         with self._chain:
             try:
-                if self._processors:
-                    processed = self._process(row, mask)
-                    row = row._replace(logits=processed, logit_bias=None, adjusted=True)
+                row = self._process(row, mask)
                 if allowed is None:
                     token = row.sample(mask, draw)
                 else:
@@ -235,7 +236,7 @@ class Sampler:
         if self._processors:
             _refuse_on_device(rows, "processors")
             row = constraint.Row(self._chain, rows, rows.shape[-1], None, adjusted=False)
-            rows = self._process(row, None)
+            rows = self._process(row, None).logits
         if cuts:
             result = self._chain.filter(rows, bool(self._processors))
         elif self._processors:
@@ -244,9 +245,34 @@ class Sampler:
             result = self._chain.adjust(rows, None, None)
         return like(logits, result)
 
-    def _process(self, row: constraint.Row, mask: Any) -> Rows:
-        scores = self._chain.adjust(row.logits, mask, row.logit_bias)
-        history = np.concatenate(self._chain.history()[:2])
+    def explain(
+        self,
+        logits: Any,
+        tokenizer: Any = None,
+        *,
+        top: int = 5,
+        mask: Any = None,
+        logit_bias: Mapping[int, float] | None = None,
+    ) -> Explanation:
+        """What each active stage of the next draw would do, and the token that it would pick.
+
+        It records nothing, but it calls any processors. Each stage lists its `top` best candidates.
+        They have their text if `tokenizer` is an engine, or has a `decode` method as transformers'
+        tokenizers do. A row on a GPU is copied to the CPU, where it gives the same token.
+        """
+        top, text_of = check_integer("top", top, 0), explaining.text_reader(tokenizer)
+        rows = rows_on_host(logits if isinstance(logits, Rows) else Rows(logits))
+        mask = to_host(mask) if on_device(mask) else mask
+        row = constraint.Row(self._chain.copy(), rows, rows.shape[-1], logit_bias, adjusted=False)
+        processed = self._process(row, mask)
+        steps = explaining.steps_of(self._settings, row, processed, mask)
+        return explaining.explanation_of(steps, processed.peek(mask), top, text_of)
+
+    def _process(self, row: constraint.Row, mask: Any) -> constraint.Row:
+        if not self._processors:
+            return row
+        scores = row.chain.adjust(row.logits, mask, row.logit_bias)
+        history = np.concatenate(row.chain.history()[:2])
         history.flags.writeable = False
         for processor in self._processors:
             if (result := processor(history, scores)) is not None:
@@ -256,7 +282,8 @@ class Sampler:
                     f"the processor {processor!r} must return None or shape ({row.width},), "
                     f"got shape {np.shape(scores)}"
                 )
-        return Rows(scores, vocab_size=row.logits.vocab_size)
+        processed = Rows(scores, vocab_size=row.logits.vocab_size)
+        return row._replace(logits=processed, logit_bias=None, adjusted=True)
 
     def copy(self) -> Sampler:
         """A sampler that goes on exactly as this one would. Processors are shared."""

@@ -21,8 +21,9 @@ _MAX_STRINGS, _MAX_STRING_LENGTH = 256, 1024
 BEAM_OPTIONS = (
     *("beams", "length_penalty", "length_form", "early_stopping", "diversity_penalty", "groups"),
 )
+_NOT_SERVED = ("processors", "mask", "max_support", "explain")
 _COMMON = {
-    *GenerationOptions.__annotations__.keys() - {"processors", "mask", *CHAT_ONLY},
+    *GenerationOptions.__annotations__.keys() - {*_NOT_SERVED, *CHAT_ONLY},
     *BEAM_OPTIONS,
     *("n", "best_of", "use_beam_search", "stream", "stream_options", "reuse_prompt"),
     *("response_format", "structured_outputs", "allowed_token_ids", "ignore_eos"),

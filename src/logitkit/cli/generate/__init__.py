@@ -7,7 +7,7 @@ from typing import Any
 
 from logitkit.checks import check_integer
 from logitkit.cli import drafts, models, replies, sampling
-from logitkit.cli.generate import batch, beams
+from logitkit.cli.generate import batch, beams, views
 from logitkit.cli.generate.output import as_fields, describe
 from logitkit.cli.generate.prompts import as_prompt, checked_text
 from logitkit.cli.inputs import read_text, standard_input
@@ -47,6 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print the whole result as JSON, when it is complete"
     )
+    views.add_flags(parser)
     batch.add_flags(parser)
     replies.add_flags(parser)
     group = parser.add_argument_group("sampling")
@@ -62,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
     # Mistakes that need no model are reported before one is downloaded.
     batch.check_flags(arguments)
     settings = sampling.given_settings(arguments)
-    forms = replies.given_options(arguments)
+    forms = replies.given_options(arguments) | views.given_options(arguments)
     search = beams.given_options(arguments, settings)
     if search is None:
         settings = with_llama_cpp_defaults(settings)
@@ -98,12 +99,18 @@ def _sample(
 ) -> None:
     """However it ends, the text so far is written."""
     results: list[Generation] = []
-    streaming = arguments.samples is None and not arguments.json
+    has_views = bool(views.wanted(arguments))
+    streaming = arguments.samples is None and not arguments.json and not has_views
+    shown = 0
     try:
         if streaming:
             replies.print_stream(stream(engine, prompt, **options), results)
         else:
             results = generate(engine, prompt, n=arguments.samples or 1, **options)
+        for result in results if has_views else ():
+            write("---\n" if shown else "")
+            views.write_views(engine, result, arguments)
+            shown += 1
     except BaseException as error:
         results = getattr(error, "generation", results)
         raise
@@ -111,7 +118,7 @@ def _sample(
         if arguments.json:
             write("".join(to_json(as_fields(result, engine)) + "\n" for result in results))
         elif not streaming:
-            write_texts([result.text for result in results])
+            write_texts([result.text for result in results[shown:]])
         for result in results if arguments.stats else ():
             print(describe(result), file=sys.stderr)
     for reason in dict.fromkeys(reason for result in results for reason in result.fallbacks):

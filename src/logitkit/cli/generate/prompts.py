@@ -8,7 +8,7 @@ from logitkit.decoding.options import GenerationOptions, Request
 from logitkit.decoding.prompt import Prompt
 from logitkit.sampler.hints import hint
 
-_OPTIONS = {"n", *GenerationOptions.__annotations__} - {"processors", "mask"}
+_OPTIONS = {"n", *GenerationOptions.__annotations__} - {"processors", "mask", "explain"}
 
 
 def as_prompt(text: str, arguments: argparse.Namespace) -> Prompt:

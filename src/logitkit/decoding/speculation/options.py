@@ -31,7 +31,12 @@ class DraftOptions(NamedTuple):
             return
         if self.length is not None:
             check_integer("draft_length", self.length, 0, LONGEST_DRAFT)
-        for name in (*CONSTRAINTS, "reasoning_budget", *unsupported(settings, Works.DRAFTS)):
+        for name in (
+            *CONSTRAINTS,
+            "reasoning_budget",
+            "explain",
+            *unsupported(settings, Works.DRAFTS),
+        ):
             value = settings.get(name)
             if self.rule == "ratio" and value is not False and value not in (None, [], ()):
                 raise ValueError(f"the ratio rule takes no {name}: use the coupled rule")

@@ -1,0 +1,63 @@
+"""`logitkit generate --color`, `--top` and `--explain`."""
+
+import argparse
+from typing import Any
+
+from logitkit.checks import check_integer
+from logitkit.cli.score.figures import token_figures
+from logitkit.cli.score.output import write_colored, write_tokens
+from logitkit.cli.terminal import printable, write, write_texts
+from logitkit.decoding.result import Generation
+from logitkit.decoding.scoring import score
+from logitkit.engine import Engine
+
+_CANDIDATES = 5
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("views", "these are printed when the answer is complete")
+    group.add_argument("--color", action="store_true", help="show the answer, coloured by surprise")
+    group.add_argument(
+        "--top", type=int, metavar="N", help="list every token, and the N best there"
+    )
+    group.add_argument(
+        "--explain", action="store_true", help="show what each stage did, for every token"
+    )
+
+
+def wanted(arguments: argparse.Namespace) -> list[str]:
+    given = {
+        "color": arguments.color,
+        "top": arguments.top is not None,
+        "explain": arguments.explain,
+    }
+    return [name for name, is_given in given.items() if is_given]
+
+
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Checks the flags, and gives the options of `generate` that they need."""
+    others = (name for name in ("json", "input", "beams") if getattr(arguments, name))
+    for view in wanted(arguments):
+        for other in others:
+            raise ValueError(f"--{view} does not apply to --{other}")
+    if arguments.top is not None:
+        check_integer("--top", arguments.top, 1)
+    return {"explain": arguments.top or _CANDIDATES} if arguments.explain else {}
+
+
+def write_views(engine: Engine, result: Generation, arguments: argparse.Namespace) -> None:
+    """The answer is scored afterwards, since asking for logprobs could change a constrained one."""
+    scored = None
+    if result.tokens and (arguments.color or arguments.top):
+        scored = score(engine, result.tokens, result.prompt_tokens, arguments.top or 0)
+    if scored and arguments.color:
+        write_colored(scored, engine)
+    else:
+        write_texts([result.text])
+        write("\n")
+    if scored and arguments.top:
+        write_tokens(token_figures(scored, engine))
+    for step, explanation in enumerate(result.explanations):
+        forced = engine.token_bytes(result.tokens[step], special=True).decode(errors="replace")
+        table = explanation or f"{forced!r} was forced, and not drawn"
+        write(printable(f"token {step + 1}\n{table}\n\n", keep="\n"))
