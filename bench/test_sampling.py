@@ -35,7 +35,7 @@ def test_sample(race, chain, width):
         "read": peers.plain_read(x),
         "transformers": peers.transformers_chain(x, **CHAINS[chain]),
     }
-    goals = wide_goals(width, {"llama.cpp": GOALS[chain]})
+    goals = wide_goals(width, {"llama.cpp": GOALS[chain]}) | {"read": 1 / 2}
     race(sample(x, CHAINS[chain]) | others, refreshes, goals)
 
 
@@ -55,7 +55,7 @@ def test_sample_a_tensor(race, chain, dtype):
         "read": peers.plain_read(x),
         "transformers": peers.transformers_chain(x, **settings),
     }
-    race(contenders, refreshes)
+    race(contenders, refreshes, {"read": 1 / 2})
 
 
 @pytest.mark.parametrize("cut", CUTS)

@@ -14,6 +14,12 @@ NOTICE = (
     "Compost is delivered on the first Monday of each month, and the water is turned off from "
     "November until the last frost. Questions go to the committee, which meets in the school hall."
 )
+RECIPE = (
+    "Rinse the lentils and leave them to drain. Soften a chopped carrot and two sticks of celery "
+    "in olive oil, then add the lentils, a bay leaf and a litre of water. Simmer for half an hour, "
+    "take out the leaf, and blend half of the soup before you stir it back in with some lemon "
+    "juice."
+)
 CODE = """def mean_price(orders):
     total = 0
     count = 0
@@ -26,10 +32,14 @@ CODE = """def mean_price(orders):
     return total / count
 """
 PROMPTS = {
-    "quoting": (f'The notice says:\n"{NOTICE}"\n\nShe read it aloud, word for word:\n"The', 1.8),
+    "quoting": (f'The notice says:\n"{NOTICE}"\n\nShe read it aloud, word for word:\n"The', 2),
     "editing": (
         f"{CODE}\n\n# The same, with another name\ndef average_price(orders):\n    total",
-        1.8,
+        2,
+    ),
+    "new_prompt": (
+        [{"role": "user", "content": f"Repeat this exactly: {RECIPE}"}],
+        2,
     ),
     "prose": ("The train left the valley at dawn, and", 0.93),
     "explaining": ("Question: Why do the tides follow the moon?\nAnswer:", 0.93),

@@ -12,10 +12,14 @@ from workbench import DEFAULT, fresh, history
 
 import logitkit as lk
 
+# The most reads for a stage on a whole row.
+READS = {"typical": 10, "dynatemp": 10, "mirostat_2": 10, "adaptive": 20}
 
-def against_llama_cpp(race, width, settings, goal):
+
+def against_llama_cpp(race, width, settings, goal, reads=None):
     x, refreshes = fresh("real", width)
-    race(stage(x, settings) | {"read": peers.plain_read(x)}, refreshes, {"llama.cpp": goal})
+    goals = {"llama.cpp": goal} | ({"read": 1 / reads} if reads else {})
+    race(stage(x, settings) | {"read": peers.plain_read(x)}, refreshes, goals)
 
 
 @pytest.mark.parametrize("width", [128_256, 151_936, 250_002])
@@ -28,7 +32,9 @@ def test_default_chain_with(race, name, goal, width):
 @pytest.mark.parametrize("name", STAGES)
 def test_stage(race, name, top_k):
     goal = 25 if name == "mirostat_2" and not top_k else 5
-    against_llama_cpp(race, 151_936, {"top_k": top_k, **STAGES[name]}, goal)
+    against_llama_cpp(
+        race, 151_936, {"top_k": top_k, **STAGES[name]}, goal, None if top_k else READS.get(name)
+    )
 
 
 @pytest.mark.parametrize("name", STAGES_OF_TRANSFORMERS)

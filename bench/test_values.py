@@ -2,19 +2,29 @@
 
 import peers
 import pytest
-from features import filter_logits, log_softmax, nll, softcap, top_k, top_logprobs
+from features import entropy, filter_logits, log_softmax, nll, softcap, top_k, top_logprobs
+from results import FAR_AHEAD
 from workbench import WIDTHS, fresh, fresh_rows, wide_goals
 
 import logitkit as lk
 
-GOALS = {nll: 3, top_logprobs: 5, top_k: 10, softcap: 4, log_softmax: 1, filter_logits: 1}
+GOALS = {
+    nll: 6,
+    entropy: 6,
+    top_logprobs: 6,
+    top_k: 10,
+    softcap: 4,
+    log_softmax: 1,
+    filter_logits: 1,
+}
+SUMS = (nll, entropy, top_logprobs)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("work", GOALS)
 def test_float32(race, work, width):
     x, refreshes = fresh("real", width)
-    goals = wide_goals(width, {"best": GOALS[work]})
+    goals = wide_goals(width, {"best": GOALS[work]} | ({"read": 1 / 3} if work in SUMS else {}))
     race(work(x) | {"read": peers.plain_read(x)}, refreshes, goals)
 
 
@@ -28,4 +38,4 @@ def test_merge_of_3(race, width):
         "numpy": lambda: peers.numpy_merge(rows, weights),
         "read": peers.plain_read(*rows),
     }
-    race(contenders, refreshes, wide_goals(width, {"best": 1.5}))
+    race(contenders, refreshes, wide_goals(width, {FAR_AHEAD: 1}))

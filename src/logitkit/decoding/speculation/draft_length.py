@@ -42,15 +42,16 @@ class _Cost:
 class DraftLengthChooser:
     """Without readings of the clock, its choices depend on the tokens alone."""
 
-    def __init__(self, drafter: Drafter) -> None:
-        self._drafter = drafter
+    def __init__(self, drafter: Drafter, *, in_pairs: bool = False) -> None:
+        """With `in_pairs`, a pass over an odd number of tokens costs as much as one more would."""
+        self._drafter, self._in_pairs = drafter, in_pairs
         self._batch, self._guess = _Cost(1.0), _Cost(drafter.step_cost)
         self._steps: deque[float] = deque(maxlen=_STEPS)
         self._steps_in_a_row = 0
 
     def time_target(self, tokens: int, seconds: float) -> None:
         if tokens > 1:
-            self._batch.add(seconds, 1, _extra_cost(tokens - 1))
+            self._batch.add(seconds, 1, self._pass_cost(tokens - 1))
             self._steps_in_a_row = 0
         else:
             self._steps.append(seconds)
@@ -76,7 +77,7 @@ class DraftLengthChooser:
             all_hit *= chance
             expected += all_hit
             if batch_size == 1:
-                cost = 1 + scale * _extra_cost(length) + length * guess
+                cost = 1 + scale * self._pass_cost(length) + length * guess
             else:  # The batch has already spread the fixed cost of a pass, so drafts save less.
                 share = (1 + _extra_cost(batch_size - 1)) / batch_size
                 cost = 1 + length * (_TOKEN_COST / share + guess)
@@ -84,6 +85,9 @@ class DraftLengthChooser:
             if cost / expected < least:
                 best, least = length, cost / expected
         return best
+
+    def _pass_cost(self, length: int) -> float:
+        return _extra_cost(length | self._in_pairs)
 
 
 def _extra_cost(length: int) -> float:

@@ -38,7 +38,8 @@ class Speculation:
             self._drafter = Lookup(request.prompt)
         else:
             self._drafter = ModelDrafter(options.source, request, sampler, options.rule)
-        self._chooser = DraftLengthChooser(self._drafter)
+        # llama.cpp multiplies two tokens at a time. Elsewhere, other lengths would change the text.
+        self._chooser = DraftLengthChooser(self._drafter, in_pairs=self.drafting.identical)
         self._proposal = Proposal(sequence)
         self._has_proposed = self._had_caught_up = False
         self._unread = 0
