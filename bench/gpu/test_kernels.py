@@ -156,3 +156,22 @@ def test_gpu_eager_sampler(record, history):
 
     seconds = {"logitkit": eagerly(lambda x, _: sampler.sample(x), inputs)}
     record(seconds | {"torch": eagerly(peer, inputs)}, {"torch": 1})
+
+
+@pytest.mark.parametrize("k", [40, None])
+@pytest.mark.parametrize("batch", [1, 32, 256])
+def test_gpu_beside_vllm(record, batch, k):
+    """Both have their settings on the device. vLLM only filters here, and does not sample.
+
+    It works in place, so each call gets a copy of the logits, whose time is taken off.
+    """
+    kernel = pytest.importorskip("vllm.v1.sample.ops.topk_topp_triton").apply_top_k_top_p_triton
+    inputs, top_p = cached_inputs("real", batch, WIDTH, torch.float32), shares(batch)
+    top_k, room = k and torch.full_like(top_p, k, dtype=torch.int32), torch.empty_like(inputs[0])
+    both = replayed(lambda x, _: kernel(room.copy_(x), top_k, top_p), inputs)
+    ours = replayed(
+        lambda x, step: lk.sample(x, top_k=top_k, top_p=top_p, seed=1, step=step), inputs
+    )
+    record(
+        {"logitkit": ours, "vllm": both - replayed(lambda x, _: room.copy_(x), inputs)}, {"vllm": 1}
+    )

@@ -1,4 +1,7 @@
-"""A trainer's steps on a GPU, in bfloat16, beside plain torch."""
+"""A trainer's steps on a GPU, in bfloat16, beside plain torch, and TRL if it is installed."""
+
+import functools
+import importlib.util
 
 import pytest
 import torch
@@ -8,6 +11,13 @@ from torch.nn.functional import cross_entropy, kl_div, linear
 import logitkit as lk
 
 MOST_BYTES = 256e6
+TRL_CHUNKS = (8192, 16_384, 32_768)
+
+
+@pytest.fixture
+def trl(device):
+    is_usable = device.type == "cuda" and importlib.util.find_spec("trl")
+    return importlib.import_module("trl.kernels") if is_usable else None
 
 
 @pytest.fixture
@@ -43,23 +53,27 @@ def race(record, pytestconfig, capsys, device, request):
     return run
 
 
-def test_logprob_and_entropy(race):
+def test_logprob_and_entropy(race, trl):
     x = race.normal(race.positions, race.tokens, scale=3).detach()
 
     def plain():
         log_p = x.log_softmax(-1, dtype=torch.float32)
         return log_p.gather(-1, race.targets[:, None]), -(log_p.exp() * log_p).sum(-1)
 
-    ours = {"logitkit": lambda: lk.nll(x, race.targets, return_entropy=True)}
-    race(ours | {"torch": plain}, seconds=0.48e-3)
+    contenders = {"logitkit": lambda: lk.nll(x, race.targets, return_entropy=True)}
+    if trl:
+        contenders["trl"] = lambda: trl.selective_log_softmax_and_entropy(x, race.targets)
+    race(contenders | {"torch": plain}, seconds=0.48e-3)
 
 
-def test_logprob_with_backward(race):
+def test_logprob_with_backward(race, trl):
     x = race.normal(race.positions, race.tokens, scale=3)
     contenders = {
         "logitkit": lambda: lk.nll(x, race.targets),
         "torch": lambda: cross_entropy(x.float(), race.targets, reduction="none"),
     }
+    if trl:
+        contenders["trl"] = lambda: trl.selective_log_softmax_and_entropy(x, race.targets)[0]
     race(contenders, [x], 1.35e-3)
 
 
@@ -75,7 +89,7 @@ def test_divergence_with_backward(race):
 
 @pytest.mark.parametrize(("features", "seconds"), [(896, 7.5e-3), (4096, 30e-3)])
 @pytest.mark.parametrize("work", ["dense", "support"])
-def test_head_with_backward(race, device, work, features, seconds):
+def test_head_with_backward(race, trl, device, work, features, seconds):
     hidden = race.normal(race.positions, features)
     weight = race.normal(race.tokens, features, scale=3 / features**0.5)
     head, targets = lk.Head(weight), race.targets
@@ -88,4 +102,13 @@ def test_head_with_backward(race, device, work, features, seconds):
     }
     peer = "torch" if work == "dense" else "dense"
     goals = {"seconds": seconds} if work == "dense" else {"goals": {"dense": 10}}
-    race({"logitkit": contenders[work], peer: contenders[peer]}, [hidden, weight], **goals)
+    chosen = {"logitkit": contenders[work], peer: contenders[peer]}
+
+    def with_trl(chunk):
+        options = None, 1.0, (), support if work == "support" else None
+        return trl.ChunkedLogProbFunction.apply(
+            hidden, weight, None, targets, 1.0, chunk, *options
+        )[0]
+
+    chosen |= {f"trl {chunk}": functools.partial(with_trl, chunk) for chunk in TRL_CHUNKS if trl}
+    race(chosen, [hidden, weight], **goals)
