@@ -81,6 +81,10 @@ class Engine(Tokenizer, Protocol):
 
     Bad arguments raise before anything changes. However a call ends, Ctrl-C included, `tokens`
     tells what the cache holds.
+
+    An engine may also have `detokenize`, `bos_token`, `eos_token`, `suppressed_tokens`, and
+    `cache_size`, which is the tokens that all sequences hold together. The protocols `Pipelined`,
+    `Captured` and `Headed` in `logitkit.engine` describe further methods that save time.
     """
 
     @property

@@ -98,6 +98,10 @@ def generate(
     `explain=N` records what each stage of each draw did, with its N best candidates.
     With `n`, each prompt gives a list of that many samples.
     An exception on the way, Ctrl-C included, carries the result so far as `.generation`.
+
+    In a chat, the role "developer" becomes "system" unless the template knows it, and a "tool"
+    message or a template variable that the template would drop raises. A stream holds back all from
+    the first tool call on until it ends. With `n`, sample i draws with `sequence=i`.
     """
     scheduler, defaults = _scheduler_for(engine, {**options, "n": n})
     prompts, is_batch = _read_prompts(prompt)

@@ -29,7 +29,10 @@ class GenerationOptions(SamplerOptions, ReplyOptions, total=False):
 
 
 class Request:
-    """A prompt with options of its own, which take the place of those of the call."""
+    """A prompt with options of its own, which take the place of those of the call.
+
+    It takes the options of `generate`, except `reuse_prompt` and `progress`.
+    """
 
     __slots__ = ("options", "prompt")
 

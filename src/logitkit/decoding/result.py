@@ -38,18 +38,31 @@ class Drafting:
 
     @property
     def tokens_per_call(self) -> float:
+        """The mean number of tokens that a pass of the target gave."""
         return self.tokens / max(self.target_calls, 1)
 
 
 @dataclass(frozen=True)
 class Generation(Answer):
-    """A continuation. `tokens` has every token drawn; `text` omits the end token or stop string.
+    """What `generate` returns for one text.
 
-    With the setting `logprobs`, that field has an entry for each token; else it is empty.
-    With `max_support`, `support` has the ids that each token was drawn among.
-    With `explain`, `explanations` has one for each token, or None if the token was forced.
-    `method` is "single", or a fusion's mode; `fallbacks` says why any of its members dropped out.
-    `why_eager` says why a model on a GPU ran without CUDA graphs.
+    Attributes:
+        text: The continuation, without special tokens, the end token or the stop string. Bytes that
+            form no character become U+FFFD.
+        tokens: Every token, including the one that ended the text.
+        reasoning, tool_calls: The thought and the calls in a chat's reply.
+        finish_reason: "end", "stop", "length", "context", "interrupted" or "error".
+        error: The exception, if the finish reason is "error".
+        seed: The seed that repeats this run.
+        prompt_tokens: The prompt's ids.
+        timings: The seconds in `.prompt`, `.decode` and `.sampling`.
+        logprobs: With the setting `logprobs`, a report for each token; else empty.
+        support: With `max_support`, the ids that each token was drawn among.
+        explanations: With `explain`, one for each token, or None if the token was forced.
+        models, method: The names of the models; and "single", or a fusion's mode.
+        fallbacks: Why any members of a fusion dropped out.
+        drafting: With a `draft`, how it fared.
+        why_eager: Why a model on a GPU ran without CUDA graphs.
     """
 
     finish_reason: FinishReason

@@ -44,6 +44,7 @@ class Stream(Iterator[str]):
 
     @property
     def finished(self) -> bool:
+        """Whether all its samples have ended."""
         return all(each.done for each in reversed(self._samples))
 
     @property

@@ -23,6 +23,12 @@ class Head(TiledHead):
         eps: The norm's; by default 1e-6.
         norm_offset: Added to `norm_weight`: 1 for Gemma.
         vocab_size: Later tokens are padding, and are left out.
+
+    `hidden` is [..., hidden_size]. Results and errors are those of the kernel of the same name, and
+    `normalized=True` skips the norm. `argmax` and `sample` never give a token that the model
+    suppresses. The product has the weight's dtype, or float32 for NumPy's half floats, and its last
+    bits can depend on the number of positions. A tile takes 16 to 80 MB on the CPU, and 118 MB on a
+    GPU, or 240 MB with a gradient. Give CuPy arrays as `torch.from_dlpack(array)`.
     """
 
     def __init__(

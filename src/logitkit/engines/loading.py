@@ -74,6 +74,12 @@ def load(
         cuda_graphs: For transformers on a GPU: whether short passes are CUDA graphs. By default
             they are if the model can be captured, and `engine.why_eager` says why if it cannot.
         compile: Run those passes through `torch.compile`, which makes `load` take a minute longer.
+
+    A local path wins over a repo of the same name, and a split GGUF is named by its first part. A
+    shared `Llama` keeps its own cache, and the engine raises after `llm.close()`. With llama.cpp,
+    `engine.path` is the GGUF file. `invariant=True` turns on flash attention with a "q8_0" cache,
+    or "bf16", and keeps its verdict in `cache_dir`. The transformers engine runs a compiled model
+    uncompiled, and a model that also takes images on text alone.
     """
     check_bool("invariant", invariant)
     if engine not in (None, "llama.cpp", "transformers"):

@@ -33,6 +33,19 @@ def attach(
     Its methods keep their arguments. `settings` are those of `Sampler` that the library lacks, such
     as `dry_multiplier`. They hold for every call, until another `attach` replaces them. A
     transformers model also takes the `tokenizer` for the strings in them.
+
+    While attached, the model belongs to a subclass of its class, and a pickle of it is attached
+    too. Strings in the settings are read as in `generate`.
+
+    For a `Llama`, the order is `logits_processor`, `logit_bias`, penalties, grammar, top-k,
+    typical, top-p, min-p and the temperature, with a DRY window of 64. A temperature of 0 or less
+    skips the call's filters, and `mirostat_mode` replaces them. The low 32 bits of a seed count,
+    and -1 takes a fresh one. Processors and stopping criteria get a copy of the raw logits.
+
+    For transformers, `output_scores` works as before, but under dynamic temperature, mirostat,
+    adaptive-p or `order` it gives the log-probabilities that the token was drawn from. With
+    `penalty_window`, `penalize_prompt`, `penalty_exempt`, `softcap` or `order`, the call's
+    `repetition_penalty` follows those. Embeddings, images and sound are not folded into the seed.
     """
     inner = unwrap(model)
     _adapter_for(inner).attach(inner, {**settings, "tokenizer": tokenizer})
@@ -53,6 +66,10 @@ def for_transformers(
 
     `seed` is one integer, or one per prompt; without it, torch's generator gives one.
     `pad_token_id` keeps left padding out of the seed and the penalties.
+
+    It serves one `generate` at a time. Given exactly its last output as the prompt, it continues
+    that text. Any other prompt, or `reset()`, starts a new one. A row counts as finished after
+    `pad_token_id` or one of `end_tokens`.
     """
     with needs_extra("transformers"):
         from logitkit.integrations.transformers.processor import LogitsProcessor
@@ -73,6 +90,11 @@ def for_mlx(
         prompt: The whole prompt's token ids. mlx-lm hides those that are in a `prompt_cache`, and
             all but the last with a `draft_model`. The result then serves this prompt alone.
         settings: Those of `Sampler`, under the "mlx" preset.
+
+    mlx-lm's `temp`, `min_tokens_to_keep`, `xtc_special_tokens` and context sizes are named
+    `temperature`, `min_keep`, `xtc_exempt` and `penalty_window` here. With `repetition_penalty`, an
+    `order` that names "penalties" must begin with it. Your own processors may join the list. The
+    result's `["sampler"]` has the latest `seed`, and with `logprobs` a report for each token.
     """
     with needs_extra("mlx"):
         from logitkit.integrations.mlx.sampler import MlxSampler
@@ -85,6 +107,10 @@ def logits_view(llm: Llama, row: int | None = -1) -> Logits:
     """The logits of a `llama_cpp.Llama`'s last evaluation, in llama.cpp's own memory.
 
     `row` counts that evaluation's outputs; `None` gives them all. The next one overwrites them.
+
+    The view is writable, and its memory stays valid while you hold it. If llama.cpp needs a larger
+    buffer meanwhile, the `Llama` moves to a new context with a copy of its cache. Drop old views to
+    avoid that copy.
     """
     with needs_extra("llama"):
         from logitkit.integrations.llama_cpp.view import llama_logits

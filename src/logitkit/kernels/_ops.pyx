@@ -33,7 +33,25 @@ def sample(logits, *, temperature=1.0, top_k=None, top_p=None, min_p=None, tempe
     """Draw a token from each row: an int for one row, an int64 array for a batch.
 
     The same logits, settings, seed, step and sequence give the same token on every machine and in
-    every batch. Numeric settings, seeds and steps are scalars or one per row.
+    every batch. Each setting is one value, or one per row. The other kernels share these.
+
+    Args:
+        logits: [..., vocabulary], from NumPy, torch, CuPy or DLPack; or Rows.
+        temperature: 0 is greedy.
+        top_k, top_p, min_p: Filters, applied in this order. None is off, as is a top_k of 0 or -1.
+        temperature_last: Apply the filters at temperature 1.
+        softcap: Replaces each logit by cap * tanh(logit / cap).
+        logit_bias: {id: offset}, where -inf bans a token.
+        mask: Booleans that are True for the allowed tokens. Or int32 words, in which token t is bit
+            t & 31 of word t >> 5, and tokens past the end are forbidden. Words that cover under
+            half of the vocabulary raise, since they are most likely token ids.
+        vocab_size: Later ids are padding.
+        seed: 64 bits. Without it, each call is fresh.
+        step: 32 bits, which must change with each token. A seed needs it.
+        sequence: Tells the samples of one seed apart; by default, the row's index.
+        draw: A uniform number in [0, 1), in place of those three.
+        errors: With "mark", a row with NaN or +inf, or with no token left, gives -1 (or NaN) in
+            place of LogitsError.
     """
     cdef Call call = open_call(logits, errors)
     call.set_cuts(temperature, top_k, top_p, min_p, temperature_last)
@@ -105,6 +123,10 @@ def nll(logits, targets, *, temperature=1.0, softcap=None, logit_bias=None, mask
 
     A row whose target is `ignore_index` is not read and gives 0. `support` lists, for each row, the
     ids to normalise over, padded with -1. With `return_entropy`, the result is (nll, entropy).
+
+    In `support`, an id counts once, and a target that is not listed gives +inf. It takes no `mask`,
+    `logit_bias` or Rows. A bad row that is marked with NaN gets a NaN gradient, unless the loss
+    gives it the weight 0.
     """
     if support is not None or return_entropy is not False:
         from logitkit.kernels.support import nll_with_options
@@ -162,7 +184,8 @@ def filter_logits(logits, *, temperature=1.0, top_k=None, top_p=None, min_p=None
                   vocab_size=None, out=None, errors="raise"):
     """The adjusted logits of the tokens that `sample` could draw, and -inf for the rest.
 
-    The temperature only places the cuts: it does not divide the result.
+    The temperature only places the cuts: it does not divide the result. `out` has the result's
+    shape and dtype, and may overlap the input. If a call in place raises, the input is unchanged.
     """
     cdef Call call = open_call(logits, errors)
     call.set_cuts(temperature, top_k, top_p, min_p, temperature_last)
@@ -192,6 +215,7 @@ def merge(rows, weights=None, mode="logits", *, vocab_size=None, out=None, error
     """The weighted sum of several arrays of logits, or the log of the mean of their softmaxes.
 
     Weights are normalised to sum to 1, unless one is negative. An array of weight 0 is not read.
+    With `mode="probs"`, no weight may be negative. Otherwise, -inf in any array bans that token.
     """
     if mode not in ("logits", "probs"):
         raise ValueError(f'mode must be "logits" or "probs", got {mode!r}')

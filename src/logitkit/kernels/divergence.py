@@ -24,6 +24,7 @@ def kl_divergence(
     """KL(p || q) in nats, for the softmaxes p and q of each pair of rows. Neither is stored.
 
     The temperature divides both. The widths may differ if `vocab_size` says where both end.
+    An infinite divergence gives `p_logits` a zero gradient.
     """
     found = divergence_and_sums(p_logits, q_logits, temperature, vocab_size, errors)[0]
     return float(found) if not found.ndim and not on_device(found) else like(p_logits, found)

@@ -33,6 +33,9 @@ class BatchSampler:
         max_length: The most tokens in a slot, the prompt included.
         device: None for the CPU; else a torch device or its name, or a CuPy device.
         max_logprobs: The most that a request's `logprobs` may be. None allows no reports.
+
+    A device cannot raise. If a device array names a slot twice, the later rows give -1. An `accept`
+    or `rewind` that does not fit empties its slot, which gives -1 until a request is added.
     """
 
     def __init__(

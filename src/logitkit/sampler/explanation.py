@@ -36,6 +36,10 @@ class Explanation:
     """The stages of one draw, from the model's own distribution on, and the token that it picks.
 
     It prints as a table, and shows as a bar chart in a notebook.
+
+    Each of its `stages` has a `name`, the `tokens` that are left, the share of the model's
+    `probability` that they hold, and the best candidates `before` and `after` it. A candidate, like
+    `picked`, has a `token`, its `probability` among those that are left, and its `text`.
     """
 
     stages: list[Stage]

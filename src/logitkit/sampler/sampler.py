@@ -123,6 +123,7 @@ class Sampler:
 
     @property
     def prompt(self) -> list[int]:
+        """The token ids that `reset` was given."""
         return list(self._chain.history()[0].tolist())
 
     @property
@@ -168,7 +169,10 @@ class Sampler:
         self._chain.reset(self.seed if self._seeded else fold_prompt(None, ()), prompt)
 
     def accept(self, token: SupportsIndex) -> None:
-        """Record a token that was chosen elsewhere. `sample` records its own."""
+        """Record a token that was chosen elsewhere. `sample` records its own.
+
+        Mirostat and adaptive-p keep their state as it is.
+        """
         self._chain.accept(token)
 
     def rewind(self, count: SupportsIndex = 1) -> None:
@@ -190,6 +194,9 @@ class Sampler:
         `mask` and `logit_bias` add to the sampler's own for this draw. `allowed` stands for a mask
         that is costly to make: given token ids it returns a boolean for each, and given None the
         whole mask. For a row on a GPU, the token is a 0-d array there, and -1 if refused.
+
+        The token is the one that the whole mask would give, but `allowed` is asked about the best
+        tokens first, and for the whole mask only if they do not settle the filters.
         """
         if allowed is None and (self._is_native or (not self._processors and on_device(logits))):
             return self._chain.sample(logits, mask, logit_bias, draw, errors, False)

@@ -57,6 +57,11 @@ def beam_search(
             the constraints and chat options of `generate`.
 
     An exception on the way, Ctrl-C included, carries the best so far as `.hypotheses`.
+
+    Once `beams` hypotheses have ended, `early_stopping=True` stops. False, the default, stops if
+    the best live beam scores no better than the worst of them, and "never" tries that beam at the
+    greatest length. The diversity penalty is no part of any score. If the bans leave no hypothesis,
+    it raises LogitsError, and if the beams fill the cache, ValueError.
     """
     rules = Rules.checked(
         beams, results, length_penalty, length_form, early_stopping, diversity_penalty, groups

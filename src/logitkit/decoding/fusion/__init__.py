@@ -32,6 +32,11 @@ def fuse(
             By default 0.1 if a weight is negative, and else 0, which is off.
         prompts: For each member, None, or the prompt that it sees in place of the real one.
         fallback: If a member fails, go on with the others instead of raising.
+
+    The end tokens are those of all members of positive weight, and the suppressed tokens those of
+    all. A fusion borrows its members: closing it leaves them open, and using one alone clears the
+    fusion's cache. After a fallback, the remaining weights are scaled to their former sum, and the
+    error is raised if they add up to 0 or less.
     """
     engines = list_engines(engines)
     merger = Merger.checked(len(engines), weights, mode, plausibility)

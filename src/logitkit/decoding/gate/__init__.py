@@ -53,6 +53,10 @@ def gate(
         logits: For callables: `logits(prompt, tokens)` gives the row before each of the tokens, so
             that "tiny" can tell a tie from a fault.
         progress: Called after each run with the test's name, its runs so far and their total.
+
+    In "tiny", a text may leave the greedy one at a gap of up to 2e-5. An option that none of the
+    chosen tests reads raises. A pass does not exclude faults inside the pooled cell, or in how
+    positions depend on each other.
     """
     plan = Plan.checked(
         tests,

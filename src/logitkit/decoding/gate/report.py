@@ -52,16 +52,32 @@ class Check:
 
 @dataclass(frozen=True)
 class GateReport:
-    """The tests by name, in the order in which they ran. It is true only if all passed."""
+    """The tests by name, in the order in which they ran. It is true only if all passed.
+
+    Each of its `checks` has `test`, `verdict`, `notes`, `runs`, `seconds`, `accepted`, `rejections`
+    and `logit_difference`. That of "hist" also has `positions`, with the fields below. At each
+    position, tokens that came under 10 times in all are pooled into one cell.
+
+    Attributes:
+        statistic, degrees_of_freedom: Those of the two-sample chi-square test.
+        bound: The 0.999 quantile. A statistic above it fails.
+        total_variation: Between the two samples, before pooling. Chance keeps it above 0.
+        support: The number of different tokens.
+        pooled: The share of the draws in the pooled cell.
+        resolution: The total variation that would fail about every other run. If it is above 0.25,
+            or above the share outside the pooled cell, the test is inconclusive.
+    """
 
     checks: dict[str, Check]
 
     @property
     def verdict(self) -> Verdict:
+        """The worst of its tests': "pass", "inconclusive" or "fail"."""
         return _worst(check.verdict for check in self.checks.values())
 
     @property
     def passed(self) -> bool:
+        """Whether the verdict is "pass"."""
         return self.verdict == "pass"
 
     def __bool__(self) -> bool:

@@ -89,6 +89,13 @@ def score(
         progress: True for a bar, or a function of the tokens scored so far and their total.
         errors: With "mark", a text that is bad or fails has an `error`, and nothing is raised.
         chat: For messages: `tools`, `chat_template_kwargs` and `continue_final_message`.
+
+    A text is tokenised together with its context, unless that would leave no token of the context.
+    Token ids are taken as they are, and no end token is added after messages.
+
+    If the tokens start with the model's BOS, it replaces every window's first token. With
+    `stride=window`, the first token of each window has no score. "llama.cpp" takes no stride or
+    context, and drops what is left after the last whole window.
     """
     check_choice("errors", errors, Errors)
     scorer = Scorer(engine, top, window, stride, chunking, against)

@@ -55,7 +55,23 @@ def bits_per_byte(nll: Moments, byte_count: int) -> float:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Score:
-    """Each array has an entry for each scored token; `positions` finds them in `text_tokens`."""
+    """What `score` returns for one text. Each array has an entry for each scored token.
+
+    Attributes:
+        tokens, positions: The scored tokens, and their indices in `text_tokens`, which has all of
+            the text's.
+        nll: The negative log-probability, in nats.
+        ranks: The token's rank, from 1. Ties go to the lower id, and a token that a fusion rules
+            out has -1.
+        greedy: The token of rank 1.
+        top_ids, top_logprobs: The `top` best tokens, best first, padded with -1 and -inf.
+        byte_count: The UTF-8 bytes of the scored tokens.
+        window, stride: Those that were used.
+        fallbacks: Why any members of a fusion dropped out.
+        comparison: With `against`: `kl` and `agrees` for each token, `mean_kl`, `mean_kl_error`,
+            `top1_agreement`, and the `reference`'s own Score.
+        error: Why the text failed, under `errors="mark"`.
+    """
 
     tokens: Ids
     positions: Ids
@@ -79,6 +95,7 @@ class Score:
 
     @property
     def perplexity(self) -> float:
+        """exp of the mean NLL."""
         return perplexity(Moments.of(self.nll))
 
     @property
@@ -88,6 +105,7 @@ class Score:
 
     @property
     def bits_per_byte(self) -> float:
+        """Unlike the perplexity, this compares across tokenizers."""
         return bits_per_byte(Moments.of(self.nll), self.byte_count)
 
     def __repr__(self) -> str:

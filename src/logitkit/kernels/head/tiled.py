@@ -52,6 +52,8 @@ class TiledHead:
         errors: Errors = "raise",
         normalized: bool = False,
     ) -> Any:
+        """`logitkit.argmax` of the logits of these hidden states."""
+
         def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
             return tiles.reduce(states, own, k=1).argmax(errors)
 
@@ -73,7 +75,7 @@ class TiledHead:
         errors: Errors = "raise",
         normalized: bool = False,
     ) -> Any:
-        """With `support`, only the rows of the weight that it names are multiplied."""
+        """`logitkit.nll` of the logits. With `support`, only its rows of the weight are read."""
 
         def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
             return tiles.reduce(states, own).nll(errors)
@@ -100,6 +102,7 @@ class TiledHead:
         errors: Errors = "raise",
         normalized: bool = False,
     ) -> Any:
+        """`logitkit.entropy` of the logits of these hidden states."""
         settings = {"temperature": temperature, "logit_bias": logit_bias}
         return self._statistics(
             hidden, normalized, True, settings | {"mask": mask, "errors": errors}
@@ -178,6 +181,8 @@ class TiledHead:
         errors: Errors = "raise",
         normalized: bool = False,
     ) -> Any:
+        """`logitkit.top_logprobs` of the logits of these hidden states."""
+
         def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
             whole = tiles.reduce(states, own, k=n, weigh=True)
             return whole.top_logprobs(errors, wide=states.dtype.itemsize > 4)
@@ -192,6 +197,7 @@ class TiledHead:
         return self._run(kernel, sliced if is_short else None, hidden, normalized, settings)
 
     def sample(self, hidden: Any, *, normalized: bool = False, **settings: Any) -> Any:
+        """`logitkit.sample` of the logits of these hidden states."""
         if fixed := settings.keys() & {"softcap", "vocab_size"}:
             raise TypeError(f"{min(fixed)} belongs to the head: give it to Head")
         settings["logit_bias"] = with_bans(settings.get("logit_bias"), self._suppressed)
@@ -207,7 +213,7 @@ class TiledHead:
         return self._run(kernels.report_tokens, chosen, normalized, True, settings)
 
     def logits(self, hidden: Any, *, normalized: bool = False) -> Any:
-        """All of them, in float32; in float64 for such weights. NaN is passed on."""
+        """All logits, in float32; in float64 for such weights. NaN is passed on."""
         layer, matrix, width = self._layer, self._layer.matrix, self.vocab_size
         if self._needs_operator(hidden, normalized):
             logits = self._logits_by_torch(hidden, normalized).to(matrix.wide_dtype)
