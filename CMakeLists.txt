@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(logitkit VERSION 0.2.0 LANGUAGES C)
+project(logitkit VERSION 0.3.0 LANGUAGES C)
 
 option(LOGITKIT_WERROR "Treat compiler warnings as errors" OFF)
 option(LOGITKIT_CUDA "Build the CUDA kernels, with nvcc" OFF)

@@ -1,10 +1,8 @@
 """The training page's step, on a tiny model."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
+from support.manual import ROOT, examples
 from support.tiny_transformers import make_model, make_tokenizer
 
 import logitkit as lk
@@ -16,8 +14,7 @@ PROMPT = [5, 9, 7]
 
 @pytest.fixture
 def page():
-    text = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names := {})
+    exec(examples(ROOT / "docs" / "training.md")[1], names := {})
     return names
 
 
