@@ -133,7 +133,8 @@ def test_the_buffer_stays_in_place_for_a_row_per_sequence(engine):
     assert engine.feed(feeds).buffers[0].ctypes.data == first.ctypes.data
 
 
-def test_exit_with_everything_still_open_is_silent(python, tiny_gguf):
+@pytest.mark.parametrize("last", ["", "lk.attach(llm); import torch"])
+def test_exit_with_everything_still_open_is_silent(python, tiny_gguf, last):
     script = """
 import sys, llama_cpp, logitkit as lk
 from logitkit.integrations import logits_view
@@ -143,5 +144,5 @@ llm.eval([5])
 shared = lk.load(llm)
 views = [e.feed([lk.Feed(0, [5])]).buffers for e in (own, shared)], logits_view(llm)
 """
-    result = python("-c", script, tiny_gguf)
+    result = python("-c", script + last, tiny_gguf)
     assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"")

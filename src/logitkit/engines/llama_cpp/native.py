@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import os
 import signal
+import sys
 import tempfile
 import threading
 import weakref
@@ -41,6 +43,10 @@ def _route_log(level: int, text: bytes, _data: int | None) -> None:
 _log = llama_cpp.llama_log_callback(_route_log)
 llama_cpp.llama_log_get(ctypes.pointer(_earlier_log), ctypes.pointer(_earlier_data))
 llama_cpp.llama_log_set(_log, ctypes.c_void_p())
+
+# At exit, a Llama may outlive both callbacks. This C function stays, and ignores its arguments.
+_no_log = ctypes.cast(llama_cpp.llama_cpp._lib.llama_time_us, llama_cpp.llama_log_callback)
+atexit.register(llama_cpp.llama_log_set, _no_log, ctypes.c_void_p())
 
 # In a build with OpenMP, a child would wait for ever for the threads that only its parent has.
 if _end_idle_threads := getattr(llama_cpp.llama_cpp._lib, "omp_pause_resource_all", None):
@@ -139,8 +145,13 @@ def borrow(wrapper: Any, attribute: str, free: Callable[[Any], None], parent: ob
     return handle
 
 
-def _take_over(reference: weakref.ref[Any], attribute: str, free: Callable[[Any], None]) -> None:
-    if (wrapper := reference()) is None or (handle := _borrowed[wrapper]()) is None:
+def _take_over(
+    reference: weakref.ref[Any],
+    attribute: str,
+    free: Callable[[Any], None],
+    is_exiting: Callable[[], bool] = sys.is_finalizing,  # By then, the module's names may be gone.
+) -> None:
+    if is_exiting() or (wrapper := reference()) is None or not (handle := _borrowed[wrapper]()):
         return
     setattr(wrapper, attribute, None)
     wrapper._exit_stack.close()  # Whatever else depends on the pointer has to go before it does.
