@@ -7,6 +7,7 @@ from support.device import HAS_GPU
 
 import logitkit as lk
 from logitkit import Feed
+from logitkit.engine import why_eager_of
 
 TOKENS = list(range(20, 120))
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
@@ -171,6 +172,21 @@ def test_graphs_follow_changes_to_the_model(device):
     model.double()
     model.lm_head.weight.data.neg_()
     assert "float64" in assert_same_texts()
+
+
+def test_graphs_under_autocast_follow_the_weights(device):
+    model = model_on(device, "gpt2", tie_word_embeddings=False)
+    engine, tokens = load(model), []
+    for _ in range(2):
+        with torch.autocast(device.type, torch.bfloat16):
+            ours = engine.feed([Feed(0, TOKENS[:4])]).buffers[0].float()
+            wanted = model(torch.tensor([TOKENS[:4]], device=device)).logits[:, -1].float()
+            torch.testing.assert_close(ours, wanted, atol=0.05 * wanted.abs().max().item(), rtol=0)
+            assert why_eager_of(engine) is None
+        tokens.append(ours.argmax().item())
+        engine.truncate(0, 0)
+        model.lm_head.weight.data.neg_()
+    assert tokens[0] != tokens[1]
 
 
 @pytest.mark.parametrize(

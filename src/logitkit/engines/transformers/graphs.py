@@ -13,7 +13,7 @@ from logitkit.engine import MAX_SEQUENCES, MAX_SLOT_LENGTH, Feed
 from logitkit.engines.transformers import paged
 from logitkit.engines.transformers.cache import Cells, free_cells
 from logitkit.engines.transformers.devices import pinned, upload
-from logitkit.engines.transformers.modes import Snapshot, evaluating, has_hooks
+from logitkit.engines.transformers.modes import Snapshot, casting_afresh, evaluating, has_hooks
 from logitkit.engines.transformers.runner import CachedSequence, Runner, trained_length
 from logitkit.kernels import Rows
 from logitkit.sampler import BatchSampler
@@ -177,7 +177,7 @@ class Graphs:
             torch._dynamo.maybe_mark_dynamic(tokens, 0)
             for array in places, *(each for layer in layers.values() for each in layer[:2]):
                 torch._dynamo.maybe_mark_dynamic(array, 1)
-        with evaluating(runner.model), paged.paged_attention(runner.model):
+        with evaluating(runner.model), casting_afresh(), paged.paged_attention(runner.model):
             return run(runner.model, runner.cache_name, pool, tokens, places)
 
     def _check(self, sequences: Sequence[CachedSequence]) -> None:

@@ -20,6 +20,17 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
             module.training = True
 
 
+@contextmanager
+def casting_afresh() -> Iterator[None]:
+    """A graph that read autocast's cached weights would miss updates, and outlive that memory."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    try:
+        torch.set_autocast_cache_enabled(False)
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
 _MODULE_ATTRIBUTES = vars(torch.nn.Module()).keys()
 
 
@@ -40,7 +51,8 @@ class Snapshot:
         self._tensors: list[torch.Tensor] = []
         kind = next(model.parameters()).device.type
         self._state: list[object] = [
-            *(torch.is_autocast_enabled(kind), torch.backends.cuda.matmul.fp32_precision),
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+            torch.backends.cuda.matmul.fp32_precision,
             has_hooks(model),
         ]
         for module in model.modules():
