@@ -45,6 +45,9 @@ def test_half_gradients_round_as_torch_does(dtype):
         lambda x: lk.nll(lk.Rows(x)[:1], [0]),
         lambda x: lk.entropy(lk.Rows.merged([x, x])),
         lambda x: lk.entropy(x.detach(), temperature=x[:, 0].abs()),
+        lambda x: lk.entropy(x, temperature=[x[0, 0].abs(), 1.0]),
+        lambda x: lk.entropy(x.detach(), logit_bias={3: x[0, 0]}),
+        lambda x: lk.Head(x.detach()).nll(x.detach(), [0, 1], temperature=x[0, 0].abs()),
         lambda x: lk.merge([x.detach(), x.detach()], x[:, 0]),
         lambda x: lk.Head(x.detach().numpy()).nll(x, [0, 1]),
     ],
@@ -67,6 +70,39 @@ def test_tokens_need_no_gradient_and_a_second_one_is_refused():
     with pytest.raises(ValueError, match="out cannot be used with a gradient"):
         lk.log_softmax(x, out=torch.empty_like(x))
     assert pickle.loads(pickle.dumps(lk.nll)) is lk.nll
+
+
+def test_forward_mode_is_refused():
+    x = normal(2, 5)
+    with pytest.raises(RuntimeError, match="entropy has no forward-mode gradient"):
+        torch.func.jvp(lk.entropy, (x,), (x,))
+
+
+def test_a_head_sees_replaced_data():
+    weight, hidden = torch.nn.Parameter(normal(9, 4)), normal(3, 4)
+    head = lk.Head(weight)
+    weight.data = normal(9, 4, seed=1)
+    with torch.no_grad():
+        torch.testing.assert_close(head.logits(hidden), hidden @ weight.T)
+
+
+def test_a_heads_logits_ignore_autocast_with_a_gradient_too():
+    weight, hidden = normal(9, 4).float().requires_grad_(), normal(3, 4).float()
+    with torch.autocast("cpu"):
+        found = lk.Head(weight).logits(hidden)
+    torch.testing.assert_close(found, hidden @ weight.T)
+
+
+def test_compiled_settings_may_vary():
+    x, weight = normal(2, 5).requires_grad_(), normal(9, 5)
+    head = lk.Head(weight, softcap=3.0)
+
+    def work(x, temperature):
+        return lk.entropy(x, temperature=temperature) + head.entropy(x, temperature=temperature)
+
+    compiled = torch.compile(work, fullgraph=True, backend="aot_eager")
+    for temperature in 0.7, 0.8, 0.9:
+        torch.testing.assert_close(compiled(x, temperature), work(x, temperature))
 
 
 def test_a_head_follows_its_weights_as_they_are_trained():

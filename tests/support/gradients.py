@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.autograd import gradcheck
+from torch.utils.checkpoint import checkpoint
 
 import logitkit as lk
 
@@ -229,6 +230,19 @@ class Gradients:
         assert_same(
             ours, theirs, [normal(*shape, seed=i) for i, shape in enumerate(shapes)], place, dtype
         )
+
+    def test_a_frequent_token_of_a_checkpointed_support(self, place):
+        ids, gradients = torch.arange(4, device=place).expand(4096, 4), []
+
+        def loss(hidden, weight, bias):
+            return lk.Head(weight, bias=bias).nll(hidden, ids[:, 0], support=ids).mean()
+
+        for dtype in torch.float32, torch.bfloat16:
+            values = normal(4096, 8) / 9 + 1, normal(50, 8) / 9, torch.zeros(50)
+            inputs = [x.to(place, dtype).requires_grad_() for x in values]
+            checkpoint(loss, *inputs, use_reentrant=False).backward()
+            gradients.append([x.grad.float() for x in inputs])
+        torch.testing.assert_close(*gradients, atol=0.02, rtol=0)
 
     def test_gradcheck(self, place):
         p, q = (normal(2, 5, seed=seed).to(place).requires_grad_() for seed in range(2))

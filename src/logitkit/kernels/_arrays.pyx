@@ -95,8 +95,11 @@ cdef object torch_if_tensor(object value):
 cdef bint requires_grad(object value, bint of_items) except -1:
     if value is None or type(value) is int or type(value) is float:
         return False
-    if of_items and isinstance(value, (list, tuple)):
-        return any([requires_grad(each, False) for each in value])
+    if of_items and isinstance(value, (list, tuple, dict)):
+        for each in value.values() if isinstance(value, dict) else value:
+            if requires_grad(each, False):
+                return True
+        return False
     return getattr(value, "requires_grad", False)
 
 
@@ -104,11 +107,14 @@ def call_unless_gradient(kernel, tuple arguments, dict keywords, bint has_none):
     """The kernel's result; None if autograd must see the call."""
     cdef bint found = False, takes_lists
     if not has_none:
+        forward_ad = loaded_modules.get("torch.autograd.forward_ad")
+        if forward_ad is not None and forward_ad._current_level >= 0:
+            raise RuntimeError(f"{kernel.__name__} has no forward-mode gradient")
         takes_lists = kernel.__name__ == "merge"
         for value in arguments:
             found |= requires_grad(value, takes_lists)
         for value in keywords.values():
-            found |= requires_grad(value, takes_lists)
+            found |= requires_grad(value, True)
     if found and loaded_modules["torch"].is_grad_enabled():
         return None
     return PyObject_Call(kernel, arguments, keywords)

@@ -33,7 +33,8 @@ def sample(logits, *, temperature=1.0, top_k=None, top_p=None, min_p=None, tempe
     """Draw a token from each row: an int for one row, an int64 array for a batch.
 
     The same logits, settings, seed, step and sequence give the same token on every machine and in
-    every batch. Each setting is one value, or one per row. The other kernels share these.
+    every batch. Each setting is one value, or one per row. The other kernels share the
+    settings that their signatures name.
 
     Args:
         logits: [..., vocabulary], from NumPy, torch, CuPy or DLPack; or Rows.

@@ -1,6 +1,7 @@
 """The few operations that NumPy, torch and CuPy spell differently."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,16 @@ def is_compiling() -> bool:
 def needs_gradient(*values: object) -> bool:
     """Whether autograd would follow any of these tensors or Rows."""
     for value in values:
-        if getattr(value, "requires_grad", False):
+        # torch.compile cannot look up an attribute of a symbolic number.
+        if not isinstance(value, int | float) and getattr(value, "requires_grad", False):
             return bool(sys.modules["torch"].is_grad_enabled())
     return False
+
+
+def refuse_gradient_of_settings(settings: Mapping[str, Any]) -> None:
+    for name, value in settings.items():
+        items = value.values() if isinstance(value, Mapping) else value
+        refuse_gradient(name, *(items if isinstance(value, Mapping | list | tuple) else [value]))
 
 
 def refuse_gradient(subject: str, *values: object) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from logitkit import kernels
 from logitkit.checks import check_integer
-from logitkit.kernels.arrays import refuse_gradient
+from logitkit.kernels.arrays import refuse_gradient, refuse_gradient_of_settings
 from logitkit.kernels.autograd import operators
 from logitkit.kernels.autograd.settings import Packed, pack
 from logitkit.kernels.support import nll_with_options
@@ -15,8 +15,7 @@ from logitkit.kernels.support import nll_with_options
 
 def packed(settings: Mapping[str, Any], *logits: Any) -> Packed:
     """The settings of a call that may be differentiated with respect to these logits alone."""
-    for name, value in settings.items():
-        refuse_gradient(name, value)
+    refuse_gradient_of_settings(settings)
     for each in logits:
         if isinstance(each, kernels.Rows):
             refuse_gradient("Rows", each)

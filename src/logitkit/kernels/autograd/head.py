@@ -176,9 +176,11 @@ def logits(
     """Before the softcap: all of them, or those of each position's ids."""
     states, weight, bias = _operands(layer, hidden, normalized)
     if ids is None:
-        found = linear(states, weight[:width], None if bias is None else bias[:width])
+        with torch.autocast(weight.device.type, enabled=False):
+            found = linear(states, weight[:width], None if bias is None else bias[:width])
     else:
         flat = states.reshape(-1, states.shape[-1]), weight, ids.reshape(-1, ids.shape[-1])
         found = listed_product(*flat).reshape(ids.shape)
-        found = found if bias is None else found + bias[ids]
+        if bias is not None:  # Summed in half floats, a frequent token's gradient would saturate.
+            found = found + bias.to(layer.matrix.wide_dtype)[ids].to(found.dtype)
     return found if layer.scale is None else found * layer.scale

@@ -55,9 +55,9 @@ def _backward(
 
 
 def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
+    saved = ctx.saved_tensors  # Under checkpointing, they can be read only once.
     return tuple(
-        _backward(upstream, *ctx.saved_tensors, bool(i)) if ctx.needs_input_grad[i] else None
-        for i in range(2)
+        _backward(upstream, *saved, bool(i)) if ctx.needs_input_grad[i] else None for i in range(2)
     )
 
 

@@ -92,8 +92,8 @@ class TorchMatrix(Matrix):
             raise ValueError(
                 f"weight must be dense, on the CPU or CUDA, got {weight.layout} on {weight.device}"
             )
-        self._weight = _check_floats(weight, "weight").detach()
-        self.parameter, self.shape, self.dtype = weight, _matrix_shape(weight), weight.dtype
+        self._weight = self.parameter = _check_floats(weight, "weight")
+        self.shape, self.dtype = _matrix_shape(weight), weight.dtype
 
     def multiply(self, states: Any, first: int, out: Any) -> None:
         self.library.mm(states, self._columns(first, out), out=out)
@@ -107,8 +107,8 @@ class TorchMatrix(Matrix):
             self.library.addmm(bias, states, self._columns(first, out), out=out)
 
     def _columns(self, first: int, out: Any) -> Any:
-        count = out.shape[1]
-        return (self._weight if count == self.shape[0] else self._weight[first : first + count]).T
+        count, weight = out.shape[1], self._weight.detach()  # Training may replace its data.
+        return (weight if count == self.shape[0] else weight[first : first + count]).T
 
     def accept(self, value: Any, name: str) -> Any:
         if not is_tensor(value):

@@ -7,7 +7,13 @@ from typing import Any
 from logitkit import kernels
 from logitkit.checks import MAX_ROWS, Errors, check_bool, check_integer
 from logitkit.kernels import public
-from logitkit.kernels.arrays import is_compiling, is_tensor, needs_gradient, refuse_gradient
+from logitkit.kernels.arrays import (
+    is_compiling,
+    is_tensor,
+    needs_gradient,
+    refuse_gradient,
+    refuse_gradient_of_settings,
+)
 from logitkit.kernels.bias import with_bans
 from logitkit.kernels.head.blocks import Settings, even_spans, in_blocks
 from logitkit.kernels.head.layer import Layer
@@ -181,7 +187,7 @@ class TiledHead:
         errors: Errors = "raise",
         normalized: bool = False,
     ) -> Any:
-        """`logitkit.top_logprobs` of the logits of these hidden states."""
+        """`logitkit.top_logprobs` of the logits. With a gradient, it stores them all."""
 
         def sliced(tiles: Tiles, states: Any, own: Settings) -> Any:
             whole = tiles.reduce(states, own, k=n, weigh=True)
@@ -242,6 +248,8 @@ class TiledHead:
         """`kernel` reduces whole rows, and `sliced` gives the same from slices."""
         layer, width = self._layer, self.vocab_size
         flat, batch = self._flatten(hidden, normalized)
+        if kernel not in (kernels.sample, kernels.argmax):
+            refuse_gradient_of_settings(settings)
         settings = {**settings, "softcap": layer.softcap}
         if kernels.on_device(flat):
             sliced, room = None, self.device_rows_bytes
