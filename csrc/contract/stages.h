@@ -47,6 +47,11 @@ LK_INLINE int64_t lk_min_keep(const lk_sampler_config *config, lk_stage stage) {
     return applies && config->min_keep > 1 ? config->min_keep : 1;
 }
 
+/* A root magnifies a tiny entropy, and with it the weights that are too light for any other sum. */
+LK_INLINE bool lk_needs_every_weight(const lk_sampler_config *config, double entropy) {
+    return entropy < 1e-6 && config->dynatemp_exponent < 1;
+}
+
 LK_INLINE double lk_dynamic_temperature(const lk_sampler_config *config, double entropy,
                                         double count) {
     if (count < 2) return 1;

@@ -12,6 +12,10 @@ void lk_set_temperature(lk_candidates *candidates, double temperature) {
 void lk_set_dynamic_temperature(lk_candidates *candidates, const lk_sampler_config *config) {
     double count = (double)lk_candidates_count(candidates);
     double entropy = lk_entropy_of(lk_candidates_mass(candidates));
+    if (lk_needs_every_weight(config, entropy)) {
+        lk_candidates_list(candidates);
+        entropy = lk_entropy_of(lk_candidates_mass(candidates));
+    }
     lk_set_temperature(candidates, lk_dynamic_temperature(config, entropy, count));
 }
 

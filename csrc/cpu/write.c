@@ -61,6 +61,7 @@ void lk_write_logprobs(const lk_row *row, double temperature, double shift, lk_o
     if (out.dtype == LK_FLOAT32 && lk_fit_curve(row, temperature, &map.curve) &&
         map.curve.absolute < 5e-6 && map.curve.relative < 5e-6 && map.curve.offset > -1e30) {
         map.shift = (float)(map.curve.offset + by.shift);
+        map.scale = (float)(1 / temperature);
         row->vector->map(row, &map, out.data);
     } else {
         row->vector->wide_map(row, &by, out.dtype, out.data);

@@ -156,3 +156,9 @@ def test_long_top_lists_equal_the_cpus(kind, k):
     for settings in {}, {"softcap": 30.0, "logit_bias": {9: -3.0, WIDTH - 1: 40.0}}:
         found = lk.top_k(put(logits), k, **settings)[0]
         np.testing.assert_array_equal(to_host(found), lk.top_k(logits, k, **settings)[0])
+
+
+def test_a_token_masked_with_the_lowest_float_keeps_a_finite_log_probability():
+    row = np.zeros(300, np.float32)
+    row[2] = np.finfo(np.float32).min
+    assert to_host(lk.log_softmax(put(row)))[2] == row[2]

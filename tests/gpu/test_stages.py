@@ -10,6 +10,7 @@ from support.device import put
 from support.strategies import seeded
 
 import logitkit as lk
+from logitkit import reference
 from logitkit.kernels import to_host
 from logitkit.kernels._arrays import set_launch_shape
 
@@ -44,6 +45,17 @@ def test_a_stage_draws_and_filters_as_on_the_cpu(stage, data, row, prompt, softc
     except lk.LogitsError:
         wanted = np.full(len(row), np.nan)
     np.testing.assert_allclose(to_host(ours.filter_logits(put(row))), wanted, 1e-6, 1e-30)
+
+
+@pytest.mark.parametrize(("gap", "exponent"), [(100, 0.01), (1000, 0.001)])
+def test_a_root_of_a_tiny_entropy_sets_the_temperature(gap, exponent):
+    row = np.array([0, *[-np.inf] * 63, *[-gap] * 3000], np.float32)
+    chain = {"dynatemp_range": gap / 2, "dynatemp_exponent": exponent}
+    (ours, theirs), spec = twins(chain, []), reference.Sampler(5, **chain)
+    wanted = [spec.sample(row) for _ in range(6)]
+    assert [int(ours.sample(put(row))) for _ in wanted] == wanted
+    assert [theirs.sample(row) for _ in wanted] == wanted
+    assert any(wanted) == (gap == 100)
 
 
 @pytest.mark.parametrize("stage", stages.CUT_STAGES)

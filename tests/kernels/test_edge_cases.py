@@ -199,3 +199,10 @@ def test_flush_to_zero_changes_nothing(torch):
         assert (logits * 2).max() == 0  # and the caller's mode is back
     finally:
         torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize("width", [3, 300])
+def test_a_token_masked_with_the_lowest_float_keeps_a_finite_log_probability(width):
+    row = np.zeros(width, np.float32)
+    row[2] = np.finfo(np.float32).min
+    assert lk.log_softmax(row)[2] == row[2]

@@ -18,7 +18,9 @@ LK_INLINE bool squares_within(const vf v[VECTORS], float limit) {
 }
 
 LK_INLINE vf log_weight(const lk_map *how, bool capped, vf keys) {
-    return v_fma(gap(&how->curve, capped, keys), v_splat((float)LK_LN2), v_splat(how->shift));
+    /* In base 2, a token masked with the lowest float would overflow. */
+    if (!capped) return v_fma(keys - how->curve.top, v_splat(how->scale), v_splat(how->shift));
+    return v_fma(gap(&how->curve, true, keys), v_splat((float)LK_LN2), v_splat(how->shift));
 }
 
 /* Like sum_blocks, for blocks that lie in place. A softcap stops at one that holds more than

@@ -53,6 +53,7 @@ typedef struct lk_map {
     float floor;    /* lower keys give -inf */
     lk_curve curve; /* LK_MAP_LOG_WEIGHT gives shift + ln 2 * gap(key) */
     float shift;
+    float scale; /* 1 / temperature */
 } lk_map;
 
 /* (y - best) / temperature + shift */

@@ -46,11 +46,8 @@ NOINLINE void keep_within(Candidates &candidates, Token bound) {
 NOINLINE Mass candidates_mass(const Candidates &candidates) {
     if (!candidates.listed) return exact_mass(candidates.last, candidates.temperature);
     Mass own = {0, 0};
-    for (int i = thread(); i < candidates.listed; i += LK_THREADS) {
-        const double exponent = lk_log_weight(list[i].y, row.best, candidates.temperature);
-        const double weight = exp(exponent);
-        if (weight > 0) own.total += weight, own.moment += weight * exponent;
-    }
+    for (int i = thread(); i < candidates.listed; i += LK_THREADS)
+        own.add(lk_log_weight(list[i].y, row.best, candidates.temperature));
     return {block_sum(own.total), block_sum(own.moment)};
 }
 

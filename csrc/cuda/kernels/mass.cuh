@@ -25,6 +25,10 @@ struct LogWeight {
 
 struct Mass {
     double total, moment; /* of w, and of w ln w */
+    __device__ __forceinline__ void add(double exponent) {
+        const double weight = exp(exponent);
+        if (weight > 0) total += weight, moment += weight * exponent;
+    }
     __device__ __forceinline__ double entropy() const {
         return fmax(log(total) - moment / total, 0.0);
     }

@@ -20,9 +20,19 @@ NOINLINE void penalise_candidates(Candidates &candidates, lk_stage stage) {
     find_best_again(candidates);
 }
 
+NOINLINE Mass sum_every_weight(Token last, double temperature) {
+    Mass own = {0, 0};
+    visit_tokens(-INFINITY, last,
+                 [&](Token token) { own.add(lk_log_weight(token.y, row.best, temperature)); });
+    return {block_sum(own.total), block_sum(own.moment)};
+}
+
 NOINLINE double dynamic_temperature(const Candidates &candidates) {
     const double count = candidates_count(candidates);
-    return lk_dynamic_temperature(&slot.config, candidates_mass(candidates).entropy(), count);
+    double entropy = candidates_mass(candidates).entropy();
+    if (!candidates.listed && lk_needs_every_weight(&slot.config, entropy))
+        entropy = sum_every_weight(candidates.last, candidates.temperature).entropy();
+    return lk_dynamic_temperature(&slot.config, entropy, count);
 }
 
 NOINLINE RowSums sum_depths(Token last) {
