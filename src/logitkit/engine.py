@@ -120,7 +120,7 @@ class Engine(Tokenizer, Protocol):
         """The prompt for the assistant's next turn. The messages' text stays text."""
 
     def grammar(self, gbnf: str | None = None, *, json_schema: JsonSchema | None = None) -> Grammar:
-        """The start of a text that follows one of the two."""
+        """The start of a text that follows a GBNF grammar or a JSON schema."""
 
     def tokens(self, sequence: int) -> Sequence[int]:
         """A copy of what the cache holds for this sequence."""

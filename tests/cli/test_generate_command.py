@@ -219,6 +219,11 @@ def test_bad_draft_flags_need_no_model(run, flags, message):
     assert message in err
 
 
+def test_the_colored_answer_ends_before_a_stop_string(run):
+    ask = ["Hello", "--regex", "A fruit is sweet", "--stop", "t is"]
+    assert re.sub("\x1b\\[[0-9;]+m", "", run(*ask, "--color")[1]).strip() == "A frui"
+
+
 @pytest.mark.parametrize("form", [[], ["--regex", 'The answer is "[a-z]{3,9}"\\.']])
 def test_views_show_the_text_that_is_drawn_without_them(run, form):
     ask = ["Name a fruit.", "--seed", 3, "--max-tokens", 14, *form]
@@ -240,6 +245,7 @@ def test_views_show_the_text_that_is_drawn_without_them(run, form):
         (["--explain", "--json"], "--explain does not apply to --json"),
         (["--color", "--beams", 2], "--color does not apply to --beams"),
         (["--top", 0], "--top must"),
+        (["--top", 100_000], "--top must be from 1 to 49152"),
     ],
 )
 def test_views_that_cannot_be_shown(run, arguments, message):

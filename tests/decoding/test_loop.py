@@ -113,5 +113,7 @@ def test_explanations_follow_the_tokens_and_change_none(draft):
     for result in results:
         assert [each.picked.token for each in result.explanations] == result.tokens
         assert "".join(each.picked.text for each in result.explanations) == result.text
+    with pytest.raises(ValueError, match="explain cannot be used with processors"):
+        lk.generate(engine, [0], explain=2, processors=[print])
     with pytest.raises(ValueError, match="the ratio rule takes no explain"):
         lk.generate(engine, [0], explain=2, draft="lookup", draft_rule="ratio")

@@ -25,7 +25,7 @@ def test_each_stage_worked_by_hand():
     assert summary(found) == [
         ("model", 5, 1),
         ("masks, biases and bans", 4, 0.95),
-        ("presence_penalty=2.07944", 4, 0.95),
+        ("presence_penalty=2.0794415", 4, 0.95),
         ("top_k=3", 3, 0.55),
         ("top_p=0.6", 2, 0.45),
         ("temperature=0.5", 2, 0.45),

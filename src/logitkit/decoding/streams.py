@@ -190,6 +190,8 @@ def make_samples(
     drafts.check(settings | reply | {"explain": explain})
     if explain is not None:
         explain = check_integer("explain", explain, 1)
+        if settings.get("processors"):
+            raise ValueError("explain cannot be used with processors, which it would call twice")
     settings = settings_in_tokens(engine, request.sampler_settings(settings))
     samples = [first := Continuation(request, Sampler(seed, **settings), drafts, explain)]
     for index in range(1, count):

@@ -13,7 +13,8 @@ from logitkit.sampler.explanation import Candidate, Explanation, Stage
 Step = tuple[str, NDArray[Any]]
 """A stage's name, and the log-probabilities that it leaves."""
 
-_BANS = ("logit_bias", "mask", "banned_sequences", "no_repeat_ngram_size", "min_tokens")
+_BANS = ("logit_bias", "mask", "banned_sequences")
+_BANS_UNLESS_ZERO = ("no_repeat_ngram_size", "min_tokens")
 # The settings that a stage is shown by, where that is not the one of its name.
 _SHOWN_BY = {
     "penalties": ("repetition_penalty", "frequency_penalty", "presence_penalty"),
@@ -32,11 +33,12 @@ def steps_of(settings: Mapping[str, Any], row: Row, processed: Row, mask: Any) -
 
     def title(stage: str) -> str:
         names = (name for name in _SHOWN_BY.get(stage, [stage]) if name in settings)
-        return ", ".join(f"{name}={settings[name]:g}" for name in names)
+        return ", ".join(f"{name}={settings[name]:.8g}" for name in names)
 
     own = {name: settings.get(name) for name in ("softcap", "vocab_size")}
     yield "model", log_softmax(row.logits, errors="mark", **own).reshape(-1)
-    if mask is not None or row.logit_bias or settings.keys() & _BANS:
+    has_bans = settings.keys() & _BANS or any(map(settings.get, _BANS_UNLESS_ZERO))
+    if mask is not None or row.logit_bias or has_bans:
         yield "masks, biases and bans", after(0, row)
     early, late = row.chain.stages()
     for count, stage in enumerate(early, 1):

@@ -50,7 +50,7 @@ _OURS = {theirs: ours for ours, names in _ELSEWHERE.items() for theirs in names.
 def hint(name: str, known: Collection[str]) -> str:
     """The end of a message: our name for it, or a known one that it may be a typo of."""
     candidates = {*known, *_ELSEWHERE, *_OURS}
-    for near in difflib.get_close_matches(name, candidates, 1):
+    for near in difflib.get_close_matches(name, candidates, 1, cutoff=0.8):
         if (ours := _OURS.get(near, near)) != name:
             return f"; did you mean {ours}?"
     return ""

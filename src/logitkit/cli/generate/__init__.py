@@ -86,6 +86,7 @@ def run(arguments: argparse.Namespace) -> None:
         sequences = None if many else slots * min(width, most)
         loaded = resources.enter_context(closing(models.load_engine(arguments, sequences)))
         engine = _guided(loaded, arguments)
+        views.check_against(engine, arguments)
         if search is not None:
             return beams.run(engine, prompt, settings | search, as_json=arguments.json)
         settings |= drafts.load_options(arguments, engine, resources) | {"seed": arguments.seed}

@@ -38,8 +38,9 @@ def given_options(arguments: argparse.Namespace, settings: dict[str, Any]) -> di
         for name in given:
             raise ValueError(f"--{name.replace('_', '-')} needs --beams")
         return None
-    others = {name: getattr(arguments, name) for name in ("seed", "samples")}
-    check_beam_settings(settings | others | {"stats": arguments.stats or None})
+    if arguments.samples is not None:
+        raise ValueError("samples is no setting of beam search; did you mean --results?")
+    check_beam_settings(settings | {"seed": arguments.seed, "stats": arguments.stats or None})
     given["early_stopping"] = _STOPPING[given.get("early_stopping", "false")]
     options = {"beams": arguments.beams, "results": 1, **given}
     Rules.checked(**options)

@@ -45,13 +45,25 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"explain": arguments.top or _CANDIDATES} if arguments.explain else {}
 
 
+def check_against(engine: Engine, arguments: argparse.Namespace) -> None:
+    if arguments.top is not None:
+        check_integer("--top", arguments.top, 1, engine.vocab_size)
+
+
+def _length_before_stop(engine: Engine, result: Generation, stops: list[str] | None) -> int:
+    """The tokens also hold the stop string, which is no part of the answer."""
+    whole = b"".join(map(engine.token_bytes, result.tokens)).decode(errors="replace")
+    start = max((whole.rfind(result.text + stop) for stop in stops or ()), default=-1)
+    return start + len(result.text) if result.finish_reason == "stop" and start >= 0 else len(whole)
+
+
 def write_views(engine: Engine, result: Generation, arguments: argparse.Namespace) -> None:
     """The answer is scored afterwards, since asking for logprobs could change a constrained one."""
     scored = None
     if result.tokens and (arguments.color or arguments.top):
         scored = score(engine, result.tokens, result.prompt_tokens, arguments.top or 0)
     if scored and arguments.color:
-        write_colored(scored, engine)
+        write_colored(scored, engine, _length_before_stop(engine, result, arguments.stop))
     else:
         write_texts([result.text])
         write("\n")

@@ -93,9 +93,13 @@ def _cells(columns: Mapping[str, tuple[str, int, str]], figures: Figures) -> str
     )
 
 
-def write_colored(score: Score, tokenizer: Tokenizer) -> None:
+def write_colored(score: Score, tokenizer: Tokenizer, length: float = math.inf) -> None:
+    """At most `length` characters of the text."""
     text = ""
     for text, bits in _surprises(score, tokenizer):
+        if length <= 0:
+            break
+        text, length = text[: int(min(length, len(text)))], length - len(text)
         color = _COLORS[bisect(_SURPRISES, bits)]
         shown = printable(text, keep="\n\t")
         if color:
