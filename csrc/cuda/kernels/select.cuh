@@ -209,7 +209,7 @@ NOINLINE double raise_floor(double floor, int k, Token last) {
  * fit, it only moves `last` to the k-th, and returns 0. */
 NOINLINE int list_first(int k, Token &last, Token *tokens, int room) {
     double floor = guess_floor(k);
-    if (k > LK_LIST / 4) floor = raise_floor(floor, k, last);
+    if (k > LK_LIST / 4 && k <= room) floor = raise_floor(floor, k, last);
     int count = collect(floor, last, tokens, room);
     if (count < k && floor > last.y) count = collect(floor = -INFINITY, last, tokens, room);
     if (count > room) {
