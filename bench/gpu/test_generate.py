@@ -1,5 +1,6 @@
 """Whole jobs on random models of Qwen2.5's shapes, beside transformers' own ways to generate."""
 
+from itertools import product
 from time import perf_counter
 
 import numpy as np
@@ -22,7 +23,7 @@ SHAPES = {
 }
 TINY = dict(zip(SIZES, (16, 8, 1, 2), strict=True)) | {"vocab_size": 512, "num_key_value_heads": 1}
 CUTS = {"temperature": 0.8, "top_p": 0.95, "top_k": 0}
-PROMPT_LENGTH = 32
+PROMPT_LENGTH, MIXED_COUNT, MIXED_LENGTHS = 32, 128, (16, 400)
 # cuDNN's attention makes a plan for each new length, which would be most of transformers' time.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -43,8 +44,17 @@ def ours(**options):
 def stock(**options):
     def prepare(model):
         def job(prompts, steps):
-            ids = torch.tensor(prompts, device=model.device)
-            found = model.generate(ids, do_sample=True, max_new_tokens=steps, **CUTS, **options)
+            longest = max(map(len, prompts))
+            padded = [[0] * (longest - len(prompt)) + prompt for prompt in prompts]
+            ids = torch.tensor(padded, device=model.device)
+            found = model.generate(
+                ids,
+                attention_mask=ids.sign(),
+                do_sample=True,
+                max_new_tokens=steps,
+                **CUTS,
+                **options,
+            )
             return found[:, ids.shape[1] :].tolist()
 
         return job
@@ -69,6 +79,7 @@ def continuous_batching(model):
 # the contenders, and the least ratio of a peer's time to ours on the small shape
 RACES = {
     "default": ({"logitkit": ours(), "stock": stock()}, {"stock": 7}),
+    "mixed": ({"logitkit": ours(), "stock": stock()}, {"stock": 2}),
     "compiled": (
         {"logitkit": ours(compile=True), "static": stock(cache_implementation="static")},
         {"static": 2},
@@ -77,8 +88,10 @@ RACES = {
 }
 
 
-@pytest.mark.parametrize("count", [1, 32])
-@pytest.mark.parametrize("race", RACES)
+@pytest.mark.parametrize(
+    ("race", "count"),
+    [*product(["default", "compiled", "batching"], [1, 32]), ("mixed", MIXED_COUNT)],
+)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_gpu_generate(device, benchmark, record, capsys, shape, race, count):
     is_full = device.type == "cuda" and not benchmark.disabled
@@ -93,10 +106,14 @@ def test_gpu_generate(device, benchmark, record, capsys, shape, race, count):
     rng, seconds, warm_ups = np.random.default_rng(0), {}, {}
 
     def run(job):
-        prompts = rng.integers(10, config.vocab_size, (count, PROMPT_LENGTH if is_full else 2))
+        lengths = (
+            rng.integers(*MIXED_LENGTHS, count) if race == "mixed" else [PROMPT_LENGTH] * count
+        )
+        lengths = lengths if is_full else [2, 3][:count]
+        prompts = [rng.integers(10, config.vocab_size, length).tolist() for length in lengths]
         started = perf_counter()
-        texts = job(prompts.tolist(), steps)
-        assert [len(text) for text in texts] == [steps] * count
+        texts = job(prompts, steps)
+        assert [len(text) for text in texts] == [steps] * len(prompts)
         return perf_counter() - started
 
     with sdpa_kernel(ATTENTION):

@@ -23,7 +23,7 @@ _LOAD_OPTIONS: dict[str, tuple[type, str]] = {
     "cache_dir": (str, "where conversions are kept (default: ~/.cache/logitkit)"),
     "n_ctx": (int, "tokens in the cache (default: room for four contexts of up to 4096)"),
     "max_sequences": (int, "texts that run together (default: 64, or as many as the job has)"),
-    "n_batch": (int, "tokens evaluated in one pass (default: 512)"),
+    "n_batch": (int, "tokens evaluated in one pass (default: 512, or more on a GPU)"),
     "n_threads": (int, "threads (default: all usable cores for the prompt, then half)"),
     "n_gpu_layers": (int, "layers on the GPU (default: all, if there is one)"),
     "flash_attn": (bool, "use flash attention (default: where it is supported)"),

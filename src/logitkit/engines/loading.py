@@ -63,7 +63,8 @@ def load(
         cache_dir: Where conversions are kept; by default `$LOGITKIT_CACHE` or `~/.cache/logitkit`.
         n_ctx: Tokens in the cache, for all sequences together. By default a sequence holds up to
             4,096, and the cache four such sequences, as far as they fit into 1 GiB.
-        n_batch: Tokens in one pass, and so the most rows from one `feed`; by default 512.
+        n_batch: Tokens in one pass, and so the most rows from one `feed`; by default 512, and
+            more for transformers on a GPU.
         n_threads: By default, the cores that this process may use; half for single tokens.
         n_gpu_layers: Layers on the GPU; by default (-1) all, if the build has a GPU back end.
         max_sequences: By default 64, or 8 for a recurrent model.

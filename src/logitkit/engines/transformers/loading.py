@@ -33,7 +33,6 @@ from logitkit.engines.transformers.engine import Capture, Limits, TransformersEn
 from logitkit.engines.transformers.runner import count_layers, trained_length
 from logitkit.engines.wrappers import unwrap_for_passes
 
-_GPU_N_BATCH = 2048  # There, a smaller pass takes just as long: Python's launches set the pace.
 _WEIGHT_TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 
 
@@ -170,6 +169,13 @@ def load_tokenizer(source: object, revision: str | None = None) -> PreTrainedTok
     return tokenizer
 
 
+def _usual_batch(device: torch.device) -> int:
+    """On a GPU, Python's launches outlast a short pass, so passes are as long as memory allows."""
+    if device.type != "cuda":
+        return DEFAULT_N_BATCH
+    return 8192 if torch.cuda.get_device_properties(device).total_memory > 32 * 2**30 else 2048
+
+
 def _limits(
     config: PreTrainedConfig,
     name: str,
@@ -180,7 +186,7 @@ def _limits(
 ) -> Limits:
     longest = trained_length(config)
     context = min(longest, DEFAULT_N_CTX) if n_ctx is None else n_ctx
-    usual = _GPU_N_BATCH if device.type == "cuda" else DEFAULT_N_BATCH
+    usual = _usual_batch(device)
     batch = usual if n_batch is None else check_integer("n_batch", n_batch, 1, MAX_BATCH)
     sequences = min(batch, DEFAULT_SEQUENCES) if max_sequences is None else max_sequences
     sequences = check_integer("max_sequences", sequences, 1, MAX_SEQUENCES)
