@@ -41,6 +41,7 @@ def test_half_gradients_round_as_torch_does(dtype):
     [
         lambda x: lk.top_k(x, 2),
         lambda x: lk.filter_logits(x, top_k=2),
+        lambda x: lk.filter_logits(x.detach(), logit_bias={3: x[0, 0]}),
         lambda x: lk.Sampler().filter_logits(x[0]),
         lambda x: lk.nll(lk.Rows(x)[:1], [0]),
         lambda x: lk.entropy(lk.Rows.merged([x, x])),

@@ -1,6 +1,6 @@
 """The public functions, in terms of the operators. torch.compile traces these."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -48,14 +48,17 @@ def argmax(logits: Tensor, **settings: Any) -> Any:
     return operators.sample(logits.detach(), True, *pack(settings))
 
 
-def top_k(*arguments: Any, **settings: Any) -> Any:
-    refuse_gradient("top_k", *arguments, *settings.values())
-    return kernels.top_k(*arguments, **settings)
+def _without_gradient(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def function(*arguments: Any, **settings: Any) -> Any:
+        refuse_gradient(kernel.__name__, *arguments, *settings.values())
+        refuse_gradient_of_settings(settings)
+        return kernel(*arguments, **settings)
+
+    return function
 
 
-def filter_logits(*arguments: Any, **settings: Any) -> Any:
-    refuse_gradient("filter_logits", *arguments, *settings.values())
-    return kernels.filter_logits(*arguments, **settings)
+top_k = _without_gradient(kernels.top_k)
+filter_logits = _without_gradient(kernels.filter_logits)
 
 
 def top_logprobs(logits: Tensor, n: int, **settings: Any) -> Any:
