@@ -209,7 +209,7 @@ void lk_cut_typical(lk_candidates *candidates, double share, size_t min_keep) {
     lk_candidates_find_best(candidates);
 }
 
-void lk_cut_mirostat_1(lk_candidates *candidates, double mu) {
+double lk_cut_mirostat_1(lk_candidates *candidates, double mu) {
     size_t count = lk_candidates_peek(candidates, LK_HEAD);
     const lk_token *ranked = candidates->row->scratch.ranked;
     double products = 0, squares = 0;
@@ -220,6 +220,7 @@ void lk_cut_mirostat_1(lk_candidates *candidates, double mu) {
     }
     int32_t k = lk_mirostat_k(products / squares, mu, candidates->row->end);
     lk_candidates_top_k(candidates, (size_t)k);
+    return lk_candidates_total(candidates);
 }
 
 double lk_cut_mirostat_2(lk_candidates *candidates, double mu) {

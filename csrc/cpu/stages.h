@@ -20,8 +20,8 @@ void lk_cut_epsilon(lk_candidates *candidates, double epsilon, size_t min_keep);
 void lk_cut_eta(lk_candidates *candidates, double eta, size_t min_keep);
 void lk_cut_xtc(lk_candidates *candidates, double threshold, const lk_id_set *exempt,
                 size_t min_keep);
-void lk_cut_mirostat_1(lk_candidates *candidates, double mu);
-/* Returns the survivors' total weight. */
+/* Both return the survivors' total weight. */
+double lk_cut_mirostat_1(lk_candidates *candidates, double mu);
 double lk_cut_mirostat_2(lk_candidates *candidates, double mu);
 
 /* Replaces the y of listed and weighed candidates by adaptive-p's, and keeps the old in saved_y. */

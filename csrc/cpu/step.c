@@ -77,7 +77,7 @@ static void apply_adaptive_p(lk_step *step, double aim, const lk_noise *noise) {
             keep_winner(candidates, lk_adaptive_winner(*candidates, step->total, aim, noise)))
             return;
         lk_candidates_list(candidates);
-        lk_candidates_mass(candidates);
+        lk_candidates_mass(candidates); /* for the weights that it leaves in the scratch */
     }
     lk_apply_adaptive_p(candidates, step->total, aim);
 }
@@ -99,9 +99,8 @@ lk_status lk_begin_step(lk_row *row, const lk_noise *noise, lk_step *step) {
         apply_adaptive_p(step, lk_adaptive_aim(config, mu), noise);
         return LK_OK;
     }
-    if (config->mirostat == 1) lk_cut_mirostat_1(candidates, mu);
-    step->total =
-        config->mirostat == 1 ? lk_candidates_total(candidates) : lk_cut_mirostat_2(candidates, mu);
+    step->total = config->mirostat == 1 ? lk_cut_mirostat_1(candidates, mu)
+                                        : lk_cut_mirostat_2(candidates, mu);
     step->measured = *candidates;
     return LK_OK;
 }

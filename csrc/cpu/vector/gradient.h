@@ -175,7 +175,7 @@ static void gradient(const lk_gradient *job, int64_t index) {
         if (row.sums) {
             for (int i = count; i < LANES; i++) found[i] = 0;
             sum += d_sum(v_widen(found, 0) + v_widen(found, 1));
-        } else if (count == LANES) {
+        } else if (count == LANES) { /* With a constant count, the copy is one store. */
             store_floats(dtype, row.out.data + first * size, LANES, found);
         } else {
             store_floats(dtype, row.out.data + first * size, count, found);

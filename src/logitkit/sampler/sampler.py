@@ -154,8 +154,8 @@ class Sampler:
             return None
         if len(ids := Logprobs(*report).top_ids) > self._max_support:
             raise ValueError(
-                f"more tokens survived the cuts than max_support ({self._max_support}): raise it, "
-                "or set a top_k that is no greater"
+                f"more tokens survived the filters than max_support ({self._max_support}): "
+                "raise it, or set a top_k that is no greater"
             )
         return ids
 

@@ -36,10 +36,9 @@ def wanted(arguments: argparse.Namespace) -> list[str]:
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Checks the flags, and gives the options of `generate` that they need."""
-    others = (name for name in ("json", "input", "beams") if getattr(arguments, name))
-    for view in wanted(arguments):
-        for other in others:
-            raise ValueError(f"--{view} does not apply to --{other}")
+    others = [name for name in ("json", "input", "beams") if getattr(arguments, name)]
+    if others and (views := wanted(arguments)):
+        raise ValueError(f"--{views[0]} does not apply to --{others[0]}")
     if arguments.top is not None:
         check_integer("--top", arguments.top, 1)
     return {"explain": arguments.top or _CANDIDATES} if arguments.explain else {}
@@ -70,6 +69,10 @@ def write_views(engine: Engine, result: Generation, arguments: argparse.Namespac
     if scored and arguments.top:
         write_tokens(token_figures(scored, engine))
     for step, explanation in enumerate(result.explanations):
-        forced = engine.token_bytes(result.tokens[step], special=True).decode(errors="replace")
-        table = explanation or f"{forced!r} was forced, and not drawn"
+        table = explanation or _forced(engine, result.tokens[step])
         write(printable(f"token {step + 1}\n{table}\n\n", keep="\n"))
+
+
+def _forced(engine: Engine, token: int) -> str:
+    text = engine.token_bytes(token, special=True).decode(errors="replace")
+    return f"{text!r} was forced, and not drawn"

@@ -87,7 +87,8 @@ class DraftLengthChooser:
         return best
 
     def _pass_cost(self, length: int) -> float:
-        return _extra_cost(length | self._in_pairs)
+        is_odd_pass = self._in_pairs and length % 2 == 0  # The last token drawn is in it too.
+        return _extra_cost(length + is_odd_pass)
 
 
 def _extra_cost(length: int) -> float:

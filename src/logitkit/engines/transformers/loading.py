@@ -186,8 +186,8 @@ def _limits(
 ) -> Limits:
     longest = trained_length(config)
     context = min(longest, DEFAULT_N_CTX) if n_ctx is None else n_ctx
-    usual = _usual_batch(device)
-    batch = usual if n_batch is None else check_integer("n_batch", n_batch, 1, MAX_BATCH)
+    batch = _usual_batch(device) if n_batch is None else n_batch
+    batch = check_integer("n_batch", batch, 1, MAX_BATCH)
     sequences = min(batch, DEFAULT_SEQUENCES) if max_sequences is None else max_sequences
     sequences = check_integer("max_sequences", sequences, 1, MAX_SEQUENCES)
     check_batch(batch, sequences)
